@@ -1,0 +1,69 @@
+"""The exceptions. Bad arguments raise the built-in TypeError and ValueError instead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every pynccl failure that is not a bad argument."""
+
+    __module__ = "pynccl"
+
+
+class NcclError(Error):
+    """An NCCL call failed. `code` is its `ncclResult_t`."""
+
+    __module__ = "pynccl"
+
+    def __init__(self, message: str, code: int = 3) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class CudaError(Error):
+    """A CUDA driver call failed. `code` is its `CUresult`."""
+
+    __module__ = "pynccl"
+
+    def __init__(self, message: str, code: int = 999) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class MismatchError(Error):
+    """The ranks made calls that do not belong together. The message sets them side by side."""
+
+    __module__ = "pynccl"
+
+
+class PeerLostError(Error):
+    """A rank that this one needs has died or left. `ranks` lists those known to be lost."""
+
+    __module__ = "pynccl"
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class CommTimeoutError(Error, TimeoutError):
+    """A wait passed its deadline."""
+
+    __module__ = "pynccl"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Spell a set of ranks for a message: "rank 3", or "ranks 0-2, 5"."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    text = ", ".join(
+        str(first) if first == last else f"{first}{', ' if last == first + 1 else '-'}{last}"
+        for first, last in runs
+    )
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"

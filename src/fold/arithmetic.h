@@ -1,0 +1,171 @@
+/* The fold's arithmetic, written once for the CPU and the GPU.
+ *
+ * It includes no header, so that it compiles as C11 and as CUDA C++ without a CUDA toolkit.
+ * Both builds forbid fused multiply-add, which would round differently.
+ *
+ * Each type T has a form in memory (T_stored), a form to accumulate in (T_wide), and
+ *     T_load(stored)   T_combine(op, wide, wide)   T_finish(op, wide, n, scale)   T_store(wide)
+ * The conversions have no branches, only selections, so that compilers can vectorize them. */
+#ifndef PYNCCL_FOLD_ARITHMETIC_H
+#define PYNCCL_FOLD_ARITHMETIC_H
+
+#include "job.h"
+
+#ifdef __CUDACC__
+#define FOLD_INLINE static __device__ __forceinline__
+FOLD_INLINE unsigned bits_of(float value) { return __float_as_uint(value); }
+FOLD_INLINE float float_of(unsigned bits) { return __uint_as_float(bits); }
+#else
+#define FOLD_INLINE static inline __attribute__((always_inline))
+union float_bits { float value; unsigned bits; };
+FOLD_INLINE unsigned bits_of(float value) { return (union float_bits){.value = value}.bits; }
+FOLD_INLINE float float_of(unsigned bits) { return (union float_bits){.bits = bits}.value; }
+#endif
+
+#define F32_INFINITY 0x7f800000u
+#define F32_NAN 0x7fc00000u
+
+/* `yes` if the condition holds, else `no`. A plain ?: lets the compiler move the float
+ * arithmetic behind one side into a branch, and then it cannot vectorize the loop. */
+FOLD_INLINE unsigned pick(int condition, unsigned yes, unsigned no)
+{
+    unsigned mask = 0u - (unsigned)condition;
+    return (yes & mask) | (no & ~mask);
+}
+
+/* ---- Floats with E exponent bits and M mantissa bits: float16 and the two fp8 kinds. ----
+ * e4m3 has no infinity: its top exponent holds ordinary numbers, and only all-ones is NaN. */
+
+FOLD_INLINE float widen(unsigned code, int E, int M, int has_infinity)
+{
+    const unsigned bias = (1u << (E - 1)) - 1, all_ones = (1u << (E + M)) - 1;
+    const unsigned top_exponent = all_ones >> M << M;
+    unsigned sign = code >> (E + M) << 31, magnitude = code & all_ones;
+
+    unsigned normal = (magnitude << (23 - M)) + ((127 - bias) << 23);
+    /* A subnormal is its mantissa times the format's smallest step. */
+    unsigned subnormal = bits_of((float)(int)magnitude * float_of((128 - bias - M) << 23));
+    unsigned bits = pick(magnitude < (1u << M), subnormal, normal);
+    if (has_infinity)
+        bits = pick(magnitude >= top_exponent, normal | F32_INFINITY, bits);
+    else
+        bits = pick(magnitude == all_ones, F32_NAN, bits);
+    return float_of(sign | bits);
+}
+
+/* Rounds to nearest, ties to even. Too large a number becomes infinity, or NaN in e4m3. */
+FOLD_INLINE unsigned narrow(float value, int E, int M, int has_infinity)
+{
+    const unsigned bias = (1u << (E - 1)) - 1, all_ones = (1u << (E + M)) - 1;
+    const unsigned overflow = has_infinity ? all_ones >> M << M : all_ones;
+    const int dropped = 23 - M;
+    unsigned sign = bits_of(value) >> 31 << (E + M), magnitude = bits_of(value) & 0x7fffffffu;
+
+    /* Add just under half a step, and one more if the kept part is odd. A carry out of the
+     * mantissa raises the exponent, as it should. */
+    unsigned rounded = magnitude + (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
+    unsigned normal = (rounded - ((127 - bias) << 23)) >> dropped;
+    /* For subnormals let the hardware round: add a number whose last bit is worth one step. */
+    const unsigned anchor = (128 - bias + dropped) << 23;
+    unsigned subnormal = bits_of(float_of(magnitude) + float_of(anchor)) - anchor;
+
+    unsigned code = pick(magnitude < (128 - bias) << 23, subnormal, normal);
+    code = code > overflow ? overflow : code;
+    return sign | pick(magnitude > F32_INFINITY, overflow | 1u << (M - 1), code);
+}
+
+/* bfloat16 is the upper half of a float32. */
+FOLD_INLINE unsigned narrow_bf16(float value)
+{
+    unsigned bits = bits_of(value);
+    unsigned rounded = bits + 0x7fffu + (bits >> 16 & 1);
+    return pick((bits & 0x7fffffffu) > F32_INFINITY, bits | F32_NAN, rounded) >> 16;
+}
+
+/* ---- The types. `op` is a constant wherever speed matters, so each switch folds away. ---- */
+
+#define DEFINE_FORMS(T, STORED, WIDE, LOAD, STORE)                                            \
+    typedef STORED T##_stored;                                                                \
+    typedef WIDE T##_wide;                                                                    \
+    FOLD_INLINE WIDE T##_load(STORED x) { return LOAD; }                                      \
+    FOLD_INLINE STORED T##_store(WIDE x) { return STORE; }
+
+/* Sums and products wrap. They run in an unsigned type, because signed overflow is undefined. */
+#define DEFINE_INTEGER(T, TYPE, UNSIGNED, LOAD)                                               \
+    DEFINE_FORMS(T, TYPE, TYPE, LOAD, x)                                                      \
+    FOLD_INLINE TYPE T##_combine(int op, TYPE a, TYPE b)                                      \
+    {                                                                                         \
+        switch (op) {                                                                         \
+        case FOLD_PROD: return (TYPE)((UNSIGNED)a * (UNSIGNED)b);                             \
+        case FOLD_MAX: return a > b ? a : b;                                                  \
+        case FOLD_MIN: return a < b ? a : b;                                                  \
+        case FOLD_AND: return a & b;                                                          \
+        case FOLD_OR: return a | b;                                                           \
+        case FOLD_XOR: return a ^ b;                                                          \
+        default: return (TYPE)((UNSIGNED)a + (UNSIGNED)b);                                    \
+        }                                                                                     \
+    }                                                                                         \
+    FOLD_INLINE TYPE T##_finish(int op, TYPE a, int n, double scale)                          \
+    {                                                                                         \
+        (void)op, (void)n, (void)scale;                                                       \
+        return a;                                                                             \
+    }
+
+/* Only a NaN differs from itself. */
+#define DEFINE_FLOAT(T, STORED, WIDE, LOAD, STORE)                                            \
+    DEFINE_FORMS(T, STORED, WIDE, LOAD, STORE)                                                \
+    FOLD_INLINE WIDE T##_combine(int op, WIDE a, WIDE b)                                      \
+    {                                                                                         \
+        switch (op) {                                                                         \
+        case FOLD_PROD: return a * b;                                                         \
+        case FOLD_MAX: return ((a >= b) | (b != b)) ? a : b;                                  \
+        case FOLD_MIN: return ((a <= b) | (b != b)) ? a : b;                                  \
+        case FOLD_MAXIMUM: return ((a >= b) | (a != a)) ? a : b;                              \
+        case FOLD_MINIMUM: return ((a <= b) | (a != a)) ? a : b;                              \
+        default: return a + b;                                                                \
+        }                                                                                     \
+    }                                                                                         \
+    FOLD_INLINE WIDE T##_finish(int op, WIDE a, int n, double scale)                          \
+    {                                                                                         \
+        return op == FOLD_AVG ? a / (WIDE)n : op == FOLD_SCALE ? a * (WIDE)scale : a;         \
+    }
+
+/* Products only: a complex sum or average is that of twice as many reals. */
+#define DEFINE_COMPLEX(T, REAL)                                                               \
+    struct T##_parts { REAL re, im; };                                                        \
+    DEFINE_FORMS(T, struct T##_parts, struct T##_parts, x, x)                                 \
+    FOLD_INLINE T##_wide T##_combine(int op, T##_wide a, T##_wide b)                          \
+    {                                                                                         \
+        T##_wide product = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};            \
+        (void)op;                                                                             \
+        return product;                                                                       \
+    }                                                                                         \
+    FOLD_INLINE T##_wide T##_finish(int op, T##_wide a, int n, double scale)                  \
+    {                                                                                         \
+        (void)op, (void)n, (void)scale;                                                       \
+        return a;                                                                             \
+    }
+
+DEFINE_INTEGER(BOOL, unsigned char, unsigned, x != 0)
+DEFINE_INTEGER(I8, signed char, unsigned, x)
+DEFINE_INTEGER(U8, unsigned char, unsigned, x)
+DEFINE_INTEGER(I16, short, unsigned, x)
+DEFINE_INTEGER(U16, unsigned short, unsigned, x)
+DEFINE_INTEGER(I32, int, unsigned, x)
+DEFINE_INTEGER(U32, unsigned, unsigned, x)
+DEFINE_INTEGER(I64, long long, unsigned long long, x)
+DEFINE_INTEGER(U64, unsigned long long, unsigned long long, x)
+DEFINE_FLOAT(E4M3, unsigned char, float, widen(x, 4, 3, 0), (unsigned char)narrow(x, 4, 3, 0))
+DEFINE_FLOAT(E5M2, unsigned char, float, widen(x, 5, 2, 1), (unsigned char)narrow(x, 5, 2, 1))
+DEFINE_FLOAT(F16, unsigned short, float, widen(x, 5, 10, 1), (unsigned short)narrow(x, 5, 10, 1))
+DEFINE_FLOAT(BF16, unsigned short, float, float_of((unsigned)x << 16), (unsigned short)narrow_bf16(x))
+DEFINE_FLOAT(F32, float, float, x, x)
+DEFINE_FLOAT(F64, double, double, x, x)
+DEFINE_COMPLEX(C64, float)
+DEFINE_COMPLEX(C128, double)
+
+#define EACH_INTEGER(X) X(I8) X(U8) X(I16) X(U16) X(I32) X(U32) X(I64) X(U64)
+#define EACH_FLOAT(X) X(E4M3) X(E5M2) X(F16) X(BF16) X(F32) X(F64)
+#define EACH_TYPE(X) X(BOOL) EACH_INTEGER(X) EACH_FLOAT(X) X(C64) X(C128)
+
+#endif

@@ -27,6 +27,7 @@ enum failure {
     FAILURE_INTERRUPTED,
     FAILURE_ABORTED,
     FAILURE_SYSTEM,
+    FAILURE_REFUSED,     /* the ranks disagree on who they are or how many */
 };
 
 /* How long a call may go without progress, and what else may end its wait. */
@@ -108,6 +109,7 @@ struct rank_report {
 struct failure_report {
     int failure;
     int origin;        /* the rank that met the first cause */
+    int lost;          /* the rank whose absence it was, or -1 */
     uint64_t sequence; /* the first call of this rank that did not finish */
     char cause[CAUSE_BYTES];
 };

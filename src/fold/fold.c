@@ -1,0 +1,162 @@
+/* Plain loops over arithmetic.h, which the compiler vectorizes once per instruction set. */
+#include "fold.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "elements.h"
+
+/* Running totals are kept for this many elements at a time, so that they stay in the L1 cache. */
+#define BLOCK 1024
+
+/* `out` is a row or lies apart from all of them, so no iteration depends on another. */
+#ifdef __clang__
+#define FOR_EACH(i, count) \
+    _Pragma("clang loop vectorize(assume_safety)") for (size_t i = 0; i < (count); i++)
+#else
+#define FOR_EACH(i, count) _Pragma("GCC ivdep") for (size_t i = 0; i < (count); i++)
+#endif
+
+/* The operations that each kind of type has loops for. Signed sums, products and bitwise
+ * operations give the same bits as unsigned ones, and borrow their loops. */
+#define SIGNED_OPS(X, T) X(T, FOLD_MAX) X(T, FOLD_MIN)
+#define BOOL_OPS(X, T) X(T, FOLD_AND) X(T, FOLD_OR) X(T, FOLD_XOR)
+#define UNSIGNED_OPS(X, T) X(T, FOLD_SUM) X(T, FOLD_PROD) SIGNED_OPS(X, T) BOOL_OPS(X, T)
+#define FLOAT_OPS(X, T)                                                                       \
+    X(T, FOLD_SUM) X(T, FOLD_PROD) X(T, FOLD_AVG) X(T, FOLD_SCALE) SIGNED_OPS(X, T)           \
+    X(T, FOLD_MAXIMUM) X(T, FOLD_MINIMUM)
+#define COMPLEX_OPS(X, T) X(T, FOLD_PROD)
+
+#define EACH_LOOP(X, SET)                                                                     \
+    X(SET, BOOL, BOOL_OPS)                                                                    \
+    X(SET, I8, SIGNED_OPS) X(SET, I16, SIGNED_OPS)                                            \
+    X(SET, I32, SIGNED_OPS) X(SET, I64, SIGNED_OPS)                                           \
+    X(SET, U8, UNSIGNED_OPS) X(SET, U16, UNSIGNED_OPS)                                        \
+    X(SET, U32, UNSIGNED_OPS) X(SET, U64, UNSIGNED_OPS)                                       \
+    X(SET, E4M3, FLOAT_OPS) X(SET, E5M2, FLOAT_OPS) X(SET, F16, FLOAT_OPS)                    \
+    X(SET, BF16, FLOAT_OPS) X(SET, F32, FLOAT_OPS) X(SET, F64, FLOAT_OPS)                     \
+    X(SET, C64, COMPLEX_OPS) X(SET, C128, COMPLEX_OPS)
+
+/* Two rows need no running totals. */
+#define FOLD_PAIR(T, OP)                                                                      \
+    case OP:                                                                                  \
+        FOR_EACH(i, count)                                                                    \
+            out[i] = T##_store(                                                               \
+                T##_finish(OP, T##_combine(OP, T##_load(a[i]), T##_load(b[i])), 2, scale));   \
+        break;
+
+#define ADD_ROW(T, OP)                                                                        \
+    case OP:                                                                                  \
+        FOR_EACH(i, length) total[i] = T##_combine(OP, total[i], T##_load(row[i]));           \
+        break;
+
+#define DEFINE_LOOP(SET, T, OPS)                                                              \
+    TARGET_##SET static void SET##_##T(int op, void *result, const void *const *rows, int n,  \
+                                       size_t count, double scale)                            \
+    {                                                                                         \
+        T##_stored *out = result;                                                             \
+        if (n == 2) {                                                                         \
+            const T##_stored *a = rows[0], *b = rows[1];                                      \
+            switch (op) { OPS(FOLD_PAIR, T) }                                                 \
+            return;                                                                           \
+        }                                                                                     \
+        for (size_t start = 0; start < count; start += BLOCK) {                               \
+            size_t length = count - start < BLOCK ? count - start : BLOCK;                    \
+            _Alignas(64) T##_wide total[BLOCK];                                               \
+            const T##_stored *row = (const T##_stored *)rows[0] + start;                      \
+            FOR_EACH(i, length) total[i] = T##_load(row[i]);                                  \
+            for (int k = 1; k < n; k++) {                                                     \
+                row = (const T##_stored *)rows[k] + start;                                    \
+                switch (op) { OPS(ADD_ROW, T) }                                               \
+            }                                                                                 \
+            if (op == FOLD_AVG)                                                               \
+                FOR_EACH(i, length) total[i] = T##_finish(FOLD_AVG, total[i], n, scale);      \
+            if (op == FOLD_SCALE)                                                             \
+                FOR_EACH(i, length) total[i] = T##_finish(FOLD_SCALE, total[i], n, scale);    \
+            FOR_EACH(i, length) out[start + i] = T##_store(total[i]);                         \
+        }                                                                                     \
+    }
+
+struct vector_code {
+    const char *name;
+    void (*loops[FOLD_TYPES])(int, void *, const void *const *, int, size_t, double);
+};
+
+#define LIST_LOOP(SET, T, OPS) [FOLD_##T] = SET##_##T,
+#define DEFINE_VECTOR_CODE(SET)                                                               \
+    EACH_LOOP(DEFINE_LOOP, SET)                                                               \
+    static const struct vector_code SET = {#SET, {EACH_LOOP(LIST_LOOP, SET)}};
+
+#define TARGET_baseline /* SSE2 on x86-64, NEON on aarch64 */
+DEFINE_VECTOR_CODE(baseline)
+static const struct vector_code *chosen = &baseline;
+
+#ifdef __x86_64__
+#define TARGET_avx2 __attribute__((target("avx2")))
+#define TARGET_avx512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
+DEFINE_VECTOR_CODE(avx2)
+DEFINE_VECTOR_CODE(avx512)
+
+__attribute__((constructor)) static void choose_vector_code(void)
+{
+    const char *limit = getenv("PYNCCL_VECTOR");
+    __builtin_cpu_init();
+    if ((limit && !strcmp(limit, "baseline")) || !__builtin_cpu_supports("avx2"))
+        return;
+    chosen = &avx2;
+    if (limit && !strcmp(limit, "avx2"))
+        return;
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        chosen = &avx512;
+}
+#endif
+
+const char *fold_vector_code(void) { return chosen->name; }
+
+/* The type whose loops serve `type` for this operation. */
+static int loop_type(int type, int op)
+{
+    if (op == FOLD_MAX || op == FOLD_MIN)
+        return type;
+    switch (type) {
+    case FOLD_I8: return FOLD_U8;
+    case FOLD_I16: return FOLD_U16;
+    case FOLD_I32: return FOLD_U32;
+    case FOLD_I64: return FOLD_U64;
+    default: return type;
+    }
+}
+
+bool fold_supports(int type, int op)
+{
+#define OP_BIT(T, OP) | 1u << OP
+#define LIST_OPS(SET, T, OPS) [FOLD_##T] = 0 OPS(OP_BIT, T),
+    static const unsigned ops[FOLD_TYPES] = {EACH_LOOP(LIST_OPS, none)};
+    return type >= 0 && type < FOLD_TYPES && op >= 0 && op < FOLD_OPS &&
+           ops[loop_type(type, op)] >> op & 1;
+}
+
+size_t fold_type_size(int type)
+{
+#define LIST_SIZE(T) [FOLD_##T] = sizeof(T##_stored),
+    static const size_t sizes[FOLD_TYPES] = {EACH_TYPE(LIST_SIZE)};
+    return sizes[type];
+}
+
+void fold(int type, int op, void *out, const void *const *rows, int n, size_t count, double scale)
+{
+    chosen->loops[loop_type(type, op)](op, out, rows, n, count, scale);
+}
+
+void fold_run_job(const struct fold_job *job)
+{
+    if (job->prefixes) {
+        fold_elements(*job, 0, 1);
+        return;
+    }
+    const void *rows[job->n];
+    for (int k = 0; k < job->n; k++)
+        rows[k] = job->rows + k * job->stride;
+    fold(job->type, job->op, job->out, rows, job->n, job->count, job->scale);
+}

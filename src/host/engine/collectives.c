@@ -1,0 +1,230 @@
+/* The collectives. All of them are a loop around one primitive: fill your slot, then meet.
+ *
+ * The ranks move in step. Each owns three slots and uses them in turn, so that between two
+ * meetings it can at once fill the next one, read what the others have just posted, and read
+ * what they posted the step before. A slot is filled again three steps later, when everybody
+ * is known to be done with it. Messages of any length pass through in chunks.
+ *
+ * Every meeting compares a hash of the call, and nothing is written to the caller's buffer before
+ * the first one. So ranks that disagree find out with their data untouched. */
+#include <string.h>
+
+#include "../../fold/fold.h"
+#include "shared.h"
+
+/* Up to this many bytes over all ranks, it is cheaper for each rank to fold everything than to
+ * divide the work and meet a second time. */
+#define FOLD_ALONE_BYTES 8192
+#define FOLD_BLOCK_BYTES 8192 /* a result is copied on while it is still in the L1 cache */
+
+static struct post *post_of(const struct comm *comm, int rank, uint64_t step)
+{
+    return slot_of(comm, rank, step % STEP_SLOTS);
+}
+
+static bool has_arrived(const struct comm *comm, int rank)
+{
+    return LOAD(post_of(comm, rank, comm->step)->step) == comm->step;
+}
+
+static enum failure mismatch(struct comm *comm)
+{
+    return fail(comm, FAILURE_MISMATCH, "the ranks made different calls");
+}
+
+static enum failure mark_absent(struct comm *comm, void *hash)
+{
+    bool differ = false, complete = true;
+    for (int rank = 0; rank < comm->size; rank++) {
+        bool arrived = has_arrived(comm, rank);
+        STORE(comm->peers[rank].awaited, !arrived);
+        complete &= arrived;
+        differ |= arrived && post_of(comm, rank, comm->step)->hash != *(uint64_t *)hash;
+    }
+    if (comm->joined || complete)
+        return differ ? mismatch(comm) : FAILURE_NONE;
+    /* While ranks are joining, one that came and went spoils it for all. */
+    if (LOAD(comm->header->refused) == 2)
+        return fail(comm, FAILURE_REFUSED, "%s", comm->header->refusal);
+    for (int rank = 0; rank < comm->size; rank++)
+        if (presence_of(comm, rank) > PRESENT)
+            STORE(comm->peers[rank].awaited, true);
+    return FAILURE_NONE;
+}
+
+/* Publishes this rank's next slot and waits until every rank has published its own. */
+enum failure meet(struct comm *comm, uint64_t hash)
+{
+    if (LOAD(comm->abort))
+        return fail(comm, FAILURE_ABORTED, "it was aborted");
+    struct post *mine = post_of(comm, comm->rank, ++comm->step);
+    mine->hash = hash;
+    STORE(mine->step, comm->step);
+    announce_progress(comm);
+
+    struct wait wait = {.mark_awaited = mark_absent, .context = &hash};
+    bool differ = false;
+    /* Counting down means few wake-ups when ranks arrive in rising order, as they tend to. */
+    for (int rank = comm->rank, left = comm->size - 1; left; left--) {
+        rank = (rank ? rank : comm->size) - 1;
+        while (!has_arrived(comm, rank))
+            if (idle(comm, &wait, rank))
+                return engine_failure(comm);
+        differ |= post_of(comm, rank, comm->step)->hash != hash;
+    }
+    stop_waiting(comm, &wait);
+    return differ ? mismatch(comm) : FAILURE_NONE;
+}
+
+/* ---- Cutting messages ---- */
+
+/* The bytes of a slot that fall to each rank: whole cache lines, unless ranks are very many. */
+static size_t share_of_slot(const struct comm *comm)
+{
+    size_t share = comm->slot_bytes / (size_t)comm->size;
+    return share & ~(size_t)(share >= 64 ? 63 : 15);
+}
+
+/* How much of [start, start + most) lies before `end`. */
+static size_t clip(size_t start, size_t most, size_t end)
+{
+    return start < end ? smaller(most, end - start) : 0;
+}
+
+/* Even an empty message takes one round, because the calls must be compared. */
+static size_t rounds_for(size_t bytes, size_t piece) { return bytes ? (bytes - 1) / piece + 1 : 1; }
+
+/* ---- Reductions ---- */
+
+static void fold_rows(struct comm *comm, const struct op *op, void *out, size_t bytes)
+{
+    size_t count = bytes / fold_type_size(op->type);
+    if (op->fold)
+        op->fold(op, out, comm->rows, comm->size, count);
+    else
+        fold(op->type, op->reduction, out, comm->rows, comm->size, count, 1.0);
+}
+
+static enum failure reduce_short(struct comm *comm, const struct op *op, size_t bytes, uint64_t hash)
+{
+    size_t offset = bytes <= INLINE_BYTES ? offsetof(struct post, tiny) : offsetof(struct post, data);
+    if (bytes)
+        memcpy((char *)post_of(comm, comm->rank, comm->step + 1) + offset, op->in, bytes);
+    if (meet(comm, hash))
+        return engine_failure(comm);
+    if (bytes && (op->kind == ALL_REDUCE || comm->rank == op->peer)) {
+        for (int rank = 0; rank < comm->size; rank++)
+            comm->rows[rank] = (char *)post_of(comm, rank, comm->step) + offset;
+        fold_rows(comm, op, op->out, bytes);
+    }
+    return FAILURE_NONE;
+}
+
+/* The message is cut into one part per rank, and each part passes in pieces through three
+ * stages, which overlap:
+ *     post      every rank puts each other rank's piece in its slot   (an all-to-all)
+ *     fold      the owner folds its piece from all slots, in rank order
+ *     collect   every rank copies the other owners' results           (an all-gather)
+ * An owner leaves its result on top of the piece that its right neighbour posted. Those cache
+ * lines have just come to its core, and with two ranks they go back to where they are needed. */
+static enum failure reduce_long(struct comm *comm, const struct op *op, size_t bytes, uint64_t hash)
+{
+    const int n = comm->size, me = comm->rank;
+    const bool scatter = op->kind == REDUCE_SCATTER;
+    const bool wants_all = op->kind == ALL_REDUCE || (op->kind == REDUCE && me == op->peer);
+    const size_t piece = share_of_slot(comm);
+    const size_t part = scatter ? bytes : (bytes / (size_t)n + 64) / 64 * 64;
+    const size_t total = scatter ? bytes * (size_t)n : bytes;
+    const size_t rounds = rounds_for(part, piece), last = scatter ? rounds : rounds + 1;
+    const size_t written = op->in == op->out ? 0 : total; /* in place, `out` is in the cache */
+
+    for (size_t round = 0;; round++) {
+        for (int rank = 0; rank < n && round < rounds; rank++) {
+            size_t start = rank * part + round * piece;
+            size_t length = clip(start, piece, smaller((rank + 1) * part, total));
+            if (rank != me && length)
+                memcpy(post_of(comm, me, comm->step + 1)->data + rank * piece, op->in + start, length);
+        }
+        if (round >= 1 && round <= rounds) {
+            size_t start = me * part + (round - 1) * piece;
+            size_t length = clip(start, piece, smaller((me + 1) * part, total));
+            char *result = post_of(comm, (me + 1) % n, comm->step)->data + me * piece;
+            for (size_t done = 0; done < length; done += FOLD_BLOCK_BYTES) {
+                size_t block = smaller(FOLD_BLOCK_BYTES, length - done);
+                for (int rank = 0; rank < n; rank++)
+                    comm->rows[rank] = post_of(comm, rank, comm->step)->data + me * piece + done;
+                comm->rows[me] = op->in + start + done;
+                if (scatter)
+                    fold_rows(comm, op, op->out + (round - 1) * piece + done, block);
+                else if (op->kind == REDUCE && wants_all)
+                    fold_rows(comm, op, op->out + start + done, block);
+                else
+                    fold_rows(comm, op, result + done, block);
+                if (op->kind == ALL_REDUCE)
+                    copy_out(op->out + start + done, result + done, block, written);
+            }
+        }
+        for (int rank = 0; rank < n && round >= 2 && wants_all; rank++) {
+            size_t start = rank * part + (round - 2) * piece;
+            size_t length = clip(start, piece, smaller((rank + 1) * part, total));
+            const char *result = post_of(comm, (rank + 1) % n, comm->step - 1)->data + rank * piece;
+            if (rank != me && length)
+                copy_out(op->out + start, result, length, written);
+        }
+        if (round == last)
+            return FAILURE_NONE;
+        if (meet(comm, hash))
+            return engine_failure(comm);
+    }
+}
+
+/* ---- Moving data: five collectives that differ in who posts and who reads ---- */
+
+static enum failure move(struct comm *comm, const struct op *op, size_t bytes, uint64_t hash)
+{
+    const int n = comm->size, me = comm->rank, root = op->peer;
+    const bool from_root = op->kind == BROADCAST || op->kind == SCATTER;
+    const bool personal = op->kind == SCATTER || op->kind == ALL_TO_ALL; /* a block per reader */
+    const bool posts = from_root ? me == root : op->kind != GATHER || me != root;
+    const bool reads = op->kind != GATHER || me == root;
+    const int first_source = from_root ? root : 0, sources = from_root ? 1 : n;
+    const size_t piece = personal ? share_of_slot(comm) : comm->slot_bytes / 2;
+    const size_t rounds = rounds_for(bytes, piece);
+
+    for (size_t round = 0;; round++) {
+        size_t start = round * piece, length = clip(start, piece, bytes);
+        char *slot = post_of(comm, me, comm->step + 1)->data;
+        for (int block = 0; posts && length && block < (personal ? n : 1); block++)
+            if (personal ? block != me : n > 1)
+                memcpy(slot + block * piece, op->in + block * bytes + start, length);
+
+        start -= piece;
+        length = round && reads ? clip(start, piece, bytes) : 0;
+        for (int i = 0; i < sources && length; i++) {
+            int source = first_source + i;
+            const char *from = source == me
+                ? op->in + (personal ? me * bytes : 0) + start
+                : post_of(comm, source, comm->step)->data + (personal ? me * piece : 0);
+            char *to = op->out + i * bytes + start;
+            if (to != from)
+                copy_out(to, from, length, sources * bytes);
+        }
+        if (round == rounds)
+            return FAILURE_NONE;
+        if (meet(comm, hash))
+            return engine_failure(comm);
+    }
+}
+
+enum failure run_collective(struct comm *comm, const struct op *op)
+{
+    size_t bytes = op->count * fold_type_size(op->type);
+    uint64_t hash = mix(mix(op->label.hash, op->count), (uint64_t)op->peer << 24 | op->kind << 16 |
+                                                            op->type << 8 | op->reduction);
+    publish_call(comm, op);
+    if (op->kind != ALL_REDUCE && op->kind != REDUCE && op->kind != REDUCE_SCATTER)
+        return move(comm, op, bytes, hash);
+    if (op->kind != REDUCE_SCATTER && bytes * (size_t)comm->size <= FOLD_ALONE_BYTES)
+        return reduce_short(comm, op, bytes, hash);
+    return reduce_long(comm, op, bytes, hash);
+}

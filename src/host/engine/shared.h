@@ -1,0 +1,189 @@
+/* What the ranks share, and what each keeps to itself.
+ *
+ * One segment of shared memory holds, in this order:
+ *
+ *     struct header
+ *     int sleeps_on[size]             whose progress each sleeping rank waits for
+ *     struct member[size]             presence, latest call, cause of failure
+ *     struct request[size][size]      16 bytes per pair: "I am ready to receive"
+ *     for each rank, its data slots   STEP_SLOTS for collectives, PARCELS for sends
+ *
+ * Data is published by a release store to a word beside it, and read after an acquire load of
+ * that word. That is all the ordering there is, and it is enough on aarch64 too. */
+#ifndef PYNCCL_SHARED_H
+#define PYNCCL_SHARED_H
+
+#include <stdatomic.h>
+
+#include "../engine.h"
+
+#define LINE 128 /* two cache lines: processors fetch them in pairs */
+#define STEP_SLOTS 3
+#define PARCELS 4
+#define INLINE_BYTES 48
+#define CPU_WORDS 16
+
+#define NOBODY 0 /* values of sleeps_on; otherwise it is the rank plus one */
+#define ANYBODY (-1)
+
+#define LOAD(word) atomic_load_explicit(&(word), memory_order_acquire)
+#define STORE(word, value) atomic_store_explicit(&(word), value, memory_order_release)
+
+struct header {
+    ncclUniqueId id;
+    int layout; /* changes whenever this file does */
+    int size;
+    _Atomic int refused; /* 1 while `refusal` is being written, then 2 */
+    char refusal[256];   /* why the ranks cannot form a communicator */
+    _Atomic uint64_t cpus[CPU_WORDS]; /* the processors that some rank may run on */
+    _Alignas(LINE) _Atomic int sleepers;
+    _Atomic unsigned departures; /* counts the ranks that left or failed */
+};
+
+/* One chunk of a send, lying in one of the sender's slots. */
+struct parcel {
+    _Alignas(64) _Atomic int addressee; /* rank plus one, or 0 if the slot is free */
+    uint32_t serial;                    /* counts the parcels for this addressee */
+    bool refusal;                       /* holds the sender's label instead of data */
+};
+
+struct member {
+    _Alignas(LINE) _Atomic uint32_t bell; /* the futex that this rank sleeps on */
+    _Atomic int presence;
+    _Atomic int pid;
+    _Atomic int cpu;         /* where it last waited */
+    _Atomic uint64_t stall;  /* names the wait that it is stuck in, or 0 */
+    _Atomic uint64_t looks;  /* how often it has looked around while stuck */
+    _Alignas(LINE) _Atomic uint64_t sequence;
+    _Atomic uint64_t label[LABEL_BYTES / 8];
+    _Alignas(LINE) struct parcel parcels[PARCELS];
+    struct failure_report failure; /* complete before `presence` becomes FAILED */
+};
+
+/* A receiver's word to one sender. */
+struct request {
+    _Atomic uint64_t number; /* how many recvs it has begun */
+    uint64_t hash;           /* what the latest one expects */
+};
+
+/* The start of a collective's slot. A tiny message travels in the same cache line. */
+struct post {
+    _Atomic uint64_t step;
+    uint64_t hash;
+    char tiny[INLINE_BYTES];
+    _Alignas(LINE) char data[];
+};
+
+/* This process's view of a segment. Ranks that are threads share one. */
+struct segment {
+    struct segment *next;
+    ncclUniqueId id;
+    int users;
+    bool knocking; /* a thread is fetching the descriptor */
+    int fd;
+    struct header *header; /* NULL until it is mapped */
+    size_t bytes;
+    _Atomic bool *local; /* per rank: it lives in this process */
+    struct doorman *doorman;
+};
+
+/* What this rank remembers about another. */
+struct peer {
+    _Atomic bool awaited;
+    uint64_t sends, recvs;       /* begun so far */
+    uint32_t parcels_out, parcels_in;
+    uint64_t stall, looks;       /* as last seen by the deadlock test */
+    uint64_t send_pass, recv_pass;
+};
+
+struct comm {
+    int rank, size;
+    size_t slot_bytes;
+    uint64_t step;   /* how often the ranks have met */
+    uint64_t stalls; /* how often this rank has been stuck */
+    uint64_t pass;   /* how often it has gone over its open transfers */
+    bool joined;
+    bool crowded; /* there are more ranks than processors */
+    const struct patience *patience;
+    uint64_t sequence;
+
+    ncclUniqueId id;
+    struct segment *segment;
+    struct header *header;
+    _Atomic int *sleeps_on;
+    struct member *members;
+    struct request *requests;
+    char *slots;
+
+    struct peer *peers;
+    const void **rows;
+    _Atomic bool attached; /* the pointers above are set */
+    _Atomic bool abort;
+    _Atomic int failed;
+    struct failure_report failure; /* complete before `failed` is set */
+};
+
+static inline size_t slot_stride(const struct comm *comm)
+{
+    return sizeof(struct post) + comm->slot_bytes;
+}
+
+static inline struct post *slot_of(const struct comm *comm, int rank, size_t index)
+{
+    size_t position = (size_t)rank * (STEP_SLOTS + PARCELS) + index;
+    return (struct post *)(comm->slots + position * slot_stride(comm));
+}
+
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+static inline uint64_t mix(uint64_t hash, uint64_t value)
+{
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15u;
+    return hash ^ hash >> 29;
+}
+
+/* segment.c */
+enum failure segment_attach(struct comm *comm, size_t bytes);
+void segment_close_door(struct segment *segment);
+void segment_detach(struct segment *segment);
+bool segment_claim(struct segment *segment, int rank);
+bool segment_holder_lives(struct segment *segment, int rank);
+#define LAYOUT 1
+
+/* failure.c */
+enum failure fail(struct comm *comm, enum failure failure, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+enum failure fail_for_want_of(struct comm *comm, int rank);
+enum presence presence_of(struct comm *comm, int rank);
+void depart(struct comm *comm, enum presence presence);
+void publish_call(struct comm *comm, const struct op *op);
+
+/* wait.c: while (!ready) if (idle(comm, &wait, rank)) return failure;  stop_waiting(...); */
+struct wait {
+    /* Sets peers[r].awaited for every rank r. It may end the wait with a failure. */
+    enum failure (*mark_awaited)(struct comm *comm, void *context);
+    void *context;
+    struct {
+        unsigned turns;
+        double began, next_look;
+        bool armed, stalled, all_stalled;
+        uint32_t bell;
+        unsigned departures;
+        int suspect; /* a rank plus one that was gone at the last look */
+    } state;
+};
+enum failure idle(struct comm *comm, struct wait *wait, int on);
+void stop_waiting(struct comm *comm, struct wait *wait);
+void announce_progress(struct comm *comm);
+void ring(struct comm *comm, int rank);
+void ring_if_asleep(struct comm *comm, int rank);
+enum failure check_patience(struct comm *comm, double began);
+double now(void);
+
+/* collectives.c, transfers.c, copy.c */
+enum failure meet(struct comm *comm, uint64_t hash);
+enum failure run_collective(struct comm *comm, const struct op *op);
+enum failure run_transfers(struct comm *comm, const struct op *ops, size_t count);
+void copy_out(void *to, const void *from, size_t bytes, size_t whole);
+
+#endif

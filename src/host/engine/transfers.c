@@ -1,0 +1,218 @@
+/* Sends and recvs. All those of a group advance together.
+ *
+ * A sender has a few slots, shared by all its receivers. Data put there for a rank that is not
+ * receiving yet could block the others, so a receiver asks first: it posts a request with a hash
+ * of what it expects. From then on it stays in this loop and empties whatever is addressed to it.
+ * Between two ranks, transfers match in the order of their calls. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "../../fold/fold.h"
+#include "shared.h"
+
+enum stage { QUEUED, BEGUN, REFUSED, FINISHED };
+
+struct transfer {
+    const struct op *op;
+    enum stage stage;
+    size_t bytes, done;
+};
+
+struct batch {
+    struct transfer *open;
+    size_t count;
+};
+
+static uint64_t hash_of(const struct op *op)
+{
+    return mix(mix(op->label.hash, op->count), (uint64_t)op->type);
+}
+
+static struct request *request_of(const struct comm *comm, int receiver, int sender)
+{
+    return &comm->requests[(size_t)receiver * (size_t)comm->size + (size_t)sender];
+}
+
+static char *parcel_data(const struct comm *comm, int sender, int index)
+{
+    return slot_of(comm, sender, STEP_SLOTS + (size_t)index)->data;
+}
+
+/* Small enough that the receiver can start soon, large enough to make the hand-over cheap. */
+static size_t next_length(const struct comm *comm, const struct transfer *t)
+{
+    return smaller(t->bytes - t->done, smaller(comm->slot_bytes, 64 << 10));
+}
+
+static enum failure differ(struct comm *comm, int sender, const char *send, const struct op *recv)
+{
+    return fail(comm, FAILURE_TRANSFER, "a send and its recv differ\n  rank %d: %s\n  rank %d: %s",
+                sender, send, comm->rank, recv->label.text);
+}
+
+/* Each of the three functions below does what it can at once, and says if that was anything. */
+
+static bool advance_send(struct comm *comm, struct transfer *t)
+{
+    struct peer *peer = &comm->peers[t->op->peer];
+    const struct request *request = request_of(comm, t->op->peer, comm->rank);
+    bool refuse = false;
+    if (t->stage == REFUSED)
+        return false; /* the receiver will fail with both labels, and we with it */
+    if (t->stage == QUEUED) {
+        if (LOAD(request->number) != peer->sends + 1)
+            return false;
+        refuse = request->hash != hash_of(t->op);
+    }
+    for (int index = 0; index < PARCELS; index++) {
+        struct parcel *parcel = &comm->members[comm->rank].parcels[index];
+        if (LOAD(parcel->addressee))
+            continue;
+        size_t length = next_length(comm, t);
+        if (refuse)
+            memcpy(parcel_data(comm, comm->rank, index), t->op->label.text, LABEL_BYTES);
+        else if (length)
+            memcpy(parcel_data(comm, comm->rank, index), t->op->in + t->done, length);
+        parcel->refusal = refuse;
+        parcel->serial = peer->parcels_out++;
+        STORE(parcel->addressee, t->op->peer + 1);
+        ring_if_asleep(comm, t->op->peer);
+        peer->sends += t->stage == QUEUED;
+        t->done += length;
+        t->stage = refuse ? REFUSED : t->done == t->bytes ? FINISHED : BEGUN;
+        return true;
+    }
+    return false;
+}
+
+static bool advance_recv(struct comm *comm, struct transfer *t)
+{
+    const int sender = t->op->peer;
+    struct peer *peer = &comm->peers[sender];
+    if (t->stage == QUEUED) {
+        struct request *request = request_of(comm, comm->rank, sender);
+        request->hash = hash_of(t->op);
+        STORE(request->number, ++peer->recvs);
+        ring_if_asleep(comm, sender);
+        t->stage = BEGUN;
+        return true;
+    }
+    for (int index = 0; index < PARCELS; index++) {
+        struct parcel *parcel = &comm->members[sender].parcels[index];
+        if (LOAD(parcel->addressee) != comm->rank + 1 || parcel->serial != peer->parcels_in)
+            continue;
+        size_t length = next_length(comm, t);
+        if (parcel->refusal) {
+            differ(comm, sender, parcel_data(comm, sender, index), t->op);
+            return true;
+        }
+        if (length)
+            copy_out(t->op->out + t->done, parcel_data(comm, sender, index), length, t->bytes);
+        peer->parcels_in++;
+        STORE(parcel->addressee, 0);
+        ring_if_asleep(comm, sender);
+        t->done += length;
+        t->stage = t->done == t->bytes ? FINISHED : BEGUN;
+        return true;
+    }
+    return false;
+}
+
+/* Copies straight from the send's buffer to the recv's, a piece at a time like the others. */
+static bool advance_self(struct comm *comm, struct batch *batch, struct transfer *t)
+{
+    struct transfer *other = t + 1, *end = batch->open + batch->count;
+    while (other < end && (other->op->peer != comm->rank || other->op->kind == t->op->kind))
+        other++;
+    if (other == end) {
+        fail(comm, FAILURE_TRANSFER, "a transfer to the same rank needs its other half in the "
+                                     "same group\n  rank %d: %s", comm->rank, t->op->label.text);
+        return true;
+    }
+    const struct op *send = t->op->kind == SEND ? t->op : other->op;
+    const struct op *recv = t->op->kind == SEND ? other->op : t->op;
+    if (hash_of(send) != hash_of(recv)) {
+        differ(comm, comm->rank, send->label.text, recv);
+        return true;
+    }
+    size_t length = next_length(comm, t);
+    if (length && recv->out != send->in)
+        copy_out(recv->out + t->done, send->in + t->done, length, t->bytes);
+    t->done += length;
+    if (t->done == t->bytes)
+        t->stage = other->stage = FINISHED;
+    return true;
+}
+
+/* Gives a turn to the oldest open transfer of each peer and direction. */
+static bool advance_all(struct comm *comm, struct batch *batch)
+{
+    bool progress = false;
+    size_t still_open = 0;
+    comm->pass++;
+    for (size_t i = 0; i < batch->count && !engine_failure(comm); i++) {
+        struct transfer *t = &batch->open[i];
+        struct peer *peer = &comm->peers[t->op->peer];
+        bool self = t->op->peer == comm->rank;
+        uint64_t *pass = self || t->op->kind == SEND ? &peer->send_pass : &peer->recv_pass;
+        if (t->stage != FINISHED && *pass != comm->pass) {
+            *pass = comm->pass;
+            progress |= self                  ? advance_self(comm, batch, t)
+                        : t->op->kind == SEND ? advance_send(comm, t)
+                                              : advance_recv(comm, t);
+        }
+        if (t->stage != FINISHED)
+            batch->open[still_open++] = *t;
+    }
+    batch->count = still_open;
+    return progress;
+}
+
+static enum failure mark_partners(struct comm *comm, void *context)
+{
+    const struct batch *batch = context;
+    bool awaited[comm->size], sending = false;
+    memset(awaited, 0, sizeof awaited);
+    for (size_t i = 0; i < batch->count; i++) {
+        awaited[batch->open[i].op->peer] = true;
+        sending |= batch->open[i].op->kind == SEND;
+    }
+    /* A sender also needs its earlier receivers to free its slots. */
+    for (int index = 0; sending && index < PARCELS; index++) {
+        int addressee = LOAD(comm->members[comm->rank].parcels[index].addressee);
+        if (addressee)
+            awaited[addressee - 1] = true;
+    }
+    for (int rank = 0; rank < comm->size; rank++)
+        STORE(comm->peers[rank].awaited, awaited[rank]);
+    publish_call(comm, batch->open[0].op);
+    return FAILURE_NONE;
+}
+
+enum failure run_transfers(struct comm *comm, const struct op *ops, size_t count)
+{
+    struct transfer few[8];
+    struct batch batch = {count <= 8 ? few : malloc(count * sizeof *few), 0};
+    if (!batch.open)
+        return fail(comm, FAILURE_SYSTEM, "it ran out of memory");
+    for (const struct op *op = ops; op < ops + count; op++)
+        if (op->kind == SEND || op->kind == RECV)
+            batch.open[batch.count++] =
+                (struct transfer){op, QUEUED, op->count * fold_type_size(op->type), 0};
+    if (batch.count)
+        publish_call(comm, batch.open[0].op);
+
+    struct wait wait = {.mark_awaited = mark_partners, .context = &batch};
+    while (batch.count && !engine_failure(comm)) {
+        if (!advance_all(comm, &batch)) {
+            idle(comm, &wait, ANYBODY);
+            continue;
+        }
+        stop_waiting(comm, &wait);
+        if (batch.count && LOAD(comm->abort))
+            fail(comm, FAILURE_ABORTED, "it was aborted");
+    }
+    if (batch.open != few)
+        free(batch.open);
+    return engine_failure(comm);
+}

@@ -1,0 +1,292 @@
+/* NCCL's calls over the shared-memory engine, so that one Python binding drives both libraries.
+ *
+ * The differences from NCCL:
+ *   - a NULL stream means "now, on this thread";
+ *   - types and operations are those of fold/job.h, of which NCCL's are the first few;
+ *   - a reduction is always the fold in rank order;
+ *   - the calls of one communicator in a group go to the stream of the first;
+ *   - the pyncclHost... calls add deadlines, labels and diagnosis. */
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../fold/fold.h"
+#include "engine.h"
+#include "stream.h"
+
+#define NCCL_VERSION_SPOKEN 22807 /* the first with all the calls below */
+
+typedef struct handle {
+    struct comm *comm;
+    int size;
+    struct patience patience; /* for work on the caller's thread; a stream's waiter keeps the time */
+    struct label label;       /* of the calls that follow */
+    uint64_t sequence;
+    _Atomic int references; /* the user, and each batch on a stream */
+} *ncclComm_t;
+
+static int (*_Atomic interrupted)(void);
+
+static ncclResult_t result_of(enum failure failure)
+{
+    switch (failure) {
+    case FAILURE_NONE: return ncclSuccess;
+    case FAILURE_LOST: return ncclRemoteError;
+    case FAILURE_TIMEOUT: return ncclTimeout;
+    case FAILURE_SYSTEM: return ncclSystemError;
+    default: return ncclInvalidUsage;
+    }
+}
+
+EXPORT ncclResult_t ncclGetVersion(int *version)
+{
+    *version = NCCL_VERSION_SPOKEN;
+    return ncclSuccess;
+}
+
+EXPORT const char *ncclGetErrorString(ncclResult_t result)
+{
+    static const char *const texts[] = {
+        "no error", "no GPU is involved", "out of memory, threads or descriptors", "internal error",
+        "invalid argument", "invalid usage", "a rank was lost", "in progress", "timed out",
+    };
+    return result <= ncclTimeout ? texts[result] : "unknown result code";
+}
+
+EXPORT const char *ncclGetLastError(ncclComm_t handle)
+{
+    (void)handle;
+    return ""; /* pyncclHostReportFailure says more */
+}
+
+/* ---- Communicators ---- */
+
+EXPORT ncclResult_t ncclGetUniqueId(ncclUniqueId *id) { return engine_unique_id(id); }
+
+/* `hook` is asked now and then by a thread that waits. If it returns non-zero, the wait fails. */
+EXPORT void pyncclHostOnWait(int (*hook)(void)) { interrupted = hook; }
+
+/* Sets *handle even if the join fails, so that the caller can ask why before destroying it. */
+EXPORT ncclResult_t pyncclHostCommInit(ncclComm_t *handle, int size, const ncclUniqueId *id,
+                                       int rank, double seconds)
+{
+    if (!handle || rank < 0 || rank >= size)
+        return ncclInvalidArgument;
+    struct handle *made = calloc(1, sizeof *made);
+    if (!made || !(made->comm = engine_create(id, size, rank))) {
+        free(made);
+        return ncclSystemError;
+    }
+    made->size = size;
+    made->patience = (struct patience){seconds, interrupted};
+    made->references = 1;
+    *handle = made;
+    return result_of(engine_join(made->comm, &made->patience));
+}
+
+EXPORT ncclResult_t ncclCommDestroy(ncclComm_t handle)
+{
+    if (handle && atomic_fetch_sub(&handle->references, 1) == 1) {
+        engine_destroy(handle->comm);
+        free(handle);
+    }
+    return ncclSuccess;
+}
+
+/* Halts all work and keeps the handle. */
+EXPORT ncclResult_t ncclCommRevoke(ncclComm_t handle, int flags)
+{
+    (void)flags;
+    if (handle)
+        engine_abort(handle->comm);
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t *result)
+{
+    if (!handle || !result)
+        return ncclInvalidArgument;
+    *result = result_of(engine_failure(handle->comm));
+    return ncclSuccess;
+}
+
+EXPORT void pyncclHostLabel(ncclComm_t handle, const struct label *label, uint64_t sequence)
+{
+    handle->label = *label;
+    handle->sequence = sequence;
+}
+
+EXPORT void pyncclHostReportFailure(ncclComm_t handle, struct failure_report *report)
+{
+    engine_report_failure(handle->comm, report);
+}
+
+EXPORT void pyncclHostReportRank(ncclComm_t handle, int rank, struct rank_report *report)
+{
+    engine_report_rank(handle->comm, rank, report);
+}
+
+/* ---- Batches: the calls of one communicator that run together ---- */
+
+struct batch {
+    struct task task;
+    struct batch *next_in_group;
+    ncclComm_t handle;
+    struct stream *stream;
+    size_t count, capacity;
+    struct op ops[];
+};
+
+static _Thread_local struct {
+    int depth;
+    ncclResult_t error;
+    struct batch *batches;
+} group;
+
+static void run_batch(struct task *task)
+{
+    static const struct patience endless = {INFINITY, NULL};
+    struct batch *batch = (struct batch *)task;
+    engine_run(batch->handle->comm, batch->ops, batch->count, &endless);
+    ncclCommDestroy(batch->handle);
+}
+
+static ncclResult_t launch(struct batch *batch)
+{
+    ncclComm_t handle = batch->handle;
+    ncclResult_t result = ncclSystemError;
+    if (batch->stream) {
+        handle->references++;
+        if (stream_submit(batch->stream, &batch->task))
+            return ncclSuccess;
+        handle->references--;
+    } else {
+        result = result_of(engine_run(handle->comm, batch->ops, batch->count, &handle->patience));
+    }
+    free(batch);
+    return result;
+}
+
+static ncclResult_t add_to_group(ncclComm_t handle, struct stream *stream, const struct op *op)
+{
+    struct batch **link = &group.batches;
+    while (*link && (*link)->handle != handle)
+        link = &(*link)->next_in_group;
+    struct batch *batch = *link;
+    if (!batch || batch->count == batch->capacity) {
+        size_t capacity = batch ? 2 * batch->capacity : 2;
+        struct batch *grown = realloc(batch, sizeof *grown + capacity * sizeof *op);
+        if (!grown)
+            return ncclSystemError;
+        if (!*link)
+            *grown = (struct batch){.task.run = run_batch, .handle = handle, .stream = stream};
+        grown->capacity = capacity;
+        batch = *link = grown;
+    }
+    batch->ops[batch->count++] = *op;
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclGroupStart(void)
+{
+    group.depth++;
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclGroupEnd(void)
+{
+    if (!group.depth)
+        return ncclInvalidUsage;
+    if (--group.depth)
+        return ncclSuccess;
+    ncclResult_t result = group.error;
+    struct batch *batch = group.batches;
+    group.error = ncclSuccess;
+    group.batches = NULL;
+    while (batch) {
+        struct batch *next = batch->next_in_group;
+        if (result)
+            free(batch);
+        else
+            result = launch(batch);
+        batch = next;
+    }
+    return result;
+}
+
+static ncclResult_t call(enum kind kind, const void *in, void *out, size_t count, int type,
+                         int reduction, int peer, ncclComm_t handle, struct stream *stream)
+{
+    bool reduces = kind == ALL_REDUCE || kind == REDUCE || kind == REDUCE_SCATTER;
+    ncclResult_t result = ncclInvalidArgument;
+    if (handle && peer >= 0 && peer < handle->size && type >= 0 && type < FOLD_TYPES &&
+        (!reduces || fold_supports(type, reduction))) {
+        struct op op = {kind, in, out, count, type, reduction, peer, NULL, handle->sequence,
+                        handle->label};
+        if (!stream && !group.depth)
+            return result_of(engine_run(handle->comm, &op, 1, &handle->patience));
+        result = add_to_group(handle, stream, &op);
+    }
+    if (!group.error)
+        group.error = result;
+    if (group.depth)
+        return result;
+    ncclGroupStart(); /* a lone call is a group of one */
+    return ncclGroupEnd();
+}
+
+/* ---- The calls ---- */
+
+#define BUFFERS const void *in, void *out, size_t count, int type
+#define WHERE ncclComm_t handle, struct stream *stream
+
+EXPORT ncclResult_t ncclAllReduce(BUFFERS, int op, WHERE)
+{
+    return call(ALL_REDUCE, in, out, count, type, op, 0, handle, stream);
+}
+
+EXPORT ncclResult_t ncclReduce(BUFFERS, int op, int root, WHERE)
+{
+    return call(REDUCE, in, out, count, type, op, root, handle, stream);
+}
+
+EXPORT ncclResult_t ncclReduceScatter(BUFFERS, int op, WHERE)
+{
+    return call(REDUCE_SCATTER, in, out, count, type, op, 0, handle, stream);
+}
+
+EXPORT ncclResult_t ncclBroadcast(BUFFERS, int root, WHERE)
+{
+    return call(BROADCAST, in, out, count, type, 0, root, handle, stream);
+}
+
+EXPORT ncclResult_t ncclAllGather(BUFFERS, WHERE)
+{
+    return call(ALL_GATHER, in, out, count, type, 0, 0, handle, stream);
+}
+
+EXPORT ncclResult_t ncclGather(BUFFERS, int root, WHERE)
+{
+    return call(GATHER, in, out, count, type, 0, root, handle, stream);
+}
+
+EXPORT ncclResult_t ncclScatter(BUFFERS, int root, WHERE)
+{
+    return call(SCATTER, in, out, count, type, 0, root, handle, stream);
+}
+
+EXPORT ncclResult_t ncclAlltoAll(BUFFERS, WHERE)
+{
+    return call(ALL_TO_ALL, in, out, count, type, 0, 0, handle, stream);
+}
+
+EXPORT ncclResult_t ncclSend(const void *in, size_t count, int type, int peer, WHERE)
+{
+    return call(SEND, in, NULL, count, type, 0, peer, handle, stream);
+}
+
+EXPORT ncclResult_t ncclRecv(void *out, size_t count, int type, int peer, WHERE)
+{
+    return call(RECV, NULL, out, count, type, 0, peer, handle, stream);
+}

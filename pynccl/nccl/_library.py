@@ -58,7 +58,7 @@ class Library:
         return NcclError(message, code)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = self._bind(name)
+        function: Callable[..., Any] = self._bind(name)
         setattr(self, name, function)  # from now on an ordinary attribute
         return function
 

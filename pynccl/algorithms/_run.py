@@ -1,0 +1,135 @@
+"""Executes a schedule, with nothing but the public `send`, `recv` and `group`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import pynccl
+
+from ._arithmetic import arithmetic
+from ._check import check, first_few
+from ._schedule import REDUCING, Recv, Schedule, Send
+
+DLPACK_GPU_MEMORY = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+
+def run(
+    comm: pynccl.Communicator,
+    schedule: Schedule,
+    x: Any,
+    op: Any = "sum",
+    *,
+    tiled: bool = False,
+) -> Any:
+    """Carry out `schedule` on `x` over real sends and receives, and return this rank's result.
+
+    The result is shaped like that of the `comm` method that `schedule.collective` names, and `op`
+    and `tiled` mean what they do there. `x` is not changed. A `pynccl.Array` or another GPU array
+    gives an `Array`, and anything else gives NumPy's kind.
+
+    All ranks must call it with the same schedule, shape, dtype and op, outside any group. It blocks
+    until the result is there. A schedule that fails `check` raises ValueError before anything is
+    sent. NumPy does the arithmetic on the host, in the schedule's order even in deterministic mode.
+    """
+    _refuse_bad_schedule(comm, schedule)
+    data, device = _on_host(x)
+    shape = _result_shape(schedule, data.shape, tiled)
+    reduction = arithmetic(op, data.dtype, comm.size) if schedule.collective in REDUCING else None
+    if reduction is None and not (isinstance(op, str) and op == "sum"):
+        raise ValueError(f"run: {schedule.collective} reduces nothing; leave out op={op!r}")
+
+    with np.errstate(all="ignore"):  # a collective overflows without a warning
+        buffer = data.flatten()
+        if reduction:
+            buffer = reduction.before(buffer)
+        if schedule.collective == "all_gather":
+            own, buffer = buffer, np.zeros((comm.size, buffer.size), buffer.dtype)
+            buffer[comm.rank] = own
+        chunks = np.array_split(buffer.reshape(-1), schedule.chunks)  # views of the buffer
+
+        for step in schedule.steps:
+            actions = [action for action in step if action.rank == comm.rank]
+            for recv, arrived in _exchange(comm, actions, chunks):
+                own = chunks[recv.chunk]
+                own[...] = reduction.combine(own, arrived) if reduction and recv.reduce else arrived
+
+        if schedule.collective == "reduce" and comm.rank != schedule.root:
+            return None
+        if schedule.collective == "reduce_scatter":
+            buffer = chunks[comm.rank].copy()
+        result = (reduction.after(buffer) if reduction else buffer).reshape(shape)
+
+    if device is not None:
+        return pynccl.asarray(result, device=device)
+    return result if isinstance(x, np.ndarray) or shape else result[()]
+
+
+def _exchange(
+    comm: pynccl.Communicator, actions: list[Send | Recv], chunks: list[NDArray[Any]]
+) -> list[tuple[Recv, NDArray[Any]]]:
+    """One rank's part of a step. Returns each receive with what arrived for it."""
+    arrivals = []
+    # Outside a group, a ring of ranks that all send first would wait for each other for ever.
+    with pynccl.group():
+        for action in actions:
+            if isinstance(action, Send):
+                comm.send(chunks[action.chunk], int(action.peer))
+            else:
+                arrived = np.empty_like(chunks[action.chunk])  # the chunk may be on its way out
+                comm.recv(arrived, int(action.peer))
+                arrivals.append((action, arrived))
+    return arrivals
+
+
+def _refuse_bad_schedule(comm: pynccl.Communicator, schedule: Schedule) -> None:
+    if not isinstance(schedule, Schedule):
+        raise TypeError(
+            f"run: schedule must be a Schedule, not {type(schedule).__name__}; make one with "
+            "schedule(collective, algorithm, size) or Schedule(collective, size, chunks, steps)"
+        )
+    if schedule.size != comm.size:
+        raise ValueError(
+            f"run: the schedule is for {schedule.size!r} ranks, but the communicator has "
+            f"{comm.size}; build it for comm.size"
+        )
+    if problems := check(schedule):
+        lines = ["run: the schedule is wrong, so nothing was sent:", *first_few(problems)]
+        raise ValueError("\n  ".join(lines))
+
+
+def _on_host(x: Any) -> tuple[NDArray[Any], pynccl.Device | None]:
+    """`x` as a NumPy array in native byte order, and its device if the result is to be an Array."""
+    has_dlpack = hasattr(x, "__dlpack_device__")
+    if isinstance(x, pynccl.Array):
+        return x.numpy(), x.device
+    if hasattr(x, "__cuda_array_interface__") or (
+        has_dlpack and x.__dlpack_device__()[0] in DLPACK_GPU_MEMORY
+    ):
+        return _on_host(pynccl.asarray(x))
+    if has_dlpack and not hasattr(x, "__array__"):
+        return pynccl.from_dlpack(x).numpy(), None
+    data = np.asarray(x)
+    if data.dtype.hasobject:
+        raise TypeError(f"run: dtype {data.dtype} holds Python objects; pass an array of numbers")
+    return (data if data.dtype.isnative else data.astype(data.dtype.newbyteorder("="))), None
+
+
+def _result_shape(schedule: Schedule, shape: tuple[int, ...], tiled: bool) -> tuple[int, ...]:
+    size = schedule.size
+    if schedule.collective == "all_gather":
+        if tiled and not shape:
+            raise ValueError("run: a scalar has no axis 0 to join along; leave out tiled=True")
+        return (size * shape[0], *shape[1:]) if tiled else (size, *shape)
+    if schedule.collective == "reduce_scatter":
+        if not shape or (shape[0] % size if tiled else shape[0] != size):
+            raise ValueError(
+                f"run: reduce_scatter cannot share shape {shape} among {size} ranks; axis 0 must "
+                f"have length {size}, or with tiled=True a multiple of {size}"
+            )
+        return (shape[0] // size, *shape[1:]) if tiled else shape[1:]
+    if tiled:
+        raise ValueError(f"run: {schedule.collective} keeps the shape of x; leave out tiled=True")
+    return shape

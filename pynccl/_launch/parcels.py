@@ -1,0 +1,90 @@
+"""What passes between `spawn` and its rank processes, over a private socket pair.
+
+Both ends are this user's own program, so unlike the rendezvous this uses pickle.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+# A rank imports the parent's script under this name, so that its main guard stays shut.
+MAIN_ALIAS = "__pynccl_main__"
+
+
+@dataclass(frozen=True)
+class Script:
+    """Where the parent's `__main__` came from."""
+
+    path: str
+    package: str | None
+
+    @staticmethod
+    def find() -> Script | None:
+        main = sys.modules["__main__"]
+        path = getattr(main, "__file__", None)
+        if path is None or not os.path.isfile(path):  # a notebook, a prompt or `python -c`
+            return None
+        return Script(os.path.abspath(path), main.__package__)
+
+
+@dataclass(frozen=True)
+class Task:
+    call: bytes  # (fn, args), pickled apart so that a failure to load it can be reported
+    options: dict[str, Any]
+    argv: list[str]
+    script: Script | None
+
+
+@dataclass(frozen=True)
+class Failure:
+    exception: bytes | None  # None if it does not pickle
+    summary: str
+    traceback: str
+    lost: list[int] | None  # the ranks whose loss caused it, if that is what did
+
+
+class CallPickler(pickle.Pickler):
+    """Notes what a rank could only get by importing `__main__`."""
+
+    from_main: str | None = None
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
+            self.from_main = self.from_main or value.__qualname__
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    import_main: Callable[[], None] | None = None
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("__main__", MAIN_ALIAS):
+            module = "__main__"
+            if self.import_main is not None:
+                self.import_main()
+        return super().find_class(module, name)
+
+
+def unpack(data: bytes, import_main: Callable[[], None] | None = None) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.import_main = import_main
+    return unpickler.load()
+
+
+def frame(value: object) -> bytes:
+    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    return len(data).to_bytes(8, "big") + data
+
+
+def unframe(data: bytes | bytearray) -> Any:
+    """The value at the start of `data`, or None while it is incomplete."""
+    if len(data) < 8 or len(data) < 8 + int.from_bytes(data[:8], "big"):
+        return None
+    return pickle.loads(memoryview(data)[8:])

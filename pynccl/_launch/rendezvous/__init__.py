@@ -1,0 +1,84 @@
+"""Where the ranks of a job meet before they have a communicator. No user data passes here."""
+
+from __future__ import annotations
+
+import collections
+import importlib.util
+import os
+import threading
+from typing import Any
+
+from ..._errors import Error
+from .. import mpi_world
+from ..launchers import Job
+from .meeting import Alone, Meeting, Seat
+from .places import LocalPlace, TcpPlace
+from .sockets import SocketMeeting
+
+_PORTS_TO_TRY = 8  # when we pick the port, another program may hold it
+
+# Each init of a job has a name of its own, so that an early rank's second cannot join a late
+# rank's first. Counted per rank, because the threads of one process may be several ranks.
+_inits: collections.Counter[tuple[str, int, int]] = collections.Counter()
+_inits_lock = threading.Lock()
+
+
+def open_meeting(job: Job, mpi_comm: Any, timeout: float) -> Meeting:
+    """Pick the way to meet, from facts that are the same on every rank."""
+    if job.size == 1:
+        return Alone()
+    if mpi_comm is not None:
+        return _through_mpi(job, mpi_comm, timeout)
+    if address := os.environ.get("PYNCCL_RENDEZVOUS"):
+        place = parse_address(address)
+        if isinstance(place, TcpPlace):
+            return SocketMeeting(_seat(job, timeout), place)
+        from .files import FileMeeting
+
+        return FileMeeting(_seat(job, timeout), place)
+    if job.one_machine:
+        return SocketMeeting(_seat(job, timeout), LocalPlace(job))
+    if job.speaks_mpi and importlib.util.find_spec("mpi4py"):
+        return _through_mpi(job, mpi_world.world(job, timeout), timeout)
+    if job.master is not None:
+        host, port = job.master
+        ports = range(port, min(port + _PORTS_TO_TRY, 65536))
+        return SocketMeeting(_seat(job, timeout), TcpPlace(host, ports))
+    remedy = "set PYNCCL_RENDEZVOUS to tcp://HOST:PORT (rank 0's host) or file:///SHARED/FOLDER"
+    if job.launcher is None:
+        raise ValueError(
+            f"init: rank={job.rank} and size={job.size} do not say where the other ranks are: "
+            f"pass unique_id= or mpi_comm= as well, or {remedy}"
+        )
+    raise Error(
+        f"init: this is rank {job.rank} of {job.size} (launcher: {job.launcher}), and the others "
+        f"may be on other machines, with no way to meet: "
+        f"{'install mpi4py, or ' if job.speaks_mpi else ''}{remedy}"
+    )
+
+
+def parse_address(address: str) -> TcpPlace | str:
+    """Read PYNCCL_RENDEZVOUS: a TCP place, or the path of a folder."""
+    scheme, _, rest = address.partition("://")
+    if scheme == "file" and rest:
+        return os.path.abspath(rest)
+    host, _, port = rest.removesuffix("/").rpartition(":")
+    if scheme == "tcp" and host.strip("[]") and port.isdecimal() and 0 < int(port) < 65536:
+        return TcpPlace(host.strip("[]"), range(int(port), int(port) + 1))
+    raise ValueError(
+        f"PYNCCL_RENDEZVOUS={address!r} must be tcp://HOST:PORT, with rank 0's host and a port "
+        "from 1 to 65535, or file:///FOLDER, with a folder that all ranks can write to"
+    )
+
+
+def _seat(job: Job, timeout: float) -> Seat:
+    with _inits_lock:
+        _inits[job.key, job.rank, job.size] += 1
+        number = _inits[job.key, job.rank, job.size]
+    return Seat(job.rank, job.size, timeout, name=f"{job.key}\n{number}")
+
+
+def _through_mpi(job: Job, mpi_comm: Any, timeout: float) -> Meeting:
+    from .mpi import MpiMeeting
+
+    return MpiMeeting(Seat(job.rank, job.size, timeout), mpi_comm)

@@ -1,0 +1,183 @@
+"""A meeting in a folder that all ranks share. Rank 0 is the chair.
+
+Nothing here trusts a file for being there, since a crashed job may have left it. The chair
+posts a fresh random word, which cards must bear in their names. Each card holds a fresh word of
+its own, which the verdict must quote.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+
+from ..._errors import CommTimeoutError, Error
+from .meeting import (
+    GRACE,
+    LARGEST_CARD,
+    LARGEST_VERDICT,
+    TWO_JOBS,
+    Card,
+    Judge,
+    Seat,
+    accept,
+    claimed_twice,
+    decode,
+    encode,
+    judged,
+    pauses,
+    refusal,
+)
+
+
+class FileMeeting:
+    def __init__(self, seat: Seat, folder: str) -> None:
+        self._seat = seat
+        self._folder = folder
+        self._prefix = f"pynccl-{seat.token('files')}."
+        self._word = os.urandom(8).hex()
+        self._round = 0
+        self._lock: int | None = None  # the chair's hold on the meeting
+        self._guests: set[str] = set()  # chair: the files whose writers await the last verdict
+        self._card: str | None = None  # guest: the file that it has handed in
+
+    def settle(self, card: Card, judge: Judge) -> Card:
+        self._round += 1
+        try:
+            return accept(self._chair(card, judge) if self._seat.rank == 0 else self._attend(card))
+        except OSError as error:
+            if isinstance(error, Error):
+                raise
+            raise Error(
+                f"init: cannot use the rendezvous folder {self._folder!r}: {error}. "
+                "PYNCCL_RENDEZVOUS must name a folder that all ranks can write to."
+            ) from error
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._withdraw()
+            if self._lock is not None:
+                # A guest takes its card back once it has read the verdict. One that is slower
+                # than this finds no verdict, so a good one is kept for it until the deadline.
+                pause = pauses(0.05)
+                while self._guests & set(self._list()) and self._seat.remaining() > -GRACE:
+                    pause()
+        if self._lock is not None:
+            with contextlib.suppress(OSError):
+                for name in self._list():
+                    self._remove(name)
+            os.close(self._lock)
+            self._lock = None
+
+    def _chair(self, own: Card, judge: Judge) -> Card:
+        if self._lock is None:
+            self._open()
+        self._guests = set()
+        try:
+            verdict = judged(judge, self._collect(own))
+        except BaseException as error:
+            cause = error if isinstance(error, Error) else Error("init: rank 0 gave up")
+            self._publish(refusal(cause))
+            raise
+        self._publish(verdict)
+        return verdict
+
+    def _open(self) -> None:
+        os.makedirs(self._folder, mode=0o700, exist_ok=True)
+        lock = os.open(self._path("lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno == errno.EWOULDBLOCK:  # anything else: a file system without locks
+                os.close(lock)
+                raise Error(
+                    f"init: another rank 0 is waiting in {self._folder!r}. {TWO_JOBS}"
+                ) from None
+        self._lock = lock
+        for name in set(self._list()) - {"lock"}:
+            self._remove(name)
+        self._write("chair", {"word": self._word})
+
+    def _collect(self, own: Card) -> list[Card]:
+        seat, cards, pause = self._seat, {0: own}, pauses(0.1)
+        start = f"card.{self._word}.{self._round}."
+        while True:
+            for name in self._list():
+                if not name.startswith(start) or name in self._guests:
+                    continue
+                if (card := self._read(name, LARGEST_CARD)) is None:
+                    continue
+                self._guests.add(name)
+                if (rank := seat.admit(card)) in cards:
+                    raise claimed_twice(rank)
+                if rank is not None:
+                    cards[rank] = card
+            if len(cards) == seat.size:
+                return [cards[rank] for rank in range(seat.size)]
+            if seat.remaining() <= 0:
+                raise seat.timed_out(cards)
+            pause()
+
+    def _publish(self, verdict: Card) -> None:
+        words = " ".join(name.rpartition(".")[2] for name in self._guests)
+        self._write(f"verdict.{self._word}.{self._round}", verdict | {"for": words})
+        if "error" in verdict:  # close() must not wait long for a guest that has died
+            self._seat.deadline -= max(self._seat.remaining(), 0) + GRACE - 0.5
+
+    def _attend(self, card: Card) -> Card:
+        seat, chair, pause = self._seat, None, pauses(0.1)
+        while seat.remaining() > (0 if chair is None else -GRACE):
+            names = self._list()  # listing also refreshes what NFS has cached about the folder
+            word = (self._read("chair", LARGEST_CARD) or {}).get("word", "")
+            if word.isalnum() and word != chair:
+                self._withdraw()
+                chair, self._card = word, f"card.{word}.{self._round}.{self._word}"
+                self._write(self._card, card | seat.label())
+            if (name := f"verdict.{chair}.{self._round}") in names:
+                verdict = self._read(name, LARGEST_VERDICT) or {}
+                if self._word in verdict.get("for", "").split():
+                    self._withdraw()
+                    return verdict
+            pause()
+        raise CommTimeoutError(
+            f"init timed out after {seat.timeout:g} s on rank {seat.rank} of {seat.size}: rank 0 "
+            f"did not answer in {self._folder!r}. Check that it called init(), and that all "
+            "ranks see the same folder."
+        )
+
+    def _withdraw(self) -> None:
+        if self._card is not None:
+            self._remove(self._card)
+            self._card = None
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._folder, self._prefix + name)
+
+    def _list(self) -> list[str]:
+        try:
+            names = os.listdir(self._folder)
+        except FileNotFoundError:
+            return []
+        return [name[len(self._prefix) :] for name in names if name.startswith(self._prefix)]
+
+    def _read(self, name: str, largest: int) -> Card | None:
+        try:
+            descriptor = os.open(self._path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            with open(descriptor, "rb") as file:
+                ours = os.fstat(descriptor).st_uid == os.geteuid()
+                return decode(file.read(largest) or b"") if ours else None
+        except OSError:
+            return None
+
+    def _write(self, name: str, card: Card) -> None:
+        draft = self._path(f"draft.{self._word}")
+        # A new chair may sweep a guest's draft away. The guest then sees its word and writes again.
+        with contextlib.suppress(FileNotFoundError):
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.write(encode(card))
+            os.replace(draft, self._path(name))
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path(name))

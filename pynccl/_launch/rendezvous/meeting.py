@@ -1,0 +1,154 @@
+"""What every kind of meeting shares: cards, verdicts, and how they are written down."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from ..._errors import CommTimeoutError, Error, MismatchError, PeerLostError, name_ranks
+
+Card = dict[str, str]
+Judge = Callable[[list[Card]], Card]
+
+LARGEST_CARD = 32 * 1024
+LARGEST_VERDICT = 4 * 1024 * 1024
+GRACE = 2.0  # how long after its deadline a rank still listens for the list of missing ranks
+
+_ERRORS = {kind.__name__: kind for kind in (Error, MismatchError, CommTimeoutError, PeerLostError)}
+
+
+class Meeting(Protocol):
+    def settle(self, card: Card, judge: Judge) -> Card:
+        """Hand in `card`. One rank calls `judge` with all cards, in rank order.
+
+        Every rank returns what the judge returned, or raises the pynccl.Error that it raised.
+        """
+
+    def close(self) -> None: ...
+
+
+class Alone:
+    """The meeting of a job with one rank."""
+
+    def settle(self, card: Card, judge: Judge) -> Card:
+        return judge([card])
+
+    def close(self) -> None:
+        pass
+
+
+class Seat:
+    """One rank's part in one meeting. The deadline covers all of its rounds."""
+
+    def __init__(self, rank: int, size: int, timeout: float, name: str = "") -> None:
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
+        self.deadline = time.monotonic() + timeout
+        self.name = name
+
+    def remaining(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def token(self, purpose: str) -> str:
+        """Known to the ranks of this init of this job, and different for any other."""
+        return hashlib.sha256(ascii((purpose, self.name)).encode()).hexdigest()[:32]
+
+    def label(self) -> Card:
+        """What a card carries so that the chair, who collects them, knows whose it is."""
+        return {
+            "token": self.token("guest"),
+            "rank": str(self.rank),
+            "size": str(self.size),
+            "timeout": str(self.timeout),
+            "remaining": str(self.remaining()),
+        }
+
+    def admit(self, card: Card) -> int | None:
+        """Chair: the rank on a card, or None for a stray. The earliest deadline becomes ours."""
+        try:
+            rank, size = int(card["rank"]), int(card["size"])
+            timeout, remaining = float(card["timeout"]), float(card["remaining"])
+        except (KeyError, ValueError):
+            return None
+        if card.get("token") != self.token("guest") or not 0 <= rank < size:
+            return None
+        if size != self.size:
+            raise MismatchError(
+                f"init: rank {self.rank} expects {self.size} ranks, but rank {rank} expects "
+                f"{size}. {TWO_JOBS}"
+            )
+        if remaining < self.remaining():
+            self.deadline, self.timeout = time.monotonic() + remaining, timeout
+        return rank
+
+    def timed_out(self, present: Iterable[int]) -> CommTimeoutError:
+        came = set(present)
+        missing = set(range(self.size)) - came
+        return CommTimeoutError(
+            f"init timed out after {self.timeout:g} s: {name_ranks(missing)} of {self.size} did "
+            f"not arrive ({name_ranks(came)} did). Every rank must call init(); if they are only "
+            "slow to start, raise timeout= or PYNCCL_TIMEOUT."
+        )
+
+
+TWO_JOBS = "If two jobs use one rendezvous address, give each its own, or its own PYNCCL_JOB."
+
+
+def claimed_twice(rank: int) -> Error:
+    return Error(f"init: two processes both say that they are rank {rank}. {TWO_JOBS}")
+
+
+def pauses(longest: float) -> Callable[[], None]:
+    """A sleep for polling loops: short at first, so that a prompt peer costs little."""
+    began = time.monotonic()
+    return lambda: time.sleep(min(longest, 0.0002 + (time.monotonic() - began) / 10))
+
+
+def encode(card: Card) -> bytes:
+    return json.dumps(card).encode()
+
+
+def decode(data: bytes | bytearray) -> Card | None:
+    """The card in `data`, or None if it is anything but a flat JSON object of strings."""
+    try:
+        card = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(card, dict) or not all(isinstance(each, str) for each in card.values()):
+        return None
+    return card
+
+
+def judged(judge: Judge, cards: list[Card]) -> Card:
+    """The verdict to send, which may stand for an error."""
+    try:
+        return judge(cards)
+    except Error as error:
+        return refusal(error)
+    except KeyError as error:
+        return refusal(Error(f"init: a rank did not send {error}; is pynccl the same on all?"))
+
+
+def refusal(error: Error) -> Card:
+    lost = error.ranks if isinstance(error, PeerLostError) else []
+    return {"error": type(error).__name__, "text": str(error), "lost": " ".join(map(str, lost))}
+
+
+def accept(verdict: Card) -> Card:
+    """Return the verdict, or raise the error that it stands for."""
+    if "error" not in verdict:
+        return verdict
+    # The text quotes other machines, and is about to be shown on a terminal.
+    text = "".join(
+        each if each.isprintable() or each == "\n" else ascii(each)[1:-1]
+        for each in verdict.get("text", "")
+    )
+    kind = _ERRORS.get(verdict["error"], Error)
+    if kind is PeerLostError:
+        lost = [int(word) for word in verdict.get("lost", "").split() if word.isdecimal()]
+        raise PeerLostError(text, lost)
+    raise kind(text)

@@ -1,0 +1,121 @@
+"""The options that init, init_all and spawn share: checked, and filled from the environment."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._connect import Options
+from .._device import Device
+
+BACKENDS = ("nccl", "host", "mpi")
+DEFAULT_TIMEOUT = 600.0
+_NAMES = ("backend", "device", "timeout", "check", "deterministic", "high_priority", "config")
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str | None  # None leaves the choice to us
+    backend_source: str  # how the backend was asked for, for messages
+    device: Device | None
+    share_gpu: bool
+    options: Options
+
+
+def read_settings(call: str, given: Mapping[str, Any]) -> Settings:
+    """Check the options of `call`. One that is missing or None comes from the environment."""
+    for name in given:
+        if name not in _NAMES:
+            raise TypeError(f"{call}() has no option {name!r}; it takes {', '.join(_NAMES)}")
+    device = None if given.get("device") is None else Device(given["device"])
+    backend, source = read_backend(call, given.get("backend"))
+    if backend and device and (backend == "nccl") != (device.kind == "cuda"):
+        memory = "a GPU" if backend == "nccl" else "the CPU"
+        raise ValueError(
+            f"{call}: {source} works on {memory}, not on device '{device}'; leave one of them out"
+        )
+    options = Options(
+        timeout=_timeout(call, given.get("timeout")),
+        check=_flag(call, "check", given.get("check"), "PYNCCL_CHECK"),
+        deterministic=_flag(
+            call, "deterministic", given.get("deterministic"), "PYNCCL_DETERMINISTIC"
+        ),
+        high_priority=_flag(call, "high_priority", given.get("high_priority"), None),
+        config=_config(call, given.get("config")),
+    )
+    return Settings(backend, source, device, environment_flag("PYNCCL_SHARE_GPU"), options)
+
+
+def read_backend(call: str, backend: object) -> tuple[str | None, str]:
+    """The backend that was asked for, if any, and how."""
+    source = f"backend={backend!r}"
+    if backend is None:
+        backend = os.environ.get("PYNCCL_BACKEND")
+        if not backend:
+            return None, ""
+        source = f"PYNCCL_BACKEND={backend!r}"
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        kind = ValueError if isinstance(backend, str) else TypeError
+        raise kind(f"{call}: {source} is not a backend; choose 'nccl', 'host' or 'mpi'")
+    return backend, source
+
+
+def whole_number(call: str, name: str, value: Any, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{call}: {name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if not least <= number < 2**31:
+        raise ValueError(f"{call}: {name} must be from {least} to {2**31 - 1}, not {number}")
+    return number
+
+
+def environment_flag(name: str) -> bool:
+    text = os.environ.get(name, "")
+    if text and text.strip().lower() not in _TRUE + _FALSE:
+        raise ValueError(f"{name}={text!r} must be 1 or 0 (or true, false, yes, no, on, off)")
+    return text.strip().lower() in _TRUE
+
+
+def _flag(call: str, name: str, value: object, variable: str | None) -> bool:
+    if value is None:
+        return variable is not None and environment_flag(variable)
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{call}: {name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _timeout(call: str, value: object) -> float:
+    if value is None:
+        text = os.environ.get("PYNCCL_TIMEOUT")
+        if not text:
+            return DEFAULT_TIMEOUT
+        source = f"PYNCCL_TIMEOUT={text!r}"
+        try:
+            seconds = float(text)
+        except ValueError:
+            raise ValueError(f"{call}: {source} must be a number of seconds") from None
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        source, seconds = f"timeout={value!r}", float(value)
+    else:
+        raise TypeError(f"{call}: timeout must be a number of seconds, not {value!r}")
+    if not 0 < seconds < float("inf"):
+        raise ValueError(f"{call}: {source} must be a positive, finite number of seconds")
+    return seconds
+
+
+def _config(call: str, config: object) -> dict[str, object]:
+    if config is None:
+        return {}
+    if not isinstance(config, Mapping) or not all(isinstance(name, str) for name in config):
+        raise TypeError(
+            f"{call}: config must map ncclConfig_t field names to values, "
+            f"as in {{'blocking': 0}}, not {config!r}"
+        )
+    return dict(config)

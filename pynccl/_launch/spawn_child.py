@@ -1,0 +1,97 @@
+"""The program of one rank process of `spawn`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.machinery
+import io
+import pickle
+import socket
+import sys
+import traceback
+import types
+
+from .._errors import Error
+from .exits import lost_ranks
+from .init import init
+from .parcels import MAIN_ALIAS, Failure, Script, Task, frame, unframe, unpack
+
+importing_script = False
+
+
+def main(descriptor: int) -> None:
+    with socket.socket(fileno=descriptor) as channel:
+        channel.set_inheritable(False)
+        received = bytearray()
+        while (task := unframe(received)) is None:
+            if not (data := channel.recv(1 << 20)):
+                return  # the parent is gone
+            received += data
+        del received
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # One write for each line: lines stay whole, and are out if this rank is stopped.
+            sys.stdout.reconfigure(line_buffering=True, write_through=False)
+        _run(task, channel)
+
+
+def _run(task: Task, channel: socket.socket) -> None:
+    sys.argv = task.argv
+    with contextlib.ExitStack() as stack:
+        try:
+            fn, args = unpack(task.call, functools.partial(_import_script, task.script))
+            comm = init(**task.options)
+            stack.callback(comm.abort)  # after the report, so that it precedes the others' errors
+            result = _pack_result(fn(comm, *args), comm.rank)
+            comm.close()
+        except BaseException as error:
+            _answer(channel, _describe(error))
+        else:
+            stack.pop_all()
+            _answer(channel, result)
+
+
+def _answer(channel: socket.socket, answer: bytes | Failure) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    channel.sendall(frame(answer))
+
+
+def _pack_result(result: object, rank: int) -> bytes:
+    try:
+        return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
+    except Error:
+        raise  # reading an array found that the work behind it had failed
+    except Exception as error:
+        raise TypeError(
+            f"spawn: rank {rank} returned a {type(result).__name__} that does not pickle "
+            f"({error}). Return plain data such as NumPy arrays, or pass threads=True."
+        ) from error
+
+
+def _describe(error: BaseException) -> Failure:
+    text = "".join(traceback.format_exception(error))
+    if isinstance(error, SystemExit):  # raised in the parent, it would end that without a word
+        error = Error(f"spawn: a rank called sys.exit({error.code!r})")
+    try:
+        pickled = pickle.dumps(error)
+    except Exception:
+        pickled = None
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return Failure(pickled, summary, text, lost_ranks(error))
+
+
+@functools.cache
+def _import_script(script: Script | None) -> None:
+    global importing_script
+    if script is None:
+        return
+    module = types.ModuleType(MAIN_ALIAS)
+    module.__file__, module.__package__ = script.path, script.package
+    sys.modules[MAIN_ALIAS] = sys.modules["__main__"] = module
+    loader = importlib.machinery.SourceFileLoader(MAIN_ALIAS, script.path)
+    importing_script = True
+    try:  # not loader.exec_module, which would leave a __pycache__ beside the script
+        exec(loader.source_to_code(loader.get_data(script.path), script.path), module.__dict__)
+    finally:
+        importing_script = False

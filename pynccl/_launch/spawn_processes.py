@@ -1,0 +1,158 @@
+"""The ranks of `spawn` as processes. They are started afresh, because CUDA cannot be forked."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import pickle
+import selectors
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from .._errors import Error, PeerLostError
+from . import spawn_child
+from .parcels import CallPickler, Failure, Script, Task, frame, unframe, unpack
+from .processes import RankProcesses, describe_exit
+
+_TICK = 0.05
+_CAUSE_GRACE = 2.0  # how long a PeerLostError waits for the failure behind it to be reported
+_EXIT_GRACE = 10.0  # how long a rank that has sent its result may take to exit
+
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    f"from {spawn_child.__name__} import main; main(int(sys.argv[1]))"
+)
+
+
+class RankTraceback(Exception):
+    """Shows, as the cause of an exception, where another process raised it."""
+
+
+def run_in_processes(
+    fn: Callable[..., Any], size: int, args: tuple[Any, ...], options: dict[str, Any]
+) -> list[Any]:
+    if spawn_child.importing_script:
+        raise Error(
+            "spawn was called again while a rank imported the script to find its function. "
+            'Put the call under `if __name__ == "__main__":`, or pass threads=True.'
+        )
+    task = frame(Task(_pack_call(fn, args), options, sys.argv, Script.find()))
+    environment = {name: text for name, text in os.environ.items() if name != "PYNCCL_RENDEZVOUS"}
+    # The package's own folder comes last, in case an import hook and not sys.path provided it.
+    package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    path = [*map(str, sys.path), package_parent]
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    with contextlib.ExitStack() as stack:
+        selector = stack.enter_context(selectors.DefaultSelector())
+        channels = stack.enter_context(contextlib.ExitStack())  # closed after the ranks are gone
+        ranks = stack.enter_context(contextlib.closing(RankProcesses(size, environment)))
+        for rank in range(size):
+            ours, theirs = socket.socketpair()
+            channels.enter_context(ours).setblocking(False)
+            with theirs:
+                ranks.start(
+                    [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *path],
+                    may_fork=False,
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                )
+            selector.register(ours, selectors.EVENT_WRITE, _Channel(rank, ours, task))
+        return _collect(ranks, selector)
+
+
+def _pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    data = io.BytesIO()
+    pickler = CallPickler(data, pickle.HIGHEST_PROTOCOL)
+    try:
+        pickler.dump((fn, args))
+    except Exception as error:
+        raise TypeError(
+            f"spawn: fn and args must pickle to reach other processes, and they do not ({error}). "
+            "Define the function at the top level of a module, or pass threads=True."
+        ) from error
+    if pickler.from_main and Script.find() is None:
+        raise TypeError(
+            f"spawn: {pickler.from_main} was defined in a notebook or at a prompt, where other "
+            "processes cannot import it. Pass threads=True, or move it into a module."
+        )
+    return data.getvalue()
+
+
+class _Channel:
+    """Sends a rank its task, and then receives its one answer."""
+
+    def __init__(self, rank: int, connection: socket.socket, task: bytes) -> None:
+        self.rank = rank
+        self.socket = connection
+        self.answer: bytes | Failure | None = None  # bytes: the pickled result
+        self._unsent = memoryview(task)
+        self._received = bytearray()
+
+    def advance(self, selector: selectors.BaseSelector) -> None:
+        try:
+            while self._unsent:
+                self._unsent = self._unsent[self.socket.send(self._unsent, socket.MSG_NOSIGNAL) :]
+            selector.modify(self.socket, selectors.EVENT_READ, self)
+            while self.answer is None and (data := self.socket.recv(1 << 20)):
+                self._received += data
+                self.answer = unframe(self._received)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            pass  # the rank has died, and its exit code will say how
+        self._received = bytearray()
+        selector.unregister(self.socket)
+
+
+def _collect(ranks: RankProcesses, selector: selectors.BaseSelector) -> list[Any]:
+    channels = sorted((key.data for key in selector.get_map().values()), key=lambda c: c.rank)
+    waiting = set(range(ranks.size))
+    follow_ons: dict[int, Failure] = {}
+    give_up = float("inf")
+    while waiting and time.monotonic() < give_up:
+        ranks.poll()  # before reading, so that what an exited rank has sent is not missed
+        for key, _ in selector.select(_TICK):
+            key.data.advance(selector)
+        for rank in sorted(waiting):
+            answer = channels[rank].answer
+            if answer is None:
+                if rank in ranks.exit_codes:
+                    how = describe_exit(ranks.exit_codes[rank])
+                    raise PeerLostError(f"spawn: rank {rank} {how} before it returned", [rank])
+                continue
+            waiting.remove(rank)
+            if isinstance(answer, Failure):
+                if answer.lost is None:
+                    _raise(rank, ranks.size, answer)
+                follow_ons[rank] = answer
+                give_up = min(give_up, time.monotonic() + _CAUSE_GRACE)
+    for rank, failure in follow_ons.items():
+        _raise(rank, ranks.size, failure)
+    end = time.monotonic() + _EXIT_GRACE
+    while ranks.running() and time.monotonic() < end:  # let them flush files and run exit hooks
+        if not ranks.poll():
+            time.sleep(0.002)
+    return [_unpack_result(channel.rank, channel.answer) for channel in channels]
+
+
+def _unpack_result(rank: int, data: bytes) -> Any:
+    try:
+        return unpack(data)
+    except Exception as error:
+        raise TypeError(f"spawn: the result of rank {rank} cannot be unpickled: {error}") from error
+
+
+def _raise(rank: int, size: int, failure: Failure) -> NoReturn:
+    error: BaseException = Error(f"spawn: rank {rank} raised {failure.summary}")
+    if failure.exception is not None:
+        with contextlib.suppress(Exception):  # such as a class whose __init__ takes other arguments
+            error = unpack(failure.exception)
+    error.add_note(f"Raised on rank {rank} of {size} in pynccl.spawn.")
+    raise error from RankTraceback(f"on rank {rank}:\n{failure.traceback.rstrip()}")

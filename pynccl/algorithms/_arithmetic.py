@@ -46,7 +46,7 @@ class Arithmetic:
         if self.dtype == np.bool_:
             return np.asarray(x.view(np.uint8) != 0)  # any byte but 0 is true
         if self.scale is not None:
-            return (self._widened(x) * self.scale).astype(self.dtype)
+            return np.asarray(self._widened(x) * self.scale, self.dtype)
         # The sum of narrow floats can overflow where their average does not.
         return x if self.divisor is None else self._widened(x)
 

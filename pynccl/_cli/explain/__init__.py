@@ -112,10 +112,10 @@ def _own_schedule(args: argparse.Namespace) -> algorithms.Schedule:
     if not Path(args.algorithm).is_file():
         args.parser.error(f"--algorithm: there is no file {args.algorithm!r}")
     # An exception in the file keeps its traceback, which is what its author needs.
-    build = runpy.run_path(args.algorithm).get("build")
-    if not callable(build):
+    names = runpy.run_path(args.algorithm)
+    if not callable(names.get("build")):
         args.parser.error(f"{args.algorithm!r} must define build(size), which returns a Schedule")
-    schedule: algorithms.Schedule = build(args.ranks)
+    schedule: algorithms.Schedule = names["build"](args.ranks)
     return schedule
 
 

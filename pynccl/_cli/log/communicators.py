@@ -1,0 +1,232 @@
+"""Working out which communicator a message belongs to, and collecting each one's facts.
+
+Rings, trees and the like do not name their communicator. They belong to the one that their thread
+is setting up: that of the "Init START" before them or, up to 2.18.1, the "Init COMPLETE" after.
+Across ranks, a communicator is known by its commId, or by its parent and color. Where the log has
+neither, those of one size are pooled, and nothing is shown that their lines disagree on.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from .facts import Layout, Lifecycle, Property, RingLink, RingOrder, SetupFact, TableRow, TreeLinks
+from .limits import CAPS, Limits
+from .records import Thread
+from .topology import Ring, Tree
+
+_DETAILS = "details of communicators"
+_MAX_WAITING = 500_000  # numbers in the facts that wait for an "Init COMPLETE"
+_TABLE_CELL = re.compile(r"([0-9]{1,9}\.[0-9])/([0-9]{1,9}\.[0-9])")
+
+
+@dataclass(slots=True)
+class Member:
+    """A rank of a communicator."""
+
+    host: str | None
+    handle: int  # stands for its process and the communicator's address there
+    repeated: bool = False  # it came again, so this is several communicators that look alike
+    started: bool = False
+    completed: bool = False
+    aborted: bool = False
+
+
+@dataclass(eq=False)
+class Communicator:
+    size: int | None
+    id: str | None = None
+    parent: Communicator | None = None
+    split: str | None = None
+    nodes: set[int] = field(default_factory=set)
+    members: dict[int, Member] = field(default_factory=dict)
+    rings: dict[int, Ring] = field(default_factory=dict)
+    trees: dict[int, Tree] = field(default_factory=dict)
+    properties: set[Property] = field(default_factory=set)
+    # (collective, "Ring/LL") to the latency in microseconds and the bandwidth in GB/s
+    model: dict[tuple[str, str], tuple[float, float]] = field(default_factory=dict)
+    model_columns: tuple[str, ...] = ()
+
+    @property
+    def identified(self) -> bool:
+        return self.id is not None or (self.parent is not None and self.parent.identified)
+
+
+@dataclass(slots=True)
+class _Setup:
+    """What one thread has printed of the communicator that it is setting up."""
+
+    pointer: str | None = None
+    size: int | None = None
+    known: bool = False  # an "Init START" has named it
+    communicator: Communicator | None = None  # stays None if there was no room for it
+    waiting: list[SetupFact] = field(default_factory=list)
+
+
+def _weight(fact: SetupFact) -> int:
+    match fact:
+        case RingOrder(ranks=items) | TableRow(cells=items):
+            return 1 + len(items)
+        case TreeLinks(links):
+            return 4 * len(links)
+    return 2
+
+
+class Directory:
+    """All the communicators of a log."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.communicators: dict[object, Communicator] = {}
+        self._setups: OrderedDict[Thread, _Setup] = OrderedDict()
+        self._by_pointer: OrderedDict[tuple[str, int, str], Communicator] = OrderedDict()
+        self._waiting = 0
+
+    def add_lifecycle(self, thread: Thread | None, fact: Lifecycle) -> None:
+        if not fact.event.startswith("Init "):
+            if fact.event.startswith("Abort "):
+                communicator = self._find(thread, fact.pointer) or self._identify(thread, fact)
+                if member := self._member(communicator, thread, fact.pointer, fact.rank):
+                    member.aborted = True
+            return
+        starting = fact.event == "Init START"
+        communicator = self._identify(thread, fact)
+        if member := self._member(communicator, thread, fact.pointer, fact.rank):
+            member.started |= starting
+            member.completed = not starting
+        if thread is None:
+            return
+        if communicator:
+            self._by_pointer[thread.host, thread.pid, fact.pointer] = communicator
+            if len(self._by_pointer) > 2 * CAPS["processes"]:
+                self._by_pointer.popitem(last=False)
+        if setup := self._setups.get(thread):
+            if not starting and setup.pointer in (None, fact.pointer):
+                setup.known, setup.communicator = True, communicator
+            self._close(thread)
+        if starting:
+            self._open(thread, _Setup(fact.pointer, fact.size, True, communicator))
+
+    def add_setup_fact(self, thread: Thread | None, fact: SetupFact) -> None:
+        if thread is None:
+            self._apply(self._pool(fact.size if isinstance(fact, Layout) else None), None, fact)
+            return
+        setup = self._setups.get(thread)
+        if setup and isinstance(fact, Layout) and setup.pointer not in (None, fact.pointer):
+            self._close(thread)  # the thread has moved on, and the lines between are missing
+            setup = None
+        setup = setup or self._open(thread, _Setup())
+        if isinstance(fact, Layout):
+            setup.pointer, setup.size = fact.pointer, fact.size
+        if setup.known:
+            self._apply(setup.communicator, thread, fact)
+            return
+        setup.waiting.append(fact)
+        self._waiting += _weight(fact)
+        while self._waiting > _MAX_WAITING:
+            self._close(next(iter(self._setups)))
+
+    def finish(self) -> None:
+        """Place the facts whose "Init COMPLETE" never came."""
+        for thread in list(self._setups):
+            self._close(thread)
+
+    def _open(self, thread: Thread, setup: _Setup) -> _Setup:
+        if len(self._setups) >= CAPS["processes"]:
+            self._close(next(iter(self._setups)))
+        self._setups[thread] = setup
+        return setup
+
+    def _close(self, thread: Thread) -> None:
+        setup = self._setups.pop(thread)
+        communicator = setup.communicator if setup.known else self._pool(setup.size)
+        for fact in setup.waiting:
+            self._waiting -= _weight(fact)
+            self._apply(communicator, thread, fact)
+
+    def _find(self, thread: Thread | None, pointer: str | None) -> Communicator | None:
+        if thread is None or pointer is None:
+            return None
+        return self._by_pointer.get((thread.host, thread.pid, pointer))
+
+    def _pool(self, size: int | None) -> Communicator | None:
+        return self.limits.entry(
+            "communicators", self.communicators, size, lambda: Communicator(size)
+        )
+
+    def _identify(self, thread: Thread | None, fact: Lifecycle) -> Communicator | None:
+        if fact.id is None and fact.split is None:
+            return self._pool(fact.size)
+        parent = self._find(thread, fact.parent)
+        key = (fact.size, fact.id) if fact.id else (fact.size, parent, fact.split)
+        return self.limits.entry(
+            "communicators",
+            self.communicators,
+            key,
+            lambda: Communicator(fact.size, fact.id, parent, fact.split),
+        )
+
+    def _member(
+        self, communicator: Communicator | None, thread: Thread | None, pointer: str, rank: int
+    ) -> Member | None:
+        if communicator is None or rank >= (communicator.size or 0):
+            return None
+        # The host is left out: other output may have run into its name.
+        host, handle = (
+            (thread.host, hash((thread.pid, pointer))) if thread else (None, hash(pointer))
+        )
+        member = self.limits.entry(
+            _DETAILS, communicator.members, rank, lambda: Member(host, handle)
+        )
+        if member and member.handle != handle:
+            member.repeated = True
+        return member
+
+    def _apply(self, to: Communicator | None, thread: Thread | None, fact: SetupFact) -> None:
+        if to is None:
+            return
+        limits = self.limits
+        match fact:
+            case Layout(pointer, rank, _, nodes):
+                if pointer is not None and rank is not None:
+                    self._member(to, thread, pointer, rank)
+                if nodes is not None:
+                    limits.add(_DETAILS, to.nodes, nodes)
+            case RingOrder(channel, ranks):
+                ring = limits.entry(_DETAILS, to.rings, channel, Ring)
+                known = len(ring.order.ranks) if ring and ring.order else 0
+                if ring and limits.take(_DETAILS, max(len(ranks) - known, 0)):
+                    ring.add_order(fact)
+            case RingLink(channel, before, rank, after):
+                ring = limits.entry(_DETAILS, to.rings, channel, Ring)
+                if ring:
+                    new = (rank not in ring.after) + (before not in ring.after)
+                    new += (rank not in ring.before) + (after not in ring.before)
+                    if limits.take(_DETAILS, new):
+                        ring.add_link(fact)
+            case TreeLinks(links):
+                for link in links:
+                    if tree := limits.entry(_DETAILS, to.trees, link.channel, Tree):
+                        new = sum(rank not in tree.parents for rank in (link.rank, *link.children))
+                        if limits.take(_DETAILS, new):
+                            tree.add_link(link)
+            case Property():
+                limits.add(_DETAILS, to.properties, fact)
+            case TableRow():
+                self._add_row(to, fact)
+
+    def _add_row(self, to: Communicator, row: TableRow) -> None:
+        if row.label in ("Latency/AlgBw", "Algorithm"):
+            to.model_columns = row.cells
+        elif row.label == "Protocol":  # from 2.18, each algorithm spans three protocols
+            algorithms = [name for name in to.model_columns if "/" not in name for _ in range(3)]
+            to.model_columns = tuple(map("/".join, zip(algorithms, row.cells, strict=False)))
+        else:
+            for column, cell in zip(to.model_columns, row.cells, strict=False):
+                match = _TABLE_CELL.fullmatch(cell)
+                if match and "/" in column and float(match[2]):  # no bandwidth means not usable
+                    cost = float(match[1]), float(match[2])
+                    if (row.label, column) not in to.model and self.limits.take(_DETAILS):
+                        to.model[row.label, column] = cost

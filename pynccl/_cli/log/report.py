@@ -1,0 +1,242 @@
+"""The report as plain data: `--json` prints it as it is, and `text` words it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from ... import nccl
+from .advice import HOW_TO_LOG, Report, findings
+from .communicators import Communicator
+from .job import MAX_HOSTS_NAMED, Job, Sighting
+from .limits import CAPS
+from .reader import Source
+from .wording import plural
+
+_RESULTS = {
+    getattr(nccl, name): name
+    for name in (
+        *("ncclUnhandledCudaError", "ncclSystemError", "ncclInternalError", "ncclInvalidArgument"),
+        *("ncclInvalidUsage", "ncclRemoteError", "ncclTimeout"),
+    )
+}
+_VERSIONS = ("nccl", "built_for_cuda", "cuda_driver")
+_NETWORK = (
+    *("networks", "bootstrap_interfaces", "socket_interfaces", "ib_devices"),
+    *("gpu_direct_checks", "nvls"),
+)
+
+
+def build_report(job: Job, sources: list[Source]) -> Report:
+    job.directory.finish()
+    aliases = _host_aliases(job.processes)
+    processes = {(aliases.get(host, host), pid) for host, pid in job.processes}
+    hosts = sorted({host for host, _ in processes})
+    ordered = sorted(job.directory.communicators.values(), key=lambda each: -(each.size or 0))
+    numbers = {each: number for number, each in enumerate(ordered, 1)}
+    communicators = [_communicator(each, numbers, aliases) for each in ordered]
+    ranks, nodes = _extent(job, communicators, len(hosts), len(processes))
+    details = _grouped(job.details)
+    versions = {topic: details.get(topic, []) for topic in _VERSIONS}
+    report = {
+        "summary": _summary(ranks, nodes, versions["nccl"]),
+        "ranks": ranks,
+        "nodes": nodes,
+        "versions": versions,
+        "hosts_seen": hosts,
+        "processes_seen": len(processes),
+        "files": [
+            {"name": source.name, "messages": source.messages, "problems": source.problems}
+            for source in sources
+        ],
+        "communicators": communicators,
+        "slowest_init": job.slowest_init._asdict() if job.slowest_init else None,
+        "network": {topic: details.get(topic, []) for topic in _NETWORK},
+        "transports": [
+            {
+                "name": name,
+                "lines": transport.lines,
+                "gpu_direct_lines": transport.gpu_direct,
+                "pxn_lines": transport.proxied,
+                "devices": sorted(transport.devices),
+                "pairs": sorted(transport.pairs),
+            }
+            for name, transport in sorted(job.transports.items())
+        ],
+        "algorithms": [
+            {
+                "collective": collective,
+                "algorithm": algorithm,
+                "protocol": protocol,
+                "lines": span.count,
+                "min_bytes": span.least,
+                "max_bytes": span.most,
+            }
+            for (collective, algorithm, protocol), span in sorted(
+                job.choices.items(), key=lambda item: (item[0][0] or "", item[1].least)
+            )
+        ],
+        "calls": [
+            {"name": name, "lines": span.count, "min_count": span.least, "max_count": span.most}
+            for name, span in sorted(job.calls.items())
+        ],
+        "settings": _grouped(job.settings),
+        "warnings": [_warning(each, aliases) for each in job.warnings.values()],
+        "error_traces": [
+            {
+                "code": code,
+                "name": _RESULTS.get(code),
+                "lines": seen.count,
+                "first_place": seen.message,
+            }
+            for code, seen in job.failures.items()
+        ],
+        "notes": _notes(job),
+    }
+    return {**report, "findings": findings(job, report)}
+
+
+def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name, value in sorted(pairs):
+        groups[name].append(value)
+    return dict(groups)
+
+
+def _host_aliases(processes: dict[tuple[str, int], int]) -> dict[str, str]:
+    """Map damaged host names to the real ones, lest they count as nodes.
+
+    A line cut at its start loses letters, and one that follows unfinished output gains some. Either
+    way one name ends in the other, has the same pid, and is much the rarer.
+    """
+    lines: dict[str, int] = defaultdict(int)
+    for (host, _), count in processes.items():
+        lines[host] += count
+    aliases = {}
+    for host, pid in processes:
+        for start in range(1, len(host)):
+            if (host[start:], pid) in processes:
+                rare, common = sorted((host, host[start:]), key=lines.__getitem__)
+                if 3 * lines[rare] <= lines[common]:
+                    aliases[rare] = common
+    return aliases
+
+
+def _extent(
+    job: Job, communicators: list[Report], hosts: int, processes: int
+) -> tuple[Report, Report]:
+    """The job's ranks and nodes: those of its largest communicator, unless more were seen."""
+    size = job.largest_size
+    stated = [each["nodes"] for each in communicators if each["size"] == size and each["nodes"]]
+    nodes = max(stated, default=0)
+    widest = max((each["nodes"] or 0 for each in communicators), default=0)
+    covers_all = size > job.highest_rank and size >= processes and (not nodes or nodes >= hosts)
+    ranks = max(size, job.highest_rank + 1)
+    return (
+        {"count": ranks, "exact": size > 0 and covers_all},
+        {"count": max(widest, hosts), "exact": nodes > 0 and nodes >= widest and covers_all},
+    )
+
+
+def _summary(ranks: Report, nodes: Report, versions: list[str]) -> str:
+    def spell(number: Report, noun: str) -> str:
+        return f"{'' if number['exact'] else 'at least '}{plural(number['count'], noun)}"
+
+    text = spell(ranks, "rank") if ranks["count"] else "an unknown number of ranks"
+    if nodes["count"]:
+        text += f" on {spell(nodes, 'node')}"
+    text += f", NCCL {' and '.join(versions) or 'version not shown'}"
+    return text[0].upper() + text[1:]
+
+
+def _communicator(
+    communicator: Communicator, numbers: dict[Communicator, int], aliases: dict[str, str]
+) -> Report:
+    size, members = communicator.size, sorted(communicator.members.items())
+    several = any(member.repeated for _, member in members)
+    hosts = defaultdict(list)
+    for rank, member in members:
+        if member.host and not several:
+            hosts[aliases.get(member.host, member.host)].append(rank)
+    nodes = None
+    if len(communicator.nodes) == 1:
+        (nodes,) = communicator.nodes
+    elif not communicator.nodes and sum(map(len, hosts.values())) == size:
+        nodes = len(hosts)
+    properties = _grouped(communicator.properties)
+    return {
+        "number": numbers[communicator],
+        "size": size,
+        "nodes": nodes,
+        "id": communicator.id,
+        "parent": numbers[communicator.parent] if communicator.parent else None,
+        "split": communicator.split,
+        "identified": communicator.identified,
+        "several": several,
+        "ranks_seen": [rank for rank, _ in members],
+        "ranks_unfinished": [rank for rank, m in members if m.started and not m.completed],
+        "ranks_aborted": [rank for rank, member in members if member.aborted],
+        "hosts": dict(hosts),
+        "channels": properties.get("channels", []),
+        "ring_search": properties.get("ring_search", []),
+        "rings": _by_channels(_rings(communicator)),
+        "trees": _by_channels(_trees(communicator)),
+        "model": [
+            {"collective": name, "choice": choice, "latency_us": cost[0], "gb_per_s": cost[1]}
+            for (name, choice), cost in communicator.model.items()
+        ],
+    }
+
+
+def _rings(communicator: Communicator) -> Iterable[tuple[int, Report]]:
+    for channel, ring in sorted(communicator.rings.items()):
+        pieces, complete = ring.pieces(communicator.size)
+        yield channel, {"pieces": pieces, "complete": complete, "disputed": ring.disputed}
+
+
+def _trees(communicator: Communicator) -> Iterable[tuple[int, Report]]:
+    for channel, tree in sorted(communicator.trees.items()):
+        sound = tree.is_sound()
+        links = sorted(tree.parents.items()) if sound else []
+        complete = len(links) == communicator.size
+        yield channel, {"parents": links, "complete": complete, "disputed": not sound}
+
+
+def _by_channels(shapes: Iterable[tuple[int, Report]]) -> list[Report]:
+    """List each distinct shape once, with the channels that have it."""
+    distinct: dict[str, dict[str, Any]] = {}
+    for channel, shape in shapes:
+        distinct.setdefault(repr(shape), {"channels": [], **shape})["channels"].append(channel)
+    return list(distinct.values())
+
+
+def _warning(seen: Sighting, aliases: dict[str, str]) -> Report:
+    hosts = sorted({aliases.get(host, host) for host in seen.hosts})
+    return {
+        "level": seen.level,
+        "message": seen.message,
+        "lines": seen.count,
+        "file": seen.file,
+        "line": seen.line,
+        "hosts": hosts[:MAX_HOSTS_NAMED],
+        "more_hosts": len(seen.hosts) > MAX_HOSTS_NAMED,
+    }
+
+
+def _notes(job: Job) -> list[str]:
+    notes = []
+    if "INFO" not in job.levels:
+        notes.append(f"The log has no INFO lines. {HOW_TO_LOG}")
+    if job.folded:
+        notes.append("Ray has folded similar lines into one. RAY_DEDUP_LOGS=0 keeps them all.")
+    if job.garbled:
+        notes.append(
+            f"{plural(job.garbled, 'message')} ran into the next, and may be left out. "
+            "NCCL_DEBUG_FILE=nccl.%h.%p.log gives each process its own file."
+        )
+    notes += [
+        f"The log has more {what} than the {CAPS[what]} that are kept; the rest are left out."
+        for what in sorted(job.limits.reached)
+    ]
+    return notes

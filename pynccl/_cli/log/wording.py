@@ -1,0 +1,32 @@
+"""Small pieces of English, and the guard between a log's text and the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from ..._errors import name_ranks as spell_ranks
+
+__all__ = ["plural", "printable", "spell_bytes", "spell_numbers", "spell_ranks"]
+
+
+def printable(text: str) -> str:
+    """The text with every control or invisible character written as its escape."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}{'es' if noun[-1] == 's' else 's'}"
+
+
+def spell_numbers(noun: str, numbers: Collection[int]) -> str:
+    """Like "channel 3" or "channels 0-2, 5"."""
+    return spell_ranks(numbers).replace("rank", noun)
+
+
+def spell_bytes(count: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.4g} {unit}"
+    return f"{count} B"

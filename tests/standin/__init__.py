@@ -1,0 +1,88 @@
+"""A stand-in GPU: a `libcuda.so.1` and a `libnccl.so.2` that run on CPUs, for tests only.
+
+The product cannot tell them from the real ones, and they are harsher than hardware: whatever CUDA
+or NCCL is allowed to do to a careless program, they do every time. They execute no PTX and say
+nothing about speed.
+
+    subprocess.run(command, env=os.environ | standin.environment(devices=2))   # in the parent
+    gpu = standin.Controls()                                                   # in the child
+
+The driver (cuda/):
+
+- Streams run later, on threads, after seeded delays. A queue holds 1024 entries, then blocks.
+- Device memory faults when the host touches it, and starts as garbage. A range that is freed, too
+  long or on another device is an error; only `cuMemcpyPeerAsync` crosses devices. Work that finds
+  its memory gone breaks the context.
+- Creating, queueing and freeing need the right current context. Querying, waiting for and
+  destroying a stream or an event need none, as on hardware.
+- Frees and module loads wait for the whole device, and pageable copies wait for their stream.
+- A capture is invalidated as on hardware, and each branch of a graph runs on its own stream.
+- A forked child cannot use it.
+
+NCCL (nccl/), which is the host backend's engine behind address translation:
+
+- Work reaches the stream at the outermost `ncclGroupEnd`; a one-rank collective, at once.
+- The first use of a collective in a size class (count times item size: below 64 KiB, below 4 MiB,
+  the rest), and of a peer in a direction, blocks the calling thread until the peers come.
+- A dead peer or a mismatch gives silence until an abort or a revocation, and then garbage.
+- Floats round at each hop, in an order of ranks that depends on the size.
+- Non-blocking communicators launch late, from another thread.
+- It lacks the one-sided, device, grow, suspend, parameter and per-call config functions.
+
+One leniency: every collective waits for all ranks, whereas a real root may finish early.
+
+A *violation* is a mistake that hardware might let pass. The call fails where it can, a line goes
+to stderr, and `Controls.take_violations` returns it.
+"""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from .compiler import build, build_nccl, sanitizer_environment
+from .controls import Controls, Fault, NcclCall, Usage
+
+__all__ = ["Controls", "Fault", "NcclCall", "Usage", "build", "environment"]
+
+
+def environment(
+    *,
+    devices: int = 4,
+    seed: int = 0,
+    delay_us: int = 20,
+    nccl_version: int | None = None,
+    compute_capability: int = 90,
+    memory: int | None = None,
+    driver_version: int = 13000,
+    remote_errors: bool = False,
+    faults: Iterable[Fault] = (),
+) -> dict[str, str]:
+    """Builds the libraries and returns the variables that give a child process the stand-in.
+
+    devices: how many are installed; `CUDA_VISIBLE_DEVICES` chooses among them.
+    seed, delay_us: the seed and the mean of the delay before each piece of stream work.
+    nccl_version: a code such as 21803. That library lacks newer functions, types and habits.
+        The default is the version of the installed `nccl.h`.
+    memory: bytes on each device, as each process sees it; 16 GiB by default.
+    remote_errors: a dead or disagreeing peer gives `ncclRemoteError`, as over sockets, instead of
+        silence. The stream still hangs until the abort.
+    faults: planned from the start of the process, in every process that gets these variables.
+
+    With STANDIN_SANITIZE=1 in this process's environment, the child runs under ASan and UBSan.
+    """
+    folder = build()
+    library = build_nccl(nccl_version)
+    search_path: list[Path | str | None] = [folder, library.parent, os.getenv("LD_LIBRARY_PATH")]
+    return {
+        "LD_LIBRARY_PATH": os.pathsep.join(str(entry) for entry in search_path if entry),
+        "PYNCCL_NCCL_LIBRARY": str(library),
+        "STANDIN_DEVICES": str(devices),
+        "STANDIN_SEED": str(seed),
+        "STANDIN_DELAY_US": str(delay_us),
+        "STANDIN_COMPUTE_CAPABILITY": str(compute_capability),
+        "STANDIN_MEMORY": str(16 << 30 if memory is None else memory),
+        "STANDIN_DRIVER_VERSION": str(driver_version),
+        "STANDIN_REMOTE_ERRORS": str(int(remote_errors)),
+        "STANDIN_FAULTS": " ".join(fault.encode() for fault in faults),
+        **sanitizer_environment(),
+    }

@@ -1,0 +1,150 @@
+/* NCCL's kernel: one piece of stream work, which runs a communicator's share of a group. */
+#include <math.h>
+
+#include "fold/fold.h"
+#include "library.h"
+
+struct launch {
+    struct work work;
+    struct communicator *comm;
+    atomic_int *tally; /* the communicator's count of such launches */
+    size_t count;
+    struct call calls[];
+};
+
+/* A call's memory, as the engine sees it. */
+struct buffers {
+    struct view in, out;
+    char *premultiplied;
+};
+
+static bool open_view(struct view *view, const struct call *call, const void *address, size_t bytes)
+{
+    return !bytes || standin_open_view(view, call->comm->device, address, bytes, name_of(call->kind));
+}
+
+/* A float average is a sum of inputs that were each multiplied by 1/n. */
+static bool premultiply_input(const struct call *call, struct buffers *buffers)
+{
+    struct user_op factor = call->premultiplier;
+    size_t width = fold_type_size(call->type);
+    if (call->op == ncclAvg && is_float(call->type)) {
+        reciprocal(call->type, call->comm->size, factor.scalar);
+    } else if (!factor.exists) {
+        return true;
+    } else if (factor.device_scalar) {
+        struct view view;
+        if (!open_view(&view, call, factor.device_scalar, width))
+            return false;
+        memcpy(factor.scalar, view.host, width);
+        standin_close_view(&view);
+    }
+    buffers->premultiplied = standin_calloc(call->in_bytes, 1);
+    premultiply(call->type, buffers->premultiplied, buffers->in.host, factor.scalar,
+                call->in_bytes / width);
+    return true;
+}
+
+static bool translate(const struct call *call, struct buffers *buffers, struct op *op)
+{
+    if (!open_view(&buffers->in, call, call->in, call->in_bytes) ||
+        !open_view(&buffers->out, call, call->out, call->out_bytes) ||
+        !premultiply_input(call, buffers))
+        return false;
+    *op = (struct op){
+        .kind = call->kind,
+        .in = buffers->premultiplied ? buffers->premultiplied : buffers->in.host,
+        .out = buffers->out.host,
+        .count = call->count,
+        .type = call->type,
+        .reduction = call->premultiplier.exists ? FOLD_SCALE : (int)call->op,
+        .peer = call->peer,
+        .fold = fold_like_nccl,
+    };
+    return true;
+}
+
+/* Returns false if the results are garbage. It hangs while a peer is missing or disagrees. */
+static bool communicate(struct communicator *comm, const struct op *ops, size_t count)
+{
+    static const struct patience endless = {.seconds = INFINITY};
+    pthread_mutex_lock(&comm->data_lock);
+    enum failure failure = engine_run(comm->data, ops, count, &endless);
+    pthread_mutex_unlock(&comm->data_lock);
+    if (!failure)
+        return true;
+    if (reports_remote_errors() && !comm->halted)
+        comm->error = refuse(ncclRemoteError, "Connection closed by remote peer");
+    keep_silent(&comm->halted);
+    return false;
+}
+
+static void run_launch(struct work *work)
+{
+    struct launch *launch = (struct launch *)work;
+    struct buffers *buffers = standin_calloc(launch->count, sizeof *buffers);
+    struct op *ops = standin_calloc(launch->count, sizeof *ops);
+    bool good = true;
+    for (size_t i = 0; i < launch->count && good; i++)
+        good = translate(&launch->calls[i], &buffers[i], &ops[i]);
+    good = good && communicate(launch->comm, ops, launch->count);
+
+    for (size_t i = 0; i < launch->count; i++) {
+        if (!good && buffers[i].out.host)
+            standin_scribble(buffers[i].out.host, launch->calls[i].out_bytes);
+        standin_close_view(&buffers[i].in);
+        standin_close_view(&buffers[i].out);
+        free(buffers[i].premultiplied);
+    }
+    free(buffers);
+    free(ops);
+}
+
+static void destroy_launch(struct work *work)
+{
+    struct launch *launch = (struct launch *)work;
+    --*launch->tally;
+    communicator_release(launch->comm);
+}
+
+static size_t add_once(struct stream **streams, size_t count, struct stream *stream)
+{
+    for (size_t i = 0; i < count; i++)
+        if (streams[i] == stream)
+            return count;
+    streams[count] = stream;
+    return count + 1;
+}
+
+static ncclResult_t submit(struct launch *launch, struct stream *const *streams, size_t count)
+{
+    struct communicator *comm = launch->comm;
+    if (!standin_same_capture(streams, count))
+        return refuse(ncclInvalidUsage, "Streams given to a communicator within a NCCL group must "
+                      "either be all uncaptured or all captured by the same graph.");
+    launch->tally = standin_is_capturing(streams[0]) ? &comm->captured : &comm->launches;
+    ++*launch->tally;
+    comm->references++;
+    launch->work.destroy = destroy_launch;
+    launch->work.chain = &comm->chain;
+    CUresult error = standin_launch(streams, count, &launch->work);
+    return error ? refuse(ncclUnhandledCudaError, "Cuda failure %d", error) : ncclSuccess;
+}
+
+ncclResult_t launch_calls(struct communicator *comm, const struct call *calls, size_t count)
+{
+    struct launch *launch = standin_work_new(sizeof *launch + count * sizeof *calls, run_launch);
+    struct stream **streams = standin_calloc(count, sizeof *streams);
+    size_t stream_count = 0;
+    launch->comm = comm;
+    for (size_t i = 0; i < count; i++) {
+        if (calls[i].comm == comm) {
+            launch->calls[launch->count++] = calls[i];
+            stream_count = add_once(streams, stream_count, calls[i].stream);
+        }
+    }
+    ncclResult_t result = launch->count ? submit(launch, streams, stream_count) : ncclSuccess;
+    free(streams);
+    standin_work_release(&launch->work);
+    return result;
+}

@@ -92,7 +92,7 @@ def peak_megabytes(lines, megabytes):
     [
         (training, 16, 1024),
         (one_endless_line, 16, 1024),
-        (everything_distinct, 64, 192),
+        (everything_distinct, 64, 128),
         (awkward_lines, 4, 32),
     ],
 )

@@ -16,13 +16,14 @@ import pynccl
 _PLACEHOLDER = 0x5EEDF00D  # patched in the binary, so that one compilation serves every version
 
 
-def in_wheels(*patterns):
-    """The first file under an installed `nvidia/` that matches; the test is skipped without one."""
-    for pattern in patterns:
-        for folder in sys.path:
-            for path in sorted(Path(folder, "nvidia").glob(pattern)):
-                return path
-    pytest.skip(f"no installed wheel has nvidia/{patterns[0]}")
+def find_in_wheels(pattern):
+    """The first file under an installed `nvidia/` that matches, or None."""
+    folders = (Path(folder, "nvidia") for folder in sys.path)
+    return next((path for folder in folders for path in sorted(folder.glob(pattern))), None)
+
+
+def in_wheels(pattern):
+    return find_in_wheels(pattern) or pytest.skip(f"no installed wheel has nvidia/{pattern}")
 
 
 def cc(*arguments, source):

@@ -11,7 +11,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from binding.support import cc, in_wheels
+from binding.support import cc, find_in_wheels, in_wheels
 
 from pynccl import nccl
 from pynccl.nccl._prototypes import ARGUMENTS, OTHER_RESULTS, Pointer
@@ -95,13 +95,22 @@ def probe_statements(header):
         yield "}"
 
 
+def cuda_folders(scratch):
+    """CUDA's headers or, where the wheels lack them, the two handles that nccl.h uses."""
+    runtime = find_in_wheels("*/include/cuda_runtime.h")
+    compiler = find_in_wheels("*/include/crt/host_config.h")
+    if runtime and compiler:
+        return [runtime.parent, compiler.parents[1]]
+    handles = "#include <stddef.h>\ntypedef struct handle *cudaStream_t, *cudaEvent_t;\n"
+    (scratch / "cuda_runtime.h").write_text(handles)
+    (scratch / "cuda_fp16.h").touch()
+    return [scratch]
+
+
 @pytest.fixture(scope="module")
 def header(tmp_path_factory):
-    folders = [
-        in_wheels("nccl/include/nccl.h").parent,
-        in_wheels("cuda_runtime/include/cuda_runtime.h", "cu1*/include/cuda_runtime.h").parent,
-        in_wheels("*/include/crt/host_config.h").parents[1],
-    ]
+    scratch = tmp_path_factory.mktemp("header")
+    folders = [in_wheels("nccl/include/nccl.h").parent, *cuda_folders(scratch)]
     flags = ["-DNCCL_OS_LINUX", *(f"-I{folder}" for folder in folders)]
     # nccl.h uses nothing from CUDA's half-precision headers, which would need yet another wheel.
     flags += [f"-D__CUDA_{name}__" for name in ("FP8_H", "FP16_H", "BF16_H", "BF16_TYPES_EXIST")]
@@ -112,7 +121,7 @@ def header(tmp_path_factory):
     # 2.30.4 alone declared the handle as an incomplete struct, and passed pointers to it.
     header.opaque = {"ncclParamHandle_t"} if header.version == 23004 else set()
     header.sized_types = [name for name in header.types if name not in header.opaque]
-    probe = tmp_path_factory.mktemp("header") / "probe"
+    probe = scratch / "probe"
     body = "\n".join(probe_statements(header))
     cc(*flags, "-o", probe, source=f"{PRELUDE}int main(void) {{\n{body}\n}}\n")
     lines = subprocess.run([probe], capture_output=True, text=True, check=True).stdout.splitlines()

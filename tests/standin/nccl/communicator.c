@@ -244,8 +244,10 @@ ncclResult_t ncclCommRevoke(ncclComm_t handle, int flags)
         return refuse(ncclInvalidArgument, "bad flags, or already finalized or revoked");
     comm->finalized = true;
     communicator_halt(comm);
+    await_zero(&comm->issuing);
     await_zero(&comm->background);
-    comm->error = ncclSuccess;
+    if (comm->error != ncclRemoteError) /* NCCL's proxy thread holds that one, and never clears it */
+        comm->error = ncclSuccess;
     return group_add_job(job_new(sizeof(struct job), run_revoke, comm, &comm->gone));
 }
 

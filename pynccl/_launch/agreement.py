@@ -17,7 +17,7 @@ from typing import Any
 from .. import __version__
 from .._connect import make_id, preflight
 from .._device import Device
-from .._errors import Error, MismatchError, name_ranks
+from .._errors import Error, MismatchError, PeerLostError, name_ranks
 from . import choice, mpi_world
 from .launchers import Job
 from .rendezvous.meeting import Card, Judge, Meeting
@@ -55,7 +55,7 @@ def agree(meeting: Meeting, job: Job, settings: Settings, mpi_comm: Any) -> Agre
             here = machines.count(machines[job.rank])
             choice.share_gpus(ranks_here=here, one_machine=here == job.size, one_process=False)
         elif backend == "nccl":
-            card |= {"device": str(device), "uuid": str(device.uuid)}
+            card |= {"device": str(device), "uuid": device.uuid}
         for name, value in preflight(backend, device, settings.options).items():
             card[_SHARED + name] = value
         if job.rank == 0 and backend != "mpi":
@@ -153,8 +153,9 @@ def _refuse_failures(cards: list[Card]) -> None:
     if failed:
         first = cards[failed[0]]
         also = f" ({name_ranks(failed[1:])} failed too)" if failed[1:] else ""
-        raise Error(
-            f"init failed on rank {failed[0]}, host {first['host']}{also}: {first['failure']}"
+        raise PeerLostError(
+            f"init failed on rank {failed[0]}, host {first['host']}{also}: {first['failure']}",
+            failed,
         )
 
 

@@ -23,6 +23,8 @@ SHARING_REMEDY = (
 
 def prefer_backend(settings: Settings) -> tuple[str, str]:
     """This rank's backend, or CPU, and the reason. Raises if a GPU is present but unusable."""
+    if settings.device_failure is not None:
+        raise settings.device_failure
     if settings.backend is not None:
         return settings.backend, settings.backend_source
     if settings.device is not None:
@@ -34,6 +36,8 @@ def prefer_backend(settings: Settings) -> tuple[str, str]:
 
 
 def choose_device(backend: str, settings: Settings, local_rank: int) -> Device:
+    if settings.device_failure is not None:
+        raise settings.device_failure
     if backend != "nccl":
         return Device("cpu")
     if settings.device is not None:

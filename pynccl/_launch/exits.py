@@ -6,6 +6,8 @@ import atexit
 import contextlib
 import functools
 import os
+import select
+import socket
 import sys
 
 from .._errors import PeerLostError
@@ -34,9 +36,22 @@ def _at_exit(job: Job, pid: int) -> None:
         return
     if "mpi4py.MPI" in sys.modules:
         abort_mpi_at_exit()
+    elif job.launcher == "Hydra":
+        with contextlib.suppress(OSError, KeyError, ValueError):
+            _make_hydra_care(job)
     if job.launcher == "pynccl run" and (lost := lost_ranks(error)) is not None:
         with contextlib.suppress(OSError):
             notices.report_follow_on(job.key, job.rank, lost)
+
+
+def _make_hydra_care(job: Job) -> None:
+    """Hydra ignores a bad exit code, unless the process has said hello and not goodbye in PMI."""
+    with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as proxy:
+        # A wrapper may have closed the descriptor, and its number may now be something else's.
+        if job.starter.startswith(f"{notices.peer_of(proxy)[0]}@"):
+            proxy.sendall(b"cmd=init pmi_version=1 pmi_subversion=1\n")
+            if select.select([proxy], [], [], 1)[0]:
+                proxy.recv(1024)
 
 
 def lost_ranks(error: BaseException | None) -> list[int] | None:

@@ -140,7 +140,7 @@ def prepare_in_one_process(
             choice.share_gpus(ranks_here=len(devices), one_machine=True, one_process=True)
         else:
             host = socket.gethostname()
-            choice.refuse_shared_gpus(call, [(host, str(gpu.uuid), str(gpu)) for gpu in devices])
+            choice.refuse_shared_gpus(call, [(host, gpu.uuid, str(gpu)) for gpu in devices])
     for device in distinct.values():
         preflight(backend, device, settings.options)
 

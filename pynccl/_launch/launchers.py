@@ -35,6 +35,11 @@ def detect(environment: Environment | None = None) -> Job:
     environment = os.environ if environment is None else environment
     found = [each for each in _LAUNCHERS if all(environment.get(name) for name in each.required)]
     found = [each for each in found if each is not _SLURM or _in_slurm_step(environment)]
+    if _BY_HAND in found:
+        # Scripts copy their launcher's numbers there for PyTorch, but the launcher knows more.
+        sizes = [environment[each.required[1]] for each in found if each is not _BY_HAND]
+        if environment["WORLD_SIZE"] in sizes:
+            found.remove(_BY_HAND)
     if not found:
         return Job(key=environment.get("PYNCCL_JOB", ""))
     launcher = found[0]
@@ -95,7 +100,7 @@ def _read_pynccl(environment: Environment) -> Job:
 
 
 def _read_torchrun(environment: Environment) -> Job:
-    has_agent = "TORCHELASTIC_RUN_ID" in environment
+    has_agent = bool(environment.get("TORCHELASTIC_RUN_ID"))
     job = _job(
         environment,
         "torchrun" if has_agent else "RANK and WORLD_SIZE",
@@ -162,8 +167,9 @@ class _Launcher:
     identity: tuple[str, ...] = ()  # optional variables that differ between its jobs
 
 
+_BY_HAND = _Launcher(("RANK", "WORLD_SIZE"), _read_torchrun)
 _TORCHRUN = _Launcher(
-    ("RANK", "WORLD_SIZE"), _read_torchrun, ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+    (*_BY_HAND.required, "TORCHELASTIC_RUN_ID"), _read_torchrun, ("TORCHELASTIC_ERROR_FILE",)
 )
 _SLURM = _Launcher(
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), _read_slurm, ("SLURM_JOB_ID", "SLURM_STEP_ID")
@@ -174,6 +180,7 @@ _PMI = _Launcher(("PMI_RANK", "PMI_SIZE"), _read_pmi, ("PMI_FD", "PMI_PORT"))
 _LAUNCHERS = (
     _Launcher(("PYNCCL_RANK", "PYNCCL_SIZE", "PYNCCL_JOB"), _read_pynccl),
     _TORCHRUN,
+    _BY_HAND,
     _Launcher(
         ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), _read_open_mpi, ("PMIX_NAMESPACE",)
     ),

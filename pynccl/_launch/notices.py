@@ -21,10 +21,16 @@ def local_name(*parts: object) -> bytes:
     return f"\0pynccl-{digest[:32]}".encode()
 
 
-def is_our_user(connection: socket.socket) -> bool:
-    """Abstract sockets have no permissions, so each end asks the kernel who the other is."""
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """The process id and user id at the other end, as the kernel knows them."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
+    pid, user, _ = _CREDENTIALS.unpack(credentials)
+    return pid, user
+
+
+def is_our_user(connection: socket.socket) -> bool:
+    """Abstract sockets have no permissions, so each end has to check the other."""
+    return peer_of(connection)[1] == os.geteuid()
 
 
 def mark_departed(key: str, rank: int) -> socket.socket:

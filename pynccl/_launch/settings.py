@@ -13,6 +13,7 @@ import numpy as np
 
 from .._connect import Options
 from .._device import Device
+from .._errors import Error
 
 BACKENDS = ("nccl", "host", "mpi")
 DEFAULT_TIMEOUT = 600.0
@@ -25,6 +26,7 @@ class Settings:
     backend: str | None  # None leaves the choice to us
     backend_source: str  # how the backend was asked for, for messages
     device: Device | None
+    device_failure: Error | None  # kept for later, when the other ranks can be told
     share_gpu: bool
     options: Options
 
@@ -34,7 +36,11 @@ def read_settings(call: str, given: Mapping[str, Any]) -> Settings:
     for name in given:
         if name not in _NAMES:
             raise TypeError(f"{call}() has no option {name!r}; it takes {', '.join(_NAMES)}")
-    device = None if given.get("device") is None else Device(given["device"])
+    device, device_failure = None, None
+    try:
+        device = None if given.get("device") is None else Device(given["device"])
+    except Error as error:
+        device_failure = error
     backend, source = read_backend(call, given.get("backend"))
     if backend and device and (backend == "nccl") != (device.kind == "cuda"):
         memory = "a GPU" if backend == "nccl" else "the CPU"
@@ -50,7 +56,8 @@ def read_settings(call: str, given: Mapping[str, Any]) -> Settings:
         high_priority=_flag(call, "high_priority", given.get("high_priority"), None),
         config=_config(call, given.get("config")),
     )
-    return Settings(backend, source, device, environment_flag("PYNCCL_SHARE_GPU"), options)
+    share_gpu = _environment_flag("PYNCCL_SHARE_GPU")
+    return Settings(backend, source, device, device_failure, share_gpu, options)
 
 
 def read_backend(call: str, backend: object) -> tuple[str | None, str]:
@@ -76,7 +83,7 @@ def whole_number(call: str, name: str, value: Any, *, least: int) -> int:
     return number
 
 
-def environment_flag(name: str) -> bool:
+def _environment_flag(name: str) -> bool:
     text = os.environ.get(name, "")
     if text and text.strip().lower() not in _TRUE + _FALSE:
         raise ValueError(f"{name}={text!r} must be 1 or 0 (or true, false, yes, no, on, off)")
@@ -85,7 +92,7 @@ def environment_flag(name: str) -> bool:
 
 def _flag(call: str, name: str, value: object, variable: str | None) -> bool:
     if value is None:
-        return variable is not None and environment_flag(variable)
+        return variable is not None and _environment_flag(variable)
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{call}: {name} must be True or False, not {value!r}")
     return bool(value)

@@ -48,8 +48,6 @@ def spawn(
         return run_in_threads(fn, size, tuple(args), settings)
     from .spawn_processes import run_in_processes
 
-    if settings.device is not None:
-        options["device"] = str(settings.device)
     if "config" in options:
         options["config"] = settings.options.config
     return run_in_processes(fn, size, tuple(args), options)

@@ -11,6 +11,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import time
 
 from ..._errors import CommTimeoutError, Error
 from .meeting import (
@@ -40,6 +41,7 @@ class FileMeeting:
         self._round = 0
         self._lock: int | None = None  # the chair's hold on the meeting
         self._guests: set[str] = set()  # chair: the files whose writers await the last verdict
+        self._keep_until = 0.0  # chair: how long that verdict is kept for them
         self._card: str | None = None  # guest: the file that it has handed in
 
     def settle(self, card: Card, judge: Judge) -> Card:
@@ -58,10 +60,9 @@ class FileMeeting:
         with contextlib.suppress(OSError):
             self._withdraw()
             if self._lock is not None:
-                # A guest takes its card back once it has read the verdict. One that is slower
-                # than this finds no verdict, so a good one is kept for it until the deadline.
+                # A guest takes its card back once it has read the verdict.
                 pause = pauses(0.05)
-                while self._guests & set(self._list()) and self._seat.remaining() > -GRACE:
+                while self._guests & set(self._list()) and time.monotonic() < self._keep_until:
                     pause()
         if self._lock is not None:
             with contextlib.suppress(OSError):
@@ -122,8 +123,9 @@ class FileMeeting:
     def _publish(self, verdict: Card) -> None:
         words = " ".join(name.rpartition(".")[2] for name in self._guests)
         self._write(f"verdict.{self._word}.{self._round}", verdict | {"for": words})
-        if "error" in verdict:  # close() must not wait long for a guest that has died
-            self._seat.deadline -= max(self._seat.remaining(), 0) + GRACE - 0.5
+        # After a failure, a guest that does not take its card back may well be dead.
+        failed = "error" in verdict
+        self._keep_until = time.monotonic() + 0.5 if failed else self._seat.deadline + GRACE
 
     def _attend(self, card: Card) -> Card:
         seat, chair, pause = self._seat, None, pauses(0.1)

@@ -14,7 +14,7 @@ static _Thread_local int depth;
 
 static int do_nothing(void) { return SUCCESS; }
 
-/* ---- Calls with one answer. Arguments after it are ignored, which C's calling rules allow. ---- */
+/* ---- Calls with one answer. Later arguments are ignored, which the ABI allows. ---- */
 
 #define ANSWER(NAME, TYPE, VALUE) static int NAME(TYPE *answer) { *answer = VALUE; return SUCCESS; }
 #define ANSWER_SECOND(NAME, TYPE, VALUE)                                                      \

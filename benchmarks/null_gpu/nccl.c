@@ -8,7 +8,7 @@ enum { SUCCESS = 0, SYSTEM_ERROR = 2 };
 struct unique_id { char bytes[128]; };
 struct comm { int size, rank; };
 
-/* Arguments that a function leaves out are ignored, which C's calling rules allow. */
+/* Arguments that a function leaves out are ignored, which the ABI allows. */
 #define DO_NOTHING(NAME) int NAME(void) { return SUCCESS; }
 
 DO_NOTHING(ncclAllReduce)

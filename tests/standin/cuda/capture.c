@@ -18,7 +18,8 @@ CUresult invalidate_capture(uint64_t id, CUresult code)
     if (!capture)
         return standin_violation(code, "%s on an event of a finished capture", current_call);
     capture->invalidated = true;
-    return standin_violation(code, "%s invalidated a stream capture (error %d)", current_call, code);
+    return standin_violation(code, "%s invalidated a stream capture (error %d)", current_call,
+                             code);
 }
 
 /* Allocating, freeing, waiting and asking, even about other streams. */
@@ -98,9 +99,9 @@ CUresult capture_node(struct stream *stream, struct node node, struct point *poi
 CUresult capture_wait(struct stream *stream, struct point point)
 {
     struct CUgraph_st *capture = find_capture(point.capture_id);
+    CUresult code = capture ? CUDA_ERROR_STREAM_CAPTURE_MERGE : CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
     if (stream->capture && stream->capture != capture)
-        return invalidate_capture(stream->capture->id, capture ? CUDA_ERROR_STREAM_CAPTURE_MERGE
-                                                               : CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+        return invalidate_capture(stream->capture->id, code);
     if (!capture)
         return invalidate_capture(point.capture_id, CUDA_ERROR_INVALID_VALUE);
     if (!stream->capture) {
@@ -226,7 +227,8 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus *statu
                                    CUgraph *graph, const CUgraphNode **dependencies,
                                    size_t *dependency_count)
 {
-    return cuStreamGetCaptureInfo_v3(handle, status, id, graph, dependencies, NULL, dependency_count);
+    return cuStreamGetCaptureInfo_v3(handle, status, id, graph, dependencies, NULL,
+                                     dependency_count);
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)

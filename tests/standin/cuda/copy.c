@@ -43,13 +43,15 @@ static CUresult check_end(struct end *end, struct stream *stream, size_t bytes)
         return standin_violation(CUDA_ERROR_INVALID_VALUE, "%s: %#llx is not host memory",
                                  current_call, end->address);
     end->side = kind == PAGEABLE || kind == PINNED ? HOST : DEVICE;
-    return end->pageable ? CUDA_SUCCESS : check_range(end->context, end->address, bytes, current_call);
+    return end->pageable ? CUDA_SUCCESS
+                         : check_range(end->context, end->address, bytes, current_call);
 }
 
 static void count_traffic(struct end to, struct end from, size_t bytes)
 {
     if (to.side == DEVICE)
-        standin_gauge_add(from.side == HOST ? BYTES_TO_DEVICE : BYTES_WITHIN_DEVICE, (long long)bytes);
+        standin_gauge_add(from.side == HOST ? BYTES_TO_DEVICE : BYTES_WITHIN_DEVICE,
+                          (long long)bytes);
     else if (from.side == DEVICE)
         standin_gauge_add(BYTES_TO_HOST, (long long)bytes);
     standin_gauge_add(PAGEABLE_COPIES, to.pageable || from.pageable);
@@ -94,7 +96,10 @@ static CUresult start_copy(struct end to, struct end from, size_t bytes, CUstrea
 
 static struct end anywhere(CUdeviceptr address) { return (struct end){address, .side = EITHER}; }
 static struct end on_device(CUdeviceptr address) { return (struct end){address, .side = DEVICE}; }
-static struct end on_host(const void *pointer) { return (struct end){(uintptr_t)pointer, .side = HOST}; }
+static struct end on_host(const void *pointer)
+{
+    return (struct end){(uintptr_t)pointer, .side = HOST};
+}
 
 #define DEFINE_COPIES(SYNCHRONOUS, ASYNCHRONOUS, TO_TYPE, TO, FROM_TYPE, FROM)                \
     CUresult SYNCHRONOUS(TO_TYPE to, FROM_TYPE from, size_t bytes)                            \

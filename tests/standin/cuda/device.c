@@ -26,7 +26,8 @@ CUresult driver_admit(const char *function)
 
 static CUuuid uuid_of(int physical)
 {
-    uint64_t halves[2] = {standin_mix(2 * (uint64_t)physical), standin_mix(2 * (uint64_t)physical + 1)};
+    uint64_t halves[2] = {standin_mix(2 * (uint64_t)physical),
+                          standin_mix(2 * (uint64_t)physical + 1)};
     CUuuid uuid;
     memcpy(uuid.bytes, halves, sizeof uuid.bytes);
     return uuid;

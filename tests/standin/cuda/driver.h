@@ -169,10 +169,13 @@ CUresult forbid_captured_stream(struct stream *stream);
 CUresult forbid_captured_context(CUcontext context);
 CUresult forbid_implicit_join(struct stream *stream);
 
-/* Signatures that the CUDA 12 header hides or lacks. */
+/* Signatures that only one of the CUDA 12 and CUDA 13 headers has. */
 #pragma GCC visibility push(default)
 CUresult cuCtxGetDevice_v2(CUdevice *device, CUcontext context);
 CUresult cuCtxSynchronize_v2(CUcontext context);
+CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                   CUgraph *graph, const CUgraphNode **dependencies,
+                                   size_t *dependency_count);
 #pragma GCC visibility pop
 
 #endif

@@ -53,7 +53,8 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *handle, CUgraph graph_handle,
             node.work->references++;
     }
     for (copy->lane_count = 1; copy->lane_count < graph->lane_count; copy->lane_count++)
-        copy->lanes[copy->lane_count] = stream_open(context, CU_STREAM_NON_BLOCKING, LEAST_PRIORITY);
+        copy->lanes[copy->lane_count] =
+            stream_open(context, CU_STREAM_NON_BLOCKING, LEAST_PRIORITY);
 
     struct executable *executable = standin_calloc(1, sizeof *executable);
     *executable = (struct executable){.graph = copy, .context = context};

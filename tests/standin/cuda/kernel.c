@@ -19,7 +19,8 @@ static bool names_entry(const char *ptx, const char *name)
     while ((ptx = strstr(ptx, ".entry"))) {
         ptx += strlen(".entry");
         ptx += strspn(ptx, " \t\n");
-        if (!strncmp(ptx, name, length) && (ptx[length] == '(' || isspace((unsigned char)ptx[length])))
+        if (!strncmp(ptx, name, length) &&
+            (ptx[length] == '(' || isspace((unsigned char)ptx[length])))
             return true;
     }
     return false;
@@ -159,11 +160,13 @@ static CUresult check_job(struct fold_launch *launch, CUcontext context)
     launch->out_bytes = job.prefixes ? launch->rows_bytes : row_bytes;
     uintptr_t offsets = (uintptr_t)job.out | (uintptr_t)job.rows | (job.n > 1 ? job.stride : 0);
     if (offsets % layouts[job.type].alignment)
-        return standin_violation(CUDA_ERROR_MISALIGNED_ADDRESS, "the fold's buffers are misaligned");
+        return standin_violation(CUDA_ERROR_MISALIGNED_ADDRESS,
+                                 "the fold's buffers are misaligned");
     TRY(check_range(context, (uintptr_t)job.out, launch->out_bytes, "the fold's output"));
     TRY(check_range(context, (uintptr_t)job.rows, launch->rows_bytes, "the fold's rows"));
     if (races_with_itself(launch, row_bytes))
-        return standin_violation(CUDA_ERROR_INVALID_VALUE, "the fold's output partly overlaps its rows");
+        return standin_violation(CUDA_ERROR_INVALID_VALUE,
+                                 "the fold's output partly overlaps its rows");
     return CUDA_SUCCESS;
 }
 

@@ -216,7 +216,8 @@ static CUresult release(CUdeviceptr address, struct block expected)
 
     struct block *block = block_at(address);
     if (!block || block->address != address || block->from_nccl != expected.from_nccl ||
-        block->borrowed != expected.borrowed || (block->kind == PINNED) != (expected.kind == PINNED))
+        block->borrowed != expected.borrowed ||
+        (block->kind == PINNED) != (expected.kind == PINNED))
         return standin_violation(CUDA_ERROR_INVALID_VALUE,
                                  "%s: %#llx is not a live allocation of the matching allocator",
                                  current_call, address);
@@ -247,7 +248,8 @@ CUresult cuMemFree(CUdeviceptr address)
     return release(address, (struct block){.kind = DEVICE_MEMORY});
 }
 
-static CUresult allocate_pointer(void **pointer, size_t bytes, enum memory_kind kind, bool from_nccl)
+static CUresult allocate_pointer(void **pointer, size_t bytes, enum memory_kind kind,
+                                 bool from_nccl)
 {
     CUdeviceptr address;
     REQUIRE(pointer);

@@ -1,4 +1,4 @@
-/* How streams run: each has a bounded queue and a thread, which dawdles before each piece of work. */
+/* How streams run: each has a bounded queue and a thread, which dawdles before it works. */
 #include <sys/prctl.h>
 
 #include "driver.h"

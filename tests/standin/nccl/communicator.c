@@ -81,7 +81,7 @@ ncclResult_t enter(ncclComm_t handle, const char *function, struct communicator 
     if (standin_forked())
         return misuse(ncclUnhandledCudaError, "%s in a forked child", function);
     if (!handle)
-        return refuse(ncclInvalidArgument, "%s : comm argument is NULL", function);
+        return refuse(ncclInvalidArgument, "%s: the communicator is NULL", function);
     pthread_mutex_lock(&registry_lock);
     *comm = standin_handle_object(HANDLE_COMMUNICATOR, handle);
     if (*comm) {
@@ -115,8 +115,7 @@ ncclResult_t ensure_ready(struct communicator *comm)
 {
     ncclResult_t state = state_of(comm);
     if (state == ncclInProgress)
-        return misuse(ncclInvalidArgument, "Attempt to use communicator before the previous "
-                                           "operation returned ncclSuccess");
+        return misuse(ncclInvalidArgument, "a call came before the previous operation had ended");
     group_poison(state);
     return state;
 }
@@ -192,7 +191,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle)
 static void require_solitude(struct communicator *comm, const char *function)
 {
     if (comm->inside > 1)
-        standin_violation(0, "%s while another thread is inside NCCL on that communicator", function);
+        standin_violation(0, "%s while another thread is inside NCCL on that communicator",
+                          function);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t handle)
@@ -246,7 +246,7 @@ ncclResult_t ncclCommRevoke(ncclComm_t handle, int flags)
     communicator_halt(comm);
     await_zero(&comm->issuing);
     await_zero(&comm->background);
-    if (comm->error != ncclRemoteError) /* NCCL's proxy thread holds that one, and never clears it */
+    if (comm->error != ncclRemoteError) /* NCCL's proxy thread never clears that one */
         comm->error = ncclSuccess;
     return group_add_job(job_new(sizeof(struct job), run_revoke, comm, &comm->gone));
 }

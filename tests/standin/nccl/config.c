@@ -64,7 +64,7 @@ static ncclResult_t check_field(const ncclConfig_t *config, struct field field)
     if (value == NCCL_CONFIG_UNDEF_INT)
         return ncclSuccess;
     if (value < field.least || value > field.most)
-        return refuse(ncclInvalidArgument, "Invalid config %s attribute value %d", field.name, value);
+        return refuse(ncclInvalidArgument, "config: %s cannot be %d", field.name, value);
     char text[16];
     snprintf(text, sizeof text, "%d", value);
     note(field.name, text);
@@ -74,12 +74,11 @@ static ncclResult_t check_field(const ncclConfig_t *config, struct field field)
 static ncclResult_t check_config(const ncclConfig_t *config)
 {
     if (config->magic != NCCL_API_MAGIC || config->size < offsetof(ncclConfig_t, splitShare))
-        return refuse(ncclInvalidArgument,
-                      "ncclConfig_t argument not initialized via NCCL_CONFIG_INITIALIZER");
+        return refuse(ncclInvalidArgument, "config: wrong magic or size");
     for (size_t i = 0; i < LENGTH(fields); i++)
         TRY(check_field(config, fields[i]));
     if (config->minCTAs > config->maxCTAs) /* also when only minCTAs is set */
-        return refuse(ncclInvalidArgument, "Invalid config min/max channels attribute value %d/%d",
+        return refuse(ncclInvalidArgument, "config: minCTAs is %d, but maxCTAs %d",
                       config->minCTAs, config->maxCTAs);
     return ncclSuccess;
 }

@@ -49,8 +49,8 @@ struct job *connection_job(struct communicator *comm, const struct call *calls, 
         if (call->comm != comm || !claim_connection(call))
             continue;
         if (!connection)
-            connection = job_new(sizeof *connection + count * sizeof(struct op), run_connection, comm,
-                                 &comm->halted);
+            connection = job_new(sizeof *connection + count * sizeof(struct op), run_connection,
+                                 comm, &comm->halted);
         if (is_transfer(call->kind))
             connection->transfers[connection->transfer_count++] = (struct op){
                 .kind = call->kind, .in = &connection->byte, .out = &connection->byte, .count = 1,

@@ -55,10 +55,10 @@ static ncclResult_t check_group(const struct group *group)
 {
     for (size_t i = 0; i < group->comm_count; i++) {
         if (group->comms[i]->gone)
-            return misuse(ncclInvalidUsage, "a communicator was freed while a group held its calls");
+            return misuse(ncclInvalidUsage,
+                          "a communicator was freed while a group held its calls");
         if (group->comms[i]->blocking != group->comms[0]->blocking)
-            return refuse(ncclInvalidArgument, "Blocking and nonblocking communicators are not "
-                                               "allowed in the same group.");
+            return refuse(ncclInvalidArgument, "a group mixes blocking and non-blocking calls");
     }
     for (size_t i = 0; i < group->job_count; i++)
         if (group->jobs[i]->makes_communicator && group->call_count)
@@ -191,6 +191,6 @@ ncclResult_t ncclGroupEnd(void)
 {
     static struct call_site *_Atomic site;
     if (depth == 0)
-        return refuse(ncclInvalidUsage, "ncclGroupEnd: not in a group call.");
+        return refuse(ncclInvalidUsage, "ncclGroupEnd without ncclGroupStart");
     return close_group(&site);
 }

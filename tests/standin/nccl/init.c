@@ -61,7 +61,7 @@ static ncclResult_t reach_listener(ncclUniqueId id)
     if (memcmp(header.magic, ID_MAGIC, sizeof header.magic))
         return refuse(ncclSystemError, "the unique id did not come from ncclGetUniqueId");
     if (header.listener > 0 && kill(header.listener, 0) && errno == ESRCH)
-        return refuse(ncclSystemError, "Connection refused: the process that made the id has ended");
+        return refuse(ncclSystemError, "the process that made the unique id has ended");
     return ncclSuccess;
 }
 
@@ -84,8 +84,8 @@ static ncclResult_t compare_ranks(struct communicator *comm, const struct introd
     comm->least_compute_capability = INT_MAX;
     for (int rank = 0; rank < comm->size; rank++) {
         if (all[rank].version != library_version && library_version >= 22300)
-            return refuse(ncclInvalidUsage, "Mismatched NCCL version detected : rank %d version %d "
-                          "rank %d version %d", rank, all[rank].version, comm->rank, library_version);
+            return refuse(ncclInvalidUsage, "rank %d has NCCL version %d, and rank %d has %d", rank,
+                          all[rank].version, comm->rank, library_version);
         if (all[rank].device.compute_capability < comm->least_compute_capability)
             comm->least_compute_capability = all[rank].device.compute_capability;
         for (int other = 0; other < rank; other++)
@@ -146,7 +146,7 @@ static ncclResult_t start_init(ncclComm_t *handle, int size, ncclUniqueId id, in
         return refuse(ncclInvalidArgument, "CommInitRank : newcomm argument is NULL");
     *handle = NULL;
     if (size < 1 || rank < 0 || rank >= size)
-        return refuse(ncclInvalidArgument, "Invalid rank requested : %d/%d", rank, size);
+        return refuse(ncclInvalidArgument, "there is no rank %d among %d", rank, size);
     bool blocking = true;
     TRY(parse_config(config, &blocking));
     struct communicator *comm;
@@ -194,7 +194,7 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t *handle, int size, int rank, in
 {
     NCCL_CALL();
     if (!ids || id_count < 1 || id_count > size)
-        return refuse(ncclInvalidArgument, "improper usage of ncclCommInitRank: nId = %d", id_count);
+        return refuse(ncclInvalidArgument, "init cannot take %d ids", id_count);
     return init_on_current_device(handle, size, ids[0], rank, config);
 }
 
@@ -226,7 +226,8 @@ struct child_job {
 static ncclResult_t make_child(struct child_job *job)
 {
     struct communicator *child;
-    TRY(communicator_new(&child, job->id, job->size, job->rank, job->job.comm->device, job->blocking));
+    TRY(communicator_new(&child, job->id, job->size, job->rank, job->job.comm->device,
+                         job->blocking));
     ncclResult_t result = join(&job->job, child);
     if (result)
         communicator_retire(child);

@@ -59,10 +59,9 @@ ncclResult_t job_outcome(struct job *job, enum failure failure)
     if (failure == FAILURE_SYSTEM)
         return refuse(ncclSystemError, "the stand-in could not set up shared memory");
     if (failure == FAILURE_REFUSED)
-        return refuse(ncclInternalError, "Bootstrap Root : the ranks disagree on their number, or "
-                                         "one has already checked in");
+        return refuse(ncclInternalError, "the ranks disagree on their number, or one came twice");
     if (reports_remote_errors() && !*job->stop)
-        return refuse(ncclRemoteError, "Connection closed by remote peer");
+        return refuse(ncclRemoteError, "a peer is gone or disagrees");
     while (!job_is_stopped())
         standin_sleep(2e-3);
     return ncclInternalError; /* what NCCL's loops give when they see the abort flag */

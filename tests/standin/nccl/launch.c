@@ -20,7 +20,8 @@ struct buffers {
 
 static bool open_view(struct view *view, const struct call *call, const void *address, size_t bytes)
 {
-    return !bytes || standin_open_view(view, call->comm->device, address, bytes, name_of(call->kind));
+    return !bytes ||
+           standin_open_view(view, call->comm->device, address, bytes, name_of(call->kind));
 }
 
 /* A float average is a sum of inputs that were each multiplied by 1/n. */
@@ -74,7 +75,7 @@ static bool communicate(struct communicator *comm, const struct op *ops, size_t 
     if (!failure)
         return true;
     if (reports_remote_errors() && !comm->halted)
-        comm->error = refuse(ncclRemoteError, "Connection closed by remote peer");
+        comm->error = refuse(ncclRemoteError, "a peer is gone or disagrees");
     keep_silent(&comm->halted);
     return false;
 }
@@ -120,8 +121,7 @@ static ncclResult_t submit(struct launch *launch, struct stream *const *streams,
 {
     struct communicator *comm = launch->comm;
     if (!standin_same_capture(streams, count))
-        return refuse(ncclInvalidUsage, "Streams given to a communicator within a NCCL group must "
-                      "either be all uncaptured or all captured by the same graph.");
+        return refuse(ncclInvalidUsage, "a group's streams are not all in the same capture");
     launch->tally = standin_is_capturing(streams[0]) ? &comm->captured : &comm->launches;
     ++*launch->tally;
     comm->references++;

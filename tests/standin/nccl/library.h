@@ -45,8 +45,10 @@ ncclResult_t admit(struct call_site *_Atomic *site, const char *function);
 
 /* Both set the last error, poison an open group and return `code`. `refuse` is for what NCCL
  * rejects too. `misuse` is for what it might let pass, and also reports a violation. */
-ncclResult_t refuse(ncclResult_t code, const char *format, ...) __attribute__((format(printf, 2, 3)));
-ncclResult_t misuse(ncclResult_t code, const char *format, ...) __attribute__((format(printf, 2, 3)));
+ncclResult_t refuse(ncclResult_t code, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+ncclResult_t misuse(ncclResult_t code, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 /* ---- communicator.c ---- */
 

@@ -39,7 +39,8 @@ static void log_call(const struct call *call, ncclComm_t comm, cudaStream_t stre
 }
 
 /* Age 0 is the latest. */
-__attribute__((visibility("default"))) bool standin_logged_call(size_t age, struct logged_call *call)
+__attribute__((visibility("default"))) bool standin_logged_call(size_t age,
+                                                                struct logged_call *call)
 {
     pthread_mutex_lock(&log_lock);
     bool known = age < logged && age < LOGGED_CALLS;
@@ -54,7 +55,8 @@ __attribute__((visibility("default"))) bool standin_logged_call(size_t age, stru
 ncclResult_t check_type(ncclDataType_t type)
 {
     unsigned known = library_version >= 22400 ? ncclNumTypes : ncclFloat8e4m3;
-    return (unsigned)type < known ? ncclSuccess : refuse(ncclInvalidArgument, "invalid type %d", type);
+    return (unsigned)type < known ? ncclSuccess
+                                  : refuse(ncclInvalidArgument, "invalid type %d", type);
 }
 
 /* Also copies the scalar of a user's operator, which may be destroyed once the call returns. */
@@ -63,15 +65,14 @@ static ncclResult_t check_reduction(struct call *call)
     unsigned index = (unsigned)call->op - ncclNumOps;
     if ((unsigned)call->op >= ncclNumOps) {
         if (index >= MAX_USER_OPS || !call->comm->user_ops[index].exists)
-            return refuse(ncclInvalidArgument, "%s : reduction operation %d unknown to this "
-                          "communicator", name_of(call->kind), call->op);
+            return refuse(ncclInvalidArgument, "%s: unknown operator %d", name_of(call->kind),
+                          call->op);
         call->premultiplier = call->comm->user_ops[index];
         if (call->premultiplier.type != call->type)
-            return refuse(ncclInvalidArgument, "Data type supplied to user-created ncclRedOp_t does "
-                                               "not match type given to reduction operation");
+            return refuse(ncclInvalidArgument, "the operator was made for another type");
     }
     if (call->type >= ncclFloat8e4m3 && call->comm->least_compute_capability < 90)
-        return refuse(ncclInvalidArgument, "FP8 reduction support begins with sm90 capable devices.");
+        return refuse(ncclInvalidArgument, "reducing fp8 needs sm90 on every rank");
     return ncclSuccess;
 }
 
@@ -93,8 +94,10 @@ static void measure_buffers(struct call *call)
 
 static bool overlaps_illegally(const struct call *call)
 {
-    uintptr_t in = (uintptr_t)call->in, out = (uintptr_t)call->out, rank = (uintptr_t)call->comm->rank;
-    if (!call->in_bytes || !call->out_bytes || in >= out + call->out_bytes || out >= in + call->in_bytes)
+    uintptr_t in = (uintptr_t)call->in, out = (uintptr_t)call->out,
+              rank = (uintptr_t)call->comm->rank;
+    if (!call->in_bytes || !call->out_bytes || in >= out + call->out_bytes ||
+        out >= in + call->in_bytes)
         return false;
     switch (call->kind) {
     case ALL_GATHER:
@@ -111,7 +114,8 @@ static ncclResult_t check_buffer(const struct call *call, const void *address, s
     if (bytes == 0)
         return ncclSuccess;
     if (!standin_check_range(call->comm->device, address, bytes, name_of(call->kind)))
-        return refuse(ncclInvalidArgument, "%s : %p is not a valid pointer", name_of(call->kind), address);
+        return refuse(ncclInvalidArgument, "%s : %p is not a valid pointer", name_of(call->kind),
+                      address);
     if (reduces(call->kind) && (uintptr_t)address % fold_type_size(call->type))
         return misuse(ncclInvalidArgument, "%s: %p is misaligned", name_of(call->kind), address);
     return ncclSuccess;
@@ -127,7 +131,7 @@ static ncclResult_t check_call(struct call *call, cudaStream_t stream)
     if (comm->finalized)
         return misuse(ncclInvalidUsage, "%s on a finalized communicator", name);
     if (call->peer < 0 || call->peer >= comm->size)
-        return refuse(ncclInvalidArgument, "%s : invalid root %d (root should be in the 0..%d range)",
+        return refuse(ncclInvalidArgument, "%s: there is no rank %d among %d",
                       name, call->peer, comm->size);
     TRY(check_type(call->type));
     if (reduces(call->kind))
@@ -195,14 +199,16 @@ static ncclResult_t check_independent(const struct call *calls, size_t count)
     for (size_t i = 0; i < span_count && !result; i++)
         for (size_t j = i + 1; j < span_count && spans[j].start < spans[i].end && !result; j++)
             if ((spans[i].written || spans[j].written) && spans[i].call != spans[j].call)
-                result = misuse(ncclInvalidUsage, "%s and %s of one group share memory that one writes",
-                                name_of(spans[i].call->kind), name_of(spans[j].call->kind));
+                result =
+                    misuse(ncclInvalidUsage, "%s and %s of one group share memory that one writes",
+                           name_of(spans[i].call->kind), name_of(spans[j].call->kind));
     free(spans);
     return result;
 }
 
 /* Sends to self minus receives from self. */
-static long unmatched_self_sends(const struct communicator *comm, const struct call *calls, size_t count)
+static long unmatched_self_sends(const struct communicator *comm, const struct call *calls,
+                                 size_t count)
 {
     long balance = 0;
     for (const struct call *call = calls; call < calls + count; call++)
@@ -216,7 +222,7 @@ ncclResult_t check_together(const struct call *calls, size_t count)
     for (const struct call *call = calls; call < calls + count; call++)
         if (is_transfer(call->kind) && call->peer == call->comm->rank &&
             unmatched_self_sends(call->comm, calls, count))
-            return refuse(ncclInvalidUsage, "Trying to send to self without a matching recv");
+            return refuse(ncclInvalidUsage, "a send to self needs its recv in the same group");
     return count > 1 ? check_independent(calls, count) : ncclSuccess;
 }
 
@@ -231,8 +237,8 @@ ncclResult_t ncclAllReduce(const void *in, void *out, size_t count, ncclDataType
     return CALL(ALL_REDUCE, in, out, .op = op);
 }
 
-ncclResult_t ncclReduce(const void *in, void *out, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                        int root, ncclComm_t comm, cudaStream_t stream)
+ncclResult_t ncclReduce(const void *in, void *out, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
 {
     return CALL(REDUCE, in, out, .op = op, .peer = root);
 }

@@ -25,7 +25,8 @@ static ncclResult_t check_registrable(struct communicator *comm, const void *add
 {
     TRY(ensure_ready(comm));
     if (!result || !bytes || !standin_check_range(comm->device, address, bytes, function))
-        return refuse(ncclInvalidArgument, "%s : invalid buffer %p of %zu bytes", function, address, bytes);
+        return refuse(ncclInvalidArgument, "%s : invalid buffer %p of %zu bytes", function, address,
+                      bytes);
     return ncclSuccess;
 }
 
@@ -37,7 +38,8 @@ static struct registration *add_registration(struct communicator *comm, void *ad
     return comm->registrations = registration;
 }
 
-static struct registration **find_registration(struct communicator *comm, const void *handle, bool window)
+static struct registration **find_registration(struct communicator *comm, const void *handle,
+                                               bool window)
 {
     for (struct registration **link = &comm->registrations; *link; link = &(*link)->next)
         if (*link == handle && (*link)->window == window)
@@ -59,7 +61,7 @@ static ncclResult_t deregister(struct communicator *comm, const void *handle, bo
         return ncclSuccess;
     struct registration **link = find_registration(comm, handle, window);
     if (!link)
-        return refuse(ncclInvalidUsage, "Deregister: Could not find handle");
+        return refuse(ncclInvalidUsage, "%p is not a registration", handle);
     unlink_registration(link);
     return ncclSuccess;
 }
@@ -166,7 +168,7 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t handle)
     NCCL_CALL();
     unsigned index = (unsigned)op - ncclNumOps;
     if (index >= MAX_USER_OPS || !comm->user_ops[index].exists)
-        return refuse(ncclInvalidArgument, "ncclRedOpDestroy : operator unknown to this communicator.");
+        return refuse(ncclInvalidArgument, "ncclRedOpDestroy: unknown operator %d", op);
     comm->user_ops[index].exists = false;
     standin_gauge_add(REDUCTION_OPS, -1);
     return ncclSuccess;

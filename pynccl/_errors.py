@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 
 class Error(Exception):
@@ -67,3 +67,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
         for first, last in runs
     )
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def side_by_side(calls: Mapping[int, str] | Sequence[str]) -> str:
+    """A table of what each rank did, with a line for each different answer."""
+    groups: dict[str, list[int]] = {}
+    for rank, call in calls.items() if isinstance(calls, Mapping) else enumerate(calls):
+        groups.setdefault(call, []).append(rank)
+    names = {call: name_ranks(ranks) + ":" for call, ranks in groups.items()}
+    width = min(24, max(map(len, names.values())))
+    lines = [f"  {name:<{width}} {call}" for call, name in names.items()]
+    return "\n".join(lines if len(lines) <= 16 else [*lines[:15], f"  and {len(lines) - 15} more"])

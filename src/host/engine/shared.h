@@ -44,7 +44,7 @@ struct header {
 struct parcel {
     _Alignas(64) _Atomic int addressee; /* rank plus one, or 0 if the slot is free */
     uint32_t serial;                    /* counts the parcels for this addressee */
-    bool refusal;                       /* holds the sender's label instead of data */
+    bool refusal;                       /* holds a description of the send, not data */
 };
 
 struct member {

@@ -4,6 +4,7 @@
  * receiving yet could block the others, so a receiver asks first: it posts a request with a hash
  * of what it expects. From then on it stays in this loop and empties whatever is addressed to it.
  * Between two ranks, transfers match in the order of their calls. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -44,10 +45,20 @@ static size_t next_length(const struct comm *comm, const struct transfer *t)
     return smaller(t->bytes - t->done, smaller(comm->slot_bytes, 64 << 10));
 }
 
+#define DESCRIPTION_BYTES (LABEL_BYTES + 40)
+
+static char *describe(char *text, const struct op *op)
+{
+    snprintf(text, DESCRIPTION_BYTES, "%s %s %zu bytes", op->label.text,
+             op->kind == SEND ? "sends" : "expects", op->count * fold_type_size(op->type));
+    return text;
+}
+
 static enum failure differ(struct comm *comm, int sender, const char *send, const struct op *recv)
 {
+    char text[DESCRIPTION_BYTES];
     return fail(comm, FAILURE_TRANSFER, "a send and its recv differ\n  rank %d: %s\n  rank %d: %s",
-                sender, send, comm->rank, recv->label.text);
+                sender, send, comm->rank, describe(text, recv));
 }
 
 /* Each of the three functions below does what it can at once, and says if that was anything. */
@@ -70,7 +81,7 @@ static bool advance_send(struct comm *comm, struct transfer *t)
             continue;
         size_t length = next_length(comm, t);
         if (refuse)
-            memcpy(parcel_data(comm, comm->rank, index), t->op->label.text, LABEL_BYTES);
+            describe(parcel_data(comm, comm->rank, index), t->op);
         else if (length)
             memcpy(parcel_data(comm, comm->rank, index), t->op->in + t->done, length);
         parcel->refusal = refuse;
@@ -132,7 +143,7 @@ static bool advance_self(struct comm *comm, struct batch *batch, struct transfer
     const struct op *send = t->op->kind == SEND ? t->op : other->op;
     const struct op *recv = t->op->kind == SEND ? other->op : t->op;
     if (hash_of(send) != hash_of(recv)) {
-        differ(comm, comm->rank, send->label.text, recv);
+        differ(comm, comm->rank, describe((char[DESCRIPTION_BYTES]){0}, send), recv);
         return true;
     }
     size_t length = next_length(comm, t);

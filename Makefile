@@ -1,0 +1,71 @@
+# `make demo` and `make test` set up everything they need in .venv.
+PYTHON ?= python3
+CUDA ?= cu12
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+BUILD = $(MAKE) -s -j2 -f src/build.mk
+
+.PHONY: demo build lint test test-all test-slow test-sanitizers test-gpu bench bench-gpu ptx clean
+
+demo: .venv/has-$(CUDA)
+	@$(BUILD) PYTHON=$(BIN)/python
+	$(BIN)/python examples/demo.py
+
+build: .venv/has-dev
+	@$(BUILD) PYTHON=$(BIN)/python
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@mkdir -p build/lint
+	$(BUILD) PYTHON=$(BIN)/python OBJECTS=build/lint LIBRARIES=build/lint CFLAGS="-O2 -Werror"
+	$(BIN)/python src/fold/make_ptx.py --check
+
+test: build
+	$(PYTEST) -q -m "not slow"
+
+test-all: test test-slow test-sanitizers
+
+test-slow: build .venv-mpich/ready .venv-frameworks/ready
+	$(PYTEST) -q -m slow
+
+test-sanitizers: build
+	$(BIN)/python tests/sanitizers.py
+
+# These two install nothing: they use $(PYTHON) and the CUDA packages that it already has.
+test-gpu:
+	@$(BUILD) PYTHON=$(PYTHON)
+	PYNCCL_TEST_GPU=1 $(PYTHON) -m pytest -q -m "not slow" tests/binding tests/conformance tests/streams tests/gpu
+
+bench-gpu:
+	@$(BUILD) PYTHON=$(PYTHON)
+	PYTHONPATH=. $(PYTHON) -m benchmarks.gpu
+
+bench: build .venv-mpich/ready .venv-frameworks/ready
+	$(BIN)/python -m benchmarks
+
+ptx: .venv/has-dev
+	$(BIN)/python src/fold/make_ptx.py
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info pynccl/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-$(CUDA): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$(CUDA)]"
+	@touch $@
+
+.venv/has-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$(CUDA),dev]"
+	@touch $@ .venv/has-$(CUDA)
+
+# Two MPIs cannot share an environment, and PyTorch brings its own NCCL.
+.venv-mpich/ready: PACKAGES = mpich mpi4py
+.venv-frameworks/ready: PACKAGES = torch==2.13.0 jax
+.venv-%/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q numpy ml_dtypes pytest $(PACKAGES)
+	@touch $@

@@ -1,0 +1,169 @@
+"""An allocation, and the order of the work on it. All views of an array share one block.
+
+A reader waits for the last write. A writer waits for that and for the last use on every other
+stream. The block also remembers which calls its contents come from, until they are known to have
+succeeded, so that the result of a failed call cannot be read, copied or sent on as if it were good.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ._errors import Error
+from ._runtime.base import MemoryKind, Runtime
+from ._timeline import Source, Timeline
+
+
+class Block:
+    __slots__ = (
+        "address",
+        "damage",
+        "followed",
+        "kind",
+        "lent",
+        "nbytes",
+        "owner",
+        "pool",
+        "readable",
+        "reusable",
+        "runtime",
+        "sources",
+        "uses",
+        "writable",
+        "writer",
+        "written",
+    )
+
+    def __init__(
+        self,
+        pool: Any,
+        address: int,
+        nbytes: int,
+        *,
+        owner: object = None,
+        kind: MemoryKind | None = None,
+    ) -> None:
+        self.pool = pool
+        self.runtime: Runtime = pool.runtime
+        self.address, self.nbytes = address, nbytes
+        self.owner = owner  # keeps borrowed memory alive
+        self.kind = kind  # set if the memory goes back to the pool instead
+        self.reusable = True  # False once work that pynccl cannot follow may be using it
+        self.uses: dict[Timeline, int] = {}  # the last read or write on each stream
+        self.writer: Timeline | None = None
+        self.written = 0  # the writer's ticket
+        self.sources: dict[Source, int] = {}
+        self.damage: list[tuple[int, int, Source]] = []  # address ranges that hold garbage
+        self.followed: tuple[Timeline, ...] = ()  # streams on which other libraries may use it
+        self.lent = False  # host memory that another library can see, and which knows no streams
+        # The hot path's shortcut: the communicator and stream that need no further ordering.
+        self.readable: object = None
+        self.writable: object = None
+
+    def __del__(self) -> None:
+        self.pool.drop(self)
+
+    @property
+    def busy(self) -> bool:
+        """Whether new work on it might have to wait."""
+        return bool(self.followed) or not all(
+            line.done(ticket) for line, ticket in list(self.uses.items())
+        )
+
+    def follow(self, line: Timeline) -> None:
+        """From now on, treat whatever is queued on `line` as if it wrote to this block."""
+        if line not in self.followed:
+            self.followed += (line,)
+        self.readable = self.writable = None
+
+    def _hazards(self, *, writing: bool) -> list[tuple[Timeline, int]]:
+        if writing:
+            found = list(self.uses.items())
+        else:
+            found = [(self.writer, self.written)] if self.writer else []
+        for line in self.followed:
+            if not self.runtime.capturing(line.handle):
+                found.append((line, line.mark()))
+        return found
+
+    def order(self, line: Timeline, *, writing: bool) -> None:
+        """Make `line` wait for whatever must precede a read, or a write."""
+        for other, ticket in self._hazards(writing=writing):
+            line.after(other, ticket)
+
+    def wait(self, *, writing: bool) -> None:
+        """Block until the host may read, or write."""
+        for line, ticket in self._hazards(writing=writing):
+            line.wait(ticket)
+
+    def done(self) -> bool:
+        """Whether all work on it is over."""
+        return all(line.done(ticket) for line, ticket in list(self.uses.items()))
+
+    def forget_finished(self) -> None:
+        """Drop the streams that are done with it, which would otherwise be kept alive."""
+        for line, ticket in list(self.uses.items()):
+            if ticket <= line.retired and self.uses.get(line) == ticket:
+                self.uses.pop(line, None)
+
+    def was_read(self, line: Timeline, ticket: int) -> None:
+        if line not in self.uses:
+            self.forget_finished()
+        self.uses[line] = ticket
+        self.writable = None
+        self._hold_back_followers(line, ticket)
+
+    def was_written(self, line: Timeline, ticket: int) -> None:
+        self.uses = {line: ticket}  # it waited for all the others
+        self.writer, self.written = line, ticket
+        self.readable = self.writable = None
+        self._hold_back_followers(line, ticket)
+
+    def _hold_back_followers(self, line: Timeline, ticket: int) -> None:
+        if line.implicit:  # whoever names a stream orders the other library after it themselves
+            for follower in self.followed:
+                if not self.runtime.capturing(follower.handle):
+                    follower.after(line, ticket)
+
+    def _review_sources(self) -> None:
+        for source, sequence in list(self.sources.items()):
+            failed = source.error is not None  # read first: `good` is final by then
+            if sequence <= source.good:
+                self.sources.pop(source, None)
+            elif failed:
+                self.damage = [(self.address, self.address + self.nbytes, source)]
+                self.sources.pop(source, None)
+                self.readable = self.writable = None
+
+    def provenance(self, start: int, stop: int) -> dict[Source, int]:
+        """The unconfirmed calls that these addresses depend on. Raises if they hold garbage."""
+        if self.sources:
+            self._review_sources()
+        for first, last, source in self.damage:
+            if first < stop and start < last:
+                error: Error = source.failure()
+                error.add_note("This array was to hold the result; overwrite it to use it again.")
+                raise error
+        return self.sources
+
+    def will_hold(self, start: int, stop: int, sources: dict[Source, int]) -> None:
+        """These addresses are about to be overwritten with something that depends on `sources`."""
+        sources = dict(sources)
+        if stop - start >= self.nbytes:
+            self.sources, self.damage = sources, []
+            return
+        self._review_sources()
+        self.damage = [
+            (first, last, source)
+            for begin, end, source in self.damage
+            for first, last in ((begin, min(end, start)), (max(begin, stop), end))
+            if first < last
+        ]
+        for source, sequence in sources.items():
+            self.sources[source] = max(sequence, self.sources.get(source, 0))
+
+    def vouch(self, start: int, stop: int) -> None:
+        """Given that the last write is over, raise unless these addresses hold good values."""
+        for source, sequence in list(self.sources.items()):
+            source.confirm(sequence)
+        self.provenance(start, stop)

@@ -1,0 +1,197 @@
+"""The calls of fixed size: a hot path for repeats, and the general one behind it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from . import _group
+from ._array import Array
+from ._call import Call
+from ._claims import overlap
+from ._dtypes import DType, Shape
+from ._interop import buffers
+from ._memory import pool_of
+from ._recipes import Recipe, rank_argument
+from ._request import Request, dtype_of, shape_of
+from ._session import Session
+from ._signature import Signature
+from ._thread import current
+from ._work import unfinished
+
+_MOST_RECIPES = 1024
+_ndarray = np.ndarray
+
+
+class Caller:
+    """Makes one communicator's calls of fixed size."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.runtime = session.runtime
+        self._recipes: dict[object, Recipe] = {}
+        self._quick: dict[object, Recipe] = {}  # those of the default mode that can be repeated
+
+    def forget_shortcuts(self) -> None:
+        self._quick.clear()
+        for recipe in self._recipes.values():
+            recipe.repeat = None
+
+    def fixed(
+        self, name: str, op: Any, peer: Any, variant: Any, x: Any, out: Any, stream: Any
+    ) -> Any:
+        """The hot path: a call like an earlier one, on plain arrays. The rest is `general`."""
+        kind = type(x)
+        if current.plain and stream is None:
+            if kind is _ndarray:
+                try:
+                    recipe = self._quick[name, op, peer, variant, x.shape, x.dtype]
+                except (KeyError, TypeError):
+                    return self.general(name, op, peer, variant, x, out, None)
+                if unfinished or self.runtime.is_gpu:
+                    pass
+                elif out is None:
+                    result = np.empty(recipe.out_shape, x.dtype) if recipe.writes else None
+                    if self.session.repeat_now(recipe, x, result):
+                        return result
+                elif out is x and name == "recv":
+                    if self.session.repeat_now(recipe, None, out):
+                        return out
+                elif (
+                    type(out) is _ndarray
+                    and out.shape == recipe.out_shape
+                    and out.dtype == recipe.dtype
+                    and self.session.repeat_now(recipe, x, out)
+                ):
+                    return out if recipe.writes else None
+            elif kind is Array and type(out) is Array:
+                try:
+                    recipe = self._quick[name, op, peer, variant, x._shape, x._dtype]
+                except (KeyError, TypeError):
+                    return self.general(name, op, peer, variant, x, out, None)
+                session = self.session
+                if (
+                    out._shape == recipe.out_shape
+                    and out._dtype == recipe.dtype
+                    and x._block.runtime is out._block.runtime is self.runtime
+                    and recipe.reads
+                    and recipe.writes
+                    and not (out._readonly or session.home.exposed)
+                    and session.repeat_on(recipe, x, out, session.home)
+                ):
+                    return out
+        return self.general(name, op, peer, variant, x, out, stream)
+
+    def recipe(
+        self, name: str, op: Any, peer: Any, variant: Any, shape: Shape, dtype: DType, *extra: Any
+    ) -> Recipe:
+        """The recipe of a call, from the cache if it can be. `extra` is its `Signature`, if any."""
+        session = self.session
+        mode = session.deterministic if current.deterministic is None else current.deterministic
+        key = (name, op, peer, variant, shape, dtype)
+        try:
+            recipe = self._recipes.get((key, type(peer), mode, *extra))
+        except TypeError:  # an unhashable argument, which the cookbook will refuse
+            recipe = None
+        if recipe is None:
+            shown: Signature | None = extra[0] if extra else None
+            recipe = session.cookbook.fixed(*key, deterministic=mode, shown=shown)
+            if len(self._recipes) >= _MOST_RECIPES:
+                self._recipes.clear()
+                self._quick.clear()
+            self._recipes[key, type(peer), mode, *extra] = recipe
+        elif recipe.repeat is not None and mode == session.deterministic and not extra:
+            self._quick[key] = recipe
+        return recipe
+
+    def general(
+        self,
+        name: str,
+        op: Any,
+        peer: Any,
+        variant: Any,
+        x: Any,
+        out: Any,
+        stream: Any,
+        *shown: Signature,
+    ) -> Any:
+        with Request(self.session, shown[0].name if shown else name, stream) as request:
+            if x is None and name == "scatter" and out is not None and peer != self.session.rank:
+                x = out
+                source = request.buffer(out, writing=True)
+                shape = self.session.cookbook.joined(shape_of(source), tiled=variant)
+            elif x is None:
+                raise TypeError(
+                    "x is None; pass an array" + ", or off the root an out" * (name == "scatter")
+                )
+            else:
+                source = request.buffer(x, writing=out is x)
+                shape = shape_of(source)
+            recipe = self.recipe(name, op, peer, variant, shape, dtype_of(source), *shown)
+            target, result = (
+                (source, x) if name == "recv" else request.output(recipe, x, source, out)
+            )
+            call = request.call(recipe, source, target)
+            if current.calls is not None:
+                _group.submit(call)
+                return result
+        if recipe.repeat is None or not self._repeat(call):
+            _group.submit(call)
+        if out is None and not recipe.out_shape and isinstance(x, buffers.SCALARS):
+            return None if result is None else result[()]
+        return result
+
+    def _repeat(self, call: Call) -> bool:
+        """Use the recipe's shortcut for buffers that had to be looked at first."""
+        session, line, source, target = call.session, call.line, call.source, call.target
+        if unfinished or call.capturing or call.snapshot or call.followers:
+            return False
+        on_host = isinstance(source, _ndarray), isinstance(target, _ndarray)
+        if not call.blocks:
+            pool_of(self.runtime).sweep_now_and_then()
+            return session.repeat_on(call.recipe, source, target, line)  # type: ignore[arg-type]
+        if self.runtime.is_gpu or on_host != (source is not None, target is not None):
+            return False
+        native = all(each is None or each.dtype.isnative for each in (source, target))  # type: ignore[union-attr]
+        return (
+            native
+            and line.retired == line.issued
+            and session.repeat_now(call.recipe, source, target)
+        )
+
+    def send_recv(self, x: Any, dest: Any, source: Any, out: Any, stream: Any) -> Any:
+        session, calls = self.session, []
+        with Request(session, "send_recv", stream) as request:
+            if x is None and (dest is not None or out is None):
+                raise TypeError("x is None; pass an array")
+            sent = None if x is None else request.buffer(x, writing=False)
+            model = sent if out is None else request.buffer(out, writing=True)
+            assert model is not None
+            if sent is not None and dtype_of(sent) != dtype_of(model):
+                raise TypeError(
+                    f"out has dtype {dtype_of(model)}, but x has {dtype_of(sent)}; convert one"
+                )
+            halves = [("send", "dest", dest, sent), ("recv", "source", source, model)]
+            result = out
+            for side, word, peer, buffer in halves:
+                if peer is None or buffer is None:
+                    continue
+                peer = rank_argument(word, peer, session.size)
+                shape, dtype = shape_of(buffer), dtype_of(buffer)
+                hidden = side == "send" and source is not None
+                shown = Signature("send_recv", shape, dtype, None, peer, side, internal=hidden)
+                recipe = self.recipe(side, None, peer, False, shape, dtype, shown)
+                if side == "recv" and out is None:
+                    buffer, result = request.output(recipe, x, buffer, None)
+                calls.append(request.call(recipe, buffer, buffer if side == "recv" else None))
+            if len(calls) == 2 and sent is not None and out is not None and overlap(sent, model):
+                calls[0].snapshot = True
+                if request.capturing:
+                    request.refuse_uncapturable(calls[0])
+            if current.calls is not None:
+                _group.submit(*calls)
+                return result
+        _group.submit(*calls)
+        scalar = out is None and result is not None and isinstance(x, buffers.SCALARS)
+        return result[()] if scalar else result

@@ -1,0 +1,314 @@
+"""`Communicator`: the public calls. Each hands its arguments to the layers below."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from . import _membership, _prepared, _uneven
+from ._caller import Caller
+from ._device import Device
+from ._ops import OpLike
+from ._registration import Registration
+from ._signature import Record, Signature
+from ._stream import Stream
+
+_BARRIER = Signature("barrier")
+
+
+class Communicator:
+    """A set of ranks that call collectives together. `init`, `spawn` and `split` make one.
+
+    All ranks must make the same collectives in the same order, with the same count, dtype, op
+    and root. A call runs on `stream=`, else on the thread's current stream, else on `self.stream`.
+
+    With `Array`s a call returns at once. With NumPy arrays, lists or scalars it returns a NumPy
+    result when that is there. With another library's GPU arrays it returns an `Array` when the
+    result is there, or at once if `stream=` is given. With `out=`, it returns `out`.
+    """
+
+    __module__ = "pynccl"
+
+    def __init__(self, member: _membership.Member) -> None:
+        if not isinstance(member, _membership.Member):
+            raise TypeError("Communicator is not made directly; use pynccl.init()")
+        self._member = member
+        self._session = member.session
+        self._caller: Caller = member.caller
+        self._fixed = member.caller.fixed
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0 to `size - 1`."""
+        return self._session.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._session.size
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's number among the ranks on its machine."""
+        return self._member.local_rank
+
+    @property
+    def device(self) -> Device:
+        """Where this rank's collectives run."""
+        return Device(self._session.runtime.name)
+
+    @property
+    def backend(self) -> str:
+        """ "nccl", "host" or "mpi"."""
+        return self._session.engine.backend
+
+    @property
+    def stream(self) -> Stream:
+        """The stream that calls run on when no other is chosen."""
+        return self._member.stream
+
+    # Collectives of fixed size
+
+    def all_reduce(self, x: Any, op: OpLike = "sum", *, out: Any = None, stream: Any = None) -> Any:
+        """Reduce the ranks' `x` element by element, and give every rank the result."""
+        return self._fixed("all_reduce", op, None, False, x, out, stream)
+
+    def reduce(
+        self, x: Any, op: OpLike = "sum", *, root: int = 0, out: Any = None, stream: Any = None
+    ) -> Any:
+        """As `all_reduce` on `root`. The other ranks get None, and their `out` is left alone."""
+        return self._fixed("reduce", op, root, False, x, out, stream)
+
+    def broadcast(self, x: Any, *, root: int = 0, out: Any = None, stream: Any = None) -> Any:
+        """Give every rank a copy of the root's `x`. All pass the same shape and dtype."""
+        return self._fixed("broadcast", None, root, False, x, out, stream)
+
+    def all_gather(
+        self, x: Any, *, tiled: bool = False, out: Any = None, stream: Any = None
+    ) -> Any:
+        """Give every rank all the `x`: stacked as `(size, *x.shape)`, or joined if `tiled`."""
+        return self._fixed("all_gather", None, None, tiled, x, out, stream)
+
+    def gather(
+        self, x: Any, *, root: int = 0, tiled: bool = False, out: Any = None, stream: Any = None
+    ) -> Any:
+        """As `all_gather` on `root`. The other ranks get None, and their `out` is left alone."""
+        return self._fixed("gather", None, root, tiled, x, out, stream)
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: OpLike = "sum",
+        *,
+        tiled: bool = False,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """Reduce `x`, and give rank r row r of the result, or the r-th block of rows if `tiled`."""
+        return self._fixed("reduce_scatter", op, None, tiled, x, out, stream)
+
+    def scatter(
+        self, x: Any, *, root: int = 0, tiled: bool = False, out: Any = None, stream: Any = None
+    ) -> Any:
+        """Give rank r row r of the root's `x`, or the r-th block of rows if `tiled`.
+
+        Off the root, `x` gives only the shape and dtype, and may be None if `out` does that.
+        """
+        return self._fixed("scatter", None, root, tiled, x, out, stream)
+
+    def all_to_all(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
+        """Cut axis 0 into `size` blocks. Block r of the result is rank r's block for this rank."""
+        return self._fixed("all_to_all", None, None, False, x, out, stream)
+
+    def scan(
+        self,
+        x: Any,
+        op: OpLike = "sum",
+        *,
+        exclusive: bool = False,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """Give rank r the reduction over ranks 0 to r, or to r - 1 if `exclusive`.
+
+        An exclusive scan gives rank 0 the operation's identity.
+        """
+        return self._fixed("scan", op, None, exclusive, x, out, stream)
+
+    def barrier(self) -> None:
+        """Block until every rank has arrived, and this communicator's earlier calls are over."""
+        token = np.zeros(1, np.int32)
+        self._caller.general("all_reduce", "sum", None, False, token, token, None, _BARRIER)
+
+    # Uneven collectives. Counts are rows of axis 0.
+
+    def all_gather_v(
+        self, x: Any, *, recv_counts: Any = None, out: Any = None, stream: Any = None
+    ) -> tuple[Any, Any]:
+        """Join the ranks' `x` along axis 0. Returns the array, and each rank's number of rows.
+
+        It first blocks to exchange those numbers, unless every rank passes them as `recv_counts`.
+        """
+        return _uneven.gather(self._caller, "all_gather_v", None, x, None, recv_counts, out, stream)
+
+    def gather_v(
+        self, x: Any, *, root: int = 0, recv_counts: Any = None, out: Any = None, stream: Any = None
+    ) -> tuple[Any, Any]:
+        """As `all_gather_v` on `root`. The other ranks get `(None, None)`."""
+        return _uneven.gather(self._caller, "gather_v", root, x, None, recv_counts, out, stream)
+
+    def all_to_all_v(
+        self, x: Any, counts: Any, *, recv_counts: Any = None, out: Any = None, stream: Any = None
+    ) -> tuple[Any, Any]:
+        """Send rank r the next `counts[r]` rows. Returns the rows received, and how many from each.
+
+        It first blocks to exchange the counts, unless every rank passes `recv_counts`.
+        """
+        return _uneven.gather(
+            self._caller, "all_to_all_v", None, x, counts, recv_counts, out, stream
+        )
+
+    def scatter_v(
+        self, x: Any, counts: Any, *, root: int = 0, out: Any = None, stream: Any = None
+    ) -> Any:
+        """Give rank r the next `counts[r]` rows of the root's `x`. All pass the same `counts`.
+
+        Off the root, `x` gives only the dtype and a row's shape, and may be None if `out` does.
+        """
+        return _uneven.scatter(self._caller, "scatter_v", None, root, x, counts, out, stream)
+
+    def reduce_scatter_v(
+        self, x: Any, counts: Any, op: OpLike = "sum", *, out: Any = None, stream: Any = None
+    ) -> Any:
+        """Reduce `x`, and give rank r the next `counts[r]` rows. All pass the same `counts`."""
+        return _uneven.scatter(self._caller, "reduce_scatter_v", op, None, x, counts, out, stream)
+
+    def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
+        """Give every rank a copy of the root's object, by pickle. Blocks."""
+        return _uneven.broadcast_object(self._caller, obj, root)
+
+    def all_gather_object(self, obj: Any) -> list[Any]:
+        """Give every rank a list with a copy of each rank's object, by pickle. Blocks."""
+        return _uneven.all_gather_object(self._caller, obj)
+
+    # Between two ranks
+
+    def send(self, x: Any, peer: int | None, *, stream: Any = None) -> None:
+        """Send `x` to the next `recv` that `peer` makes from this rank. None sends nothing.
+
+        A send may not end before its recv has begun, so exchange with `send_recv` or in a `group`.
+        """
+        if peer is None:
+            self._session.ensure_ready("send")
+        else:
+            self._fixed("send", None, peer, False, x, None, stream)
+
+    def recv(self, out: Any, peer: int | None, *, stream: Any = None) -> Any:
+        """Receive into `out`, which has the sender's count and dtype, and return it.
+
+        A `peer` of None leaves `out` as it is.
+        """
+        if peer is None:
+            self._session.ensure_ready("recv")
+            return out
+        return self._fixed("recv", None, peer, False, out, out, stream)
+
+    def send_recv(
+        self, x: Any, *, dest: int | None, source: int | None, out: Any = None, stream: Any = None
+    ) -> Any:
+        """Send `x` to `dest` while receiving from `source`, into `out` or a new array like `x`.
+
+        Either may be None. With no `source` the result is `out`, untouched, or None.
+        """
+        return self._caller.send_recv(x, dest, source, out, stream)
+
+    # Everything else
+
+    def prepare(self, name: str, *args: Any, **options: Any) -> Callable[[], Any]:
+        """Check the call `name(*args, **options)` once, and return a function that makes it.
+
+        The function reads the same input and writes the same output each time, and returns what
+        the call does. Preparing sends nothing.
+        """
+        if name not in _prepared.PREPARABLE:
+            raise ValueError(
+                f"prepare: name is {name!r}; pass one of {', '.join(_prepared.PREPARABLE)}"
+            )
+        prepared: Callable[[], Any] = _prepared.prepare(getattr(self, name), args, options)
+        return prepared
+
+    def split(self, color: int | None, key: int | None = None) -> Communicator | None:
+        """A communicator of the ranks that pass the same `color`; None for `color=None`.
+
+        Its ranks are ordered by `key`, and then by their rank here. Every rank calls it. Blocks.
+        """
+        member = self._member.split(color, key)
+        return None if member is None else Communicator(member)
+
+    def shrink(self, exclude: Iterable[int]) -> Communicator:
+        """A communicator without the ranks in `exclude`, also after this one has failed.
+
+        The remaining ranks call it, with the same `exclude`, before they close this one. Blocks.
+        """
+        return Communicator(self._member.shrink(exclude))
+
+    def register(self, x: Any, *, symmetric: bool = False) -> AbstractContextManager[Any]:
+        """Register a GPU array with NCCL until the `with` block ends, and keep it alive meanwhile.
+
+        All ranks register, or none. `symmetric=True` makes a window, which needs an array from
+        `empty(..., registrable=True)`. On the CPU there is nothing to do.
+        """
+        return Registration(self._caller, x, symmetric=symmetric)
+
+    def history(self) -> list[Record]:
+        """The latest calls, oldest first, as named tuples.
+
+        The fields are `sequence`, `name`, `shape`, `dtype`, `op` and `state`, which is "pending",
+        "done" or "failed".
+        """
+        if self._session.ready:
+            self._session.poll()
+        return self._session.history()
+
+    def close(self) -> None:
+        """Wait for the calls in flight, within the deadline, and free everything.
+
+        Raises a failure that no call has raised yet. Closing again does nothing.
+        """
+        self._session.close()
+
+    def abort(self) -> None:
+        """Stop the calls in flight, whose results then raise, and free everything.
+
+        It does not wait for other ranks, and any thread may call it. Aborting again does nothing.
+        """
+        self._session.abort()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self.abort()
+
+    def __del__(self) -> None:
+        # Closing waits for other ranks, which a finalizer must not do. It happens at exit.
+        if hasattr(self, "_session") and self._session.ready:
+            warnings.warn(f"{self!r} was never closed", ResourceWarning, stacklevel=2)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Communicator cannot be pickled or copied; pass unique_id() to init instead"
+        )
+
+    def __repr__(self) -> str:
+        session = self._session
+        state = ", closed" if session.closed else ", failed" if session.error else ""
+        where = f"{self.backend} on {session.runtime.name}"
+        return f"<Communicator: rank {self.rank} of {self.size}, {where}{state}>"

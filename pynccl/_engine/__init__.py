@@ -1,0 +1,1 @@
+"""What moves and reduces bytes between ranks. An engine sees addresses, never an array."""

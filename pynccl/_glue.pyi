@@ -1,0 +1,43 @@
+SIGNAL_HOOK: int
+
+class Launch:
+    def __init__(
+        self,
+        keep: object,
+        port: int,
+        label: int,
+        function: int,
+        count: int,
+        in_bytes: int,
+        out_bytes: int,
+        alignment: int,
+        in_place: int,
+        buffers: int,
+        type: int,
+        /,
+        *extras: int,
+    ) -> None: ...
+    def now(self, x: object, out: object, sequence: int, /) -> int: ...
+    def on_stream(self, x: int, out: int, stream: int, event: int, sequence: int, /) -> int: ...
+
+def address(buffer: object, /) -> int: ...
+def in_signal_handler() -> bool: ...
+def raise_interruption() -> None: ...
+def fail_at_exit() -> None: ...
+def export_dlpack(
+    owner: object,
+    address: int,
+    shape: tuple[int, ...],
+    code: int,
+    bits: int,
+    device_type: int,
+    device_id: int,
+    versioned: bool,
+    flags: int,
+    /,
+) -> object: ...
+def import_dlpack(
+    capsule: object, /
+) -> tuple[
+    object, int, tuple[int, ...], tuple[int, ...] | None, tuple[int, int, int], int, int, int
+]: ...

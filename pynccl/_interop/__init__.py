@@ -1,0 +1,1 @@
+"""The array protocols of other libraries, one module each. No library is ever imported."""

@@ -1,0 +1,117 @@
+"""Recognizing what a user passed as an array, by its protocols alone."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .._claims import Buffer
+from .._dtypes import NDArray
+from .._region import Region
+from .._runtime.cuda import CudaRuntime
+from .._stream import line_of
+from .._timeline import Timeline
+from . import cuda_array, dlpack
+from .foreign import other_device
+
+SCALARS = (bool, int, float, complex, str, bytes, np.generic)
+
+
+def _refuse_masks(value: Any) -> None:
+    masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
+    if masked is None:
+        return
+    if isinstance(value, masked):
+        raise TypeError(
+            "a masked array's mask would be lost; pass x.filled(value), or x.data and x.mask apart"
+        )
+    nested = (list, tuple, masked)
+    if isinstance(value, list | tuple) and any(
+        issubclass(t, nested) for t in set(map(type, value))
+    ):
+        for item in value:
+            _refuse_masks(item)
+
+
+def gpu_of(value: Any, probe: CudaRuntime | None = None) -> int | None:
+    """The number of the GPU that a foreign array is on; None if it is on the host.
+
+    Without `probe`, or for memory that every GPU can use, an unknown number is -1.
+    """
+    if hasattr(value, "__dlpack_device__"):
+        kind, index = dlpack.device_of(value)
+        return {dlpack.CUDA: index, dlpack.MANAGED: -1}.get(kind)
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is None:
+        return None
+    found = probe.device_of(interface["data"][0]) if probe and interface["data"][0] else None
+    return -1 if found is None else found
+
+
+def on_host(value: Any, *, writing: bool) -> NDArray:
+    """A host array of any kind as a NumPy array: the same memory, if it is to be written."""
+    if isinstance(value, (np.ndarray, list, tuple, *SCALARS)):
+        _refuse_masks(value)
+        if isinstance(value, np.ndarray) or not writing:
+            return np.asarray(value)
+    elif hasattr(value, "__dlpack__"):
+        return dlpack.consume(value, None, writing=writing).as_numpy()
+    elif not writing or hasattr(value, "__array_interface__"):
+        return np.asarray(value)
+    else:
+        try:
+            return np.asarray(memoryview(value))
+        except TypeError:
+            pass
+    raise TypeError(
+        f"out is a {type(value).__name__}, which cannot be written in place; pass a NumPy array or "
+        "a pynccl.Array"
+    )
+
+
+def recognize(
+    value: Any,
+    line: Timeline,
+    *,
+    writing: bool,
+    capturing: bool = False,
+    kind: type[Region] = Region,
+) -> tuple[Buffer, Timeline | None]:
+    """Anything but an `Array`, as a NumPy array or as a region that `line` may use.
+
+    Also returns the stream, if any, that must wait for the work on `line` afterwards.
+    """
+    runtime = line.runtime
+    if isinstance(value, np.ndarray):
+        return on_host(value, writing=writing), None
+    if hasattr(value, "__dlpack_device__"):
+        device, index = dlpack.device_of(value)
+        if device in (dlpack.CPU, dlpack.PINNED):
+            return on_host(value, writing=writing), None
+        if not runtime.is_gpu or (device == dlpack.CUDA and index != runtime.index):
+            raise other_device(f"cuda:{index}", runtime)
+        line.exposed = True
+        foreign = dlpack.consume(
+            value, dlpack.NO_SYNC if capturing else line.handle, writing=writing
+        )
+        return foreign.as_region(runtime, kind), None
+
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is None:
+        return on_host(value, writing=writing), None
+    if not isinstance(runtime, CudaRuntime):
+        raise other_device("a GPU (cuda)", runtime)
+    foreign, stream = cuda_array.consume(value, interface)
+    region = foreign.as_region(runtime, kind)
+    if region._nbytes and (found := runtime.device_of(region._address)) not in (
+        None,
+        runtime.index,
+    ):
+        raise other_device(f"cuda:{found}", runtime)
+    if stream is None or stream == line.handle or capturing:
+        return region, None
+    producer = line_of(stream, runtime)
+    line.after(producer, producer.mark())
+    return region, producer

@@ -1,0 +1,149 @@
+"""A rank's place in a communicator: what it learns of the others, and how new ones are derived."""
+
+from __future__ import annotations
+
+import hashlib
+import numbers
+import os
+import socket
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from . import _trace
+from ._caller import Caller
+from ._dtypes import NDArray
+from ._engine import nccl
+from ._engine.base import Engine
+from ._errors import MismatchError, side_by_side
+from ._options import Options
+from ._recipes import rank_argument
+from ._request import Request
+from ._runtime.base import Runtime
+from ._runtime.cuda_driver import describe
+from ._session import Session
+from ._signature import Signature
+from ._stream import Stream
+from ._uneven import refuse_in_group
+
+FACTS = np.dtype([(name, np.int64) for name in ("host", "gpu", "check", "deterministic", "job")])
+
+
+def own_facts(runtime: Runtime, options: Options) -> NDArray:
+    host = hashlib.blake2b(socket.gethostname().encode(), digest_size=7).digest()
+    gpu = describe(runtime.index)["compute_capability"] if runtime.is_gpu else 0
+    host_number, job = int.from_bytes(host), int.from_bytes(os.urandom(7))
+    return np.array((host_number, gpu, options.check, options.deterministic, job), FACTS)
+
+
+class Member:
+    """Takes over an engine that has joined, and closes it if anything goes wrong."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        runtime: Runtime,
+        options: Options,
+        *,
+        facts: NDArray | None = None,
+        local_rank: int | None = None,
+        job_rank: int | None = None,
+    ) -> None:
+        """`facts` has an entry for each rank. If it is not given, the ranks exchange theirs."""
+        self.options = options
+        self.job_rank = engine.rank if job_rank is None else job_rank  # names its trace
+        try:
+            self.stream = Stream(runtime.name, priority="high" if options.high_priority else 0)
+        except BaseException:
+            engine.close(clean=False)
+            raise
+        home = self.stream._line
+        home.implicit = True
+        self.session = session = Session(engine, runtime, home)
+        self.caller = Caller(session)
+        try:
+            self.facts = self._exchange(own_facts(runtime, options)) if facts is None else facts
+            if isinstance(engine, nccl.NcclEngine):  # the oldest GPU decides for all
+                oldest = int(self.facts["gpu"].min())
+                engine.capabilities = nccl.capabilities(engine.library.version, oldest)
+            session.configure(check=options.check, deterministic=options.deterministic)
+            job = f"{self.facts['job'][0]:x}"
+            session.tracer = _trace.tracer_from_environment(self.job_rank, job, home)
+        except BaseException:
+            session.abort()
+            raise
+        hosts = self.facts["host"]
+        neighbours = int(np.count_nonzero(hosts[: engine.rank] == hosts[engine.rank]))
+        self.local_rank = neighbours if local_rank is None else local_rank
+
+    def _exchange(self, mine: NDArray) -> NDArray:
+        session = self.session
+        if session.size == 1:
+            return mine[None]
+        shown = Signature("init", internal=True)
+        facts: NDArray = Caller(session).general(
+            "all_gather", None, None, False, mine, None, None, shown
+        )
+        settings = [
+            f"check={bool(f['check'])}, deterministic={bool(f['deterministic'])}" for f in facts
+        ]
+        if len(set(settings)) > 1:
+            session.close()
+            raise MismatchError(
+                f"init on rank {session.rank}: the ranks were given different settings\n"
+                + side_by_side(settings)
+            )
+        facts["job"] = facts["job"][0]
+        return facts
+
+    def _derived(self, engine: Engine, members: list[int]) -> Member:
+        runtime, facts = self.session.runtime, self.facts[members]
+        return Member(engine, runtime, self.options, facts=facts, job_rank=self.job_rank)
+
+    def split(self, color: Any, key: Any) -> Member | None:
+        session = self.session
+        with Request(session, "split", None):
+            refuse_in_group("it must ask the other ranks before it can return")
+            for name, value in (("color", color), ("key", key)):
+                if value is not None and not isinstance(value, numbers.Integral | np.bool_):
+                    raise TypeError(f"{name} is {value!r}; pass an integer or None")
+                if value is not None and not (name == "key") * -(2**63) <= int(value) < 2**63:
+                    raise ValueError(
+                        f"{name} is {value}; pass a 64-bit integer, and no negative color"
+                    )
+        mine = np.array(
+            [-1 if color is None else color, session.rank if key is None else key], np.int64
+        )
+        table = self.caller.general(
+            "all_gather", None, None, False, mine, None, None, Signature("split")
+        )
+        colors, keys = table.T.tolist()
+        members = [] if color is None else [r for r in range(session.size) if colors[r] == color]
+        members.sort(key=lambda rank: keys[rank])
+        with session.quiet("split"):
+            # A color's first rank stands for it, since that fits any library's integer.
+            engine = session.engine.split(min(members) if members else None, members)
+        return None if engine is None else self._derived(engine, members)
+
+    def shrink(self, exclude: Iterable[int]) -> Member:
+        session = self.session
+        session.ensure_open("shrink")
+        try:
+            refuse_in_group("it must wait for the other ranks")
+            if not isinstance(exclude, Iterable):
+                raise TypeError(f"exclude is {exclude!r}; pass a list of ranks")
+            gone = sorted(
+                {rank_argument("an excluded rank", rank, session.size) for rank in exclude}
+            )
+            if not gone or session.rank in gone:
+                raise ValueError(f"exclude is {gone}; name at least one rank, and not this one")
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"shrink on rank {session.rank}: {error}") from None
+        with session.lock:
+            if session.engine.backend != "mpi":
+                session.drain()
+            engine = session.engine.shrink(gone, failed=session.error is not None)
+            if session.error is not None:
+                session.acknowledged = session.reported = True
+        return self._derived(engine, [rank for rank in range(session.size) if rank not in gone])

@@ -1,0 +1,366 @@
+"""A call, lowered to steps. Pure: it sees no buffer, stream or library.
+
+Every rank must pick the same plan, so a plan depends only on what all ranks share: never on the
+kind, layout or alignment of an array.
+
+Whatever an engine cannot reduce by itself becomes the *ordered reduction*: an all-to-all that
+brings the ranks' copies of a piece to one rank, a local fold in rank order, and an all-gather. It
+moves the same bytes as a ring, and goes chunk by chunk so that its scratch memory is bounded.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from ._dtypes import COMPLEX_PARTS, FLOATS, Type, carrier
+from ._ops import Op, Reduction
+
+SHORT_BYTES = 64 << 10  # up to this much over all ranks, every rank folds everything itself
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a communicator's engine can do, on all its ranks."""
+
+    reductions: frozenset[tuple[Type, Op]]
+    premultiplies: bool = False
+    in_rank_order: bool = False  # its own reductions are the ordered fold already
+    compares_calls: bool = False  # it finds mismatches between collectives by itself
+    personal_collectives: bool = True  # it has all-to-all, gather and scatter
+    largest_count: int = 1 << 62  # of a collective that has a block for each rank
+    scratch_bytes: int = 32 << 20
+
+
+class Place(NamedTuple):
+    buffer: Literal["x", "out", "scratch"]
+    offset: int = 0
+
+    def plus(self, nbytes: int) -> Place:
+        return Place(self.buffer, self.offset + nbytes)
+
+
+X, OUT, SCRATCH = Place("x"), Place("out"), Place("scratch")
+
+
+class Native(NamedTuple):
+    """One call of the engine, in NCCL's terms."""
+
+    function: str
+    source: Place | None
+    target: Place | None
+    elements: int
+    type: Type
+    op: Op | None = None
+    peer: int | None = None  # the root, or the other end
+    scale: float | None = None
+
+
+class Copy(NamedTuple):
+    target: Place
+    source: Place
+    nbytes: int
+
+
+class Fill(NamedTuple):
+    target: Place
+    pattern: bytes
+    repeats: int
+
+
+class Fold(NamedTuple):
+    """`struct fold_job` of src/fold/job.h."""
+
+    target: Place
+    source: Place
+    rows: int
+    stride: int
+    elements: int
+    type: Type
+    op: Op
+    scale: float = 1.0
+    prefixes: bool = False
+
+
+Local: TypeAlias = Copy | Fill | Fold
+
+
+@dataclass(slots=True)
+class Round:
+    """Local steps, then calls that are launched as one NCCL group, then more local steps."""
+
+    before: list[Local] = field(default_factory=list)
+    natives: list[Native] = field(default_factory=list)
+    after: list[Local] = field(default_factory=list)
+
+
+class Plan(NamedTuple):
+    rounds: list[Round]
+    scratch_bytes: int
+    route: str  # "native", "substituted", "ordered" or "transfers"
+
+    @property
+    def fusable(self) -> bool:
+        """Whether it is one collective, which may share a launch with others in any order."""
+        return len(self.rounds) == 1 and self.route in ("native", "substituted")
+
+
+def route(reduction: Reduction, can: Capabilities, *, deterministic: bool) -> str:
+    """Whether the engine does this reduction itself."""
+    rounds_off = reduction.type in FLOATS or reduction.type in COMPLEX_PARTS
+    if (
+        (reduction.type, reduction.op) not in can.reductions
+        or (reduction.scale is not None and not can.premultiplies)
+        or (deterministic and rounds_off and not can.in_rank_order)
+    ):
+        return "ordered"
+    return "substituted" if reduction.truth else "native"
+
+
+Stretch: TypeAlias = tuple[Place, int]  # a place, and a number of elements
+
+
+class Planner:
+    """Builds the plan of one call on one rank. Counts are in elements of `element`."""
+
+    def __init__(self, can: Capabilities, rank: int, size: int, element: Type) -> None:
+        self.can, self.rank, self.size = can, rank, size
+        self.element, self.width = element, element.size
+        self.rounds = [Round()]
+        self.scratch_bytes = 0
+        self.route = "native"
+        self._launched = False
+        self._area_bytes = 0
+
+    def plan(self) -> Plan:
+        rounds = self.rounds
+        if self.route in ("ordered", "transfers") and self.can.compares_calls:
+            # Sends and recvs are compared only in pairs. An empty collective compares all ranks.
+            rounds = [Round(natives=[Native("ncclAllGather", None, None, 0, Type.UINT8)]), *rounds]
+        return Plan(rounds, self.scratch_bytes, self.route)
+
+    # Steps
+
+    def local(self, step: Local) -> None:
+        last = self.rounds[-1]
+        (last.after if self._launched else last.before).append(step)
+
+    def launch(self, natives: Sequence[Native]) -> None:
+        """Even an empty launch takes a round, to stay in step with ranks on the same thread."""
+        if self._launched:
+            self.rounds.append(Round())
+        self.rounds[-1].natives += natives
+        self._launched = True
+
+    def moving(
+        self, name: str, source: Place | None, target: Place | None, count: int, peer: int | None
+    ) -> Native:
+        """A call that only moves elements, as a type that every engine has."""
+        kind = carrier(self.element.dtype)
+        elements = count * self.width // kind.size
+        return Native(FUNCTIONS[name], source, target, elements, kind, peer=peer)
+
+    def transfer(self, sends: dict[int, Stretch], recvs: dict[int, Stretch]) -> None:
+        """Sends and recvs that run together, with a copy in place of the pair to this rank."""
+        if self.route == "native":
+            self.route = "transfers"
+        natives = []
+        for distance in range(1, self.size):
+            to, sender = (self.rank + distance) % self.size, (self.rank - distance) % self.size
+            if to in sends:
+                place, count = sends[to]
+                natives.append(self.moving("send", place, None, count, to))
+            if sender in recvs:
+                place, count = recvs[sender]
+                natives.append(self.moving("recv", None, place, count, sender))
+        self.launch(natives)
+        if self.rank in sends and self.rank in recvs:
+            (source, count), (target, _) = sends[self.rank], recvs[self.rank]
+            if source != target and count:
+                self.local(Copy(target, source, count * self.width))
+
+    def blocks(self, start: Place, counts: Sequence[int]) -> dict[int, Stretch]:
+        """One stretch for each rank, back to back."""
+        offsets = itertools.accumulate(counts, initial=0)
+        return {
+            rank: (start.plus(offset * self.width), count)
+            for rank, (offset, count) in enumerate(zip(offsets, counts, strict=False))
+        }
+
+    # Moving
+
+    def move(self, name: str, source: Place, target: Place, count: int, root: int = 0) -> None:
+        """broadcast, all_gather, gather, scatter or all_to_all, of `count` elements a block."""
+        is_root = self.rank == root
+        reads = is_root or name not in ("broadcast", "scatter")
+        writes = is_root or name != "gather"
+        has_it = self.can.personal_collectives or name == "all_gather"
+        if name != "broadcast" and not (has_it and count <= self.can.largest_count):
+            counts = [count] * self.size
+            self.move_uneven(name, source, target, counts, counts, root)
+            return
+        peer = None if name.startswith("all_") else root
+        places = (source if reads else None), (target if writes else None)
+        self.launch([self.moving(name, *places, count, peer)])
+
+    def move_uneven(
+        self,
+        name: str,
+        source: Place,
+        target: Place,
+        sent: Sequence[int],
+        received: Sequence[int],
+        root: int = 0,
+    ) -> None:
+        """The same with a count for each rank, as sends and recvs."""
+        everyone, is_root = range(self.size), self.rank == root
+        if name == "all_gather":
+            sends = dict.fromkeys(everyone, (source, received[self.rank]))
+            self.transfer(sends, self.blocks(target, received))
+        elif name == "gather":
+            recvs = self.blocks(target, received) if is_root else {}
+            self.transfer({root: (source, received[self.rank])}, recvs)
+        elif name == "scatter":
+            sends = self.blocks(source, sent) if is_root else {}
+            self.transfer(sends, {root: (target, sent[self.rank])})
+        else:
+            self.transfer(self.blocks(source, sent), self.blocks(target, received))
+
+    # Reducing
+
+    def reduce(
+        self, name: str, count: int, reduction: Reduction, root: int, *, deterministic: bool
+    ) -> None:
+        """all_reduce, reduce or reduce_scatter. `count` is that of the result."""
+        self.route = route(reduction, self.can, deterministic=deterministic)
+        if self.size == 1 and reduction.scale is not None:
+            self.route = "ordered"  # NCCL's one-rank kernel has dropped elements at some lengths
+        if name == "reduce_scatter" and count > self.can.largest_count:
+            self.route = "ordered"
+        receives = name != "reduce" or self.rank == root
+        if self.route != "ordered":
+            op = Op.SUM if reduction.op is Op.AVG and self.size == 1 else reduction.op
+            target, peer = (OUT if receives else None), (root if name == "reduce" else None)
+            call = Native(
+                FUNCTIONS[name], X, target, count, self.element, op, peer, reduction.scale
+            )
+            self.launch([call])
+            if reduction.truth and receives and count:  # the largest of 2 and 0 is 2, not 1
+                self.local(Fold(OUT, OUT, 1, 0, count, Type.BOOL, Op.OR))
+        elif name == "reduce_scatter":
+            self.reduce_uneven([count] * self.size, reduction)
+        else:
+            self._reduce_in_order(count, reduction, root if name == "reduce" else None)
+
+    def _scratch(self, area: int, elements: int) -> Place:
+        """Scratch is cut into areas of one size, so that chunks do not tread on each other."""
+        start = area * self._area_bytes
+        self.scratch_bytes = max(self.scratch_bytes, start + elements * self.width)
+        return SCRATCH.plus(start)
+
+    def _size_areas(self, longest_piece: int) -> int:
+        """Choose the elements in a piece. An area holds one piece for each rank, and one more."""
+        piece = max(1, min(longest_piece, self.can.scratch_bytes // (self.size + 1) // self.width))
+        self._area_bytes = -(-(self.size + 1) * piece * self.width // 256) * 256
+        return piece
+
+    def _terms(self, source: Place, count: int, reduction: Reduction, slot: int = 0) -> Place:
+        """Where this rank's contribution is, after multiplying it if the operation says so."""
+        if reduction.scale is None or not count:
+            return source
+        target = self._scratch(1, slot + count).plus(slot * self.width)
+        self.local(Fold(target, source, 1, 0, count, self.element, Op.SCALE, reduction.scale))
+        return target
+
+    def _fold(
+        self, target: Place, rows: int, count: int, reduction: Reduction, *, prefixes: bool = False
+    ) -> None:
+        code, op = reduction.type, reduction.op
+        if reduction.truth:
+            code, op = Type.BOOL, Op.OR if op is Op.MAX else Op.AND
+        if count:
+            source = target if prefixes else SCRATCH  # prefixes replace the rows they come from
+            self.local(
+                Fold(target, source, rows, count * self.width, count, code, op, 1.0, prefixes)
+            )
+
+    def _chunks(self, count: int) -> Iterator[tuple[int, int, bool]]:
+        """Cut into (offset in bytes, length, divided). A divided chunk has that length per rank."""
+        n = self.size
+        if count * n * self.width <= SHORT_BYTES:
+            self._size_areas(count)
+            yield 0, count, False
+            return
+        piece, done = self._size_areas(max(count // n, count % n)), 0
+        while done < count:
+            divided = count - done >= n
+            length = min(piece, (count - done) // n if divided else count - done)
+            yield done * self.width, length, divided
+            done += length * n if divided else length
+
+    def _reduce_in_order(self, count: int, reduction: Reduction, root: int | None) -> None:
+        n, receives = self.size, root in (None, self.rank)
+        collect = "all_gather" if root is None else "gather"
+        for offset, length, divided in self._chunks(count):
+            terms = self._terms(X.plus(offset), length * n if divided else length, reduction)
+            rows, out = self._scratch(0, (n + 1) * length), OUT.plus(offset)
+            if not divided:
+                self.move(collect, terms, rows, length, root or 0)
+                if receives:
+                    self._fold(out, n, length, reduction)
+                continue
+            mine = out.plus(self.rank * length * self.width) if receives else rows
+            self.move("all_to_all", terms, rows, length)
+            self._fold(mine, n, length, reduction)
+            self.move(collect, mine, out, length, root or 0)
+
+    def reduce_uneven(self, counts: Sequence[int], reduction: Reduction) -> None:
+        """A reduce-scatter that gives rank r `counts[r]` elements."""
+        self.route = "ordered"
+        piece, parts = self._size_areas(max(counts)), self.blocks(X, counts)
+        for done in range(0, max(*counts, 1), piece):
+            sends = {}
+            for rank, (start, count) in parts.items():
+                length = max(0, min(piece, count - done))
+                source = start.plus(done * self.width) if length else X
+                sends[rank] = self._terms(source, length, reduction, rank * piece), length
+            length = sends[self.rank][1]
+            rows = self._scratch(0, self.size * length)
+            self.transfer(sends, self.blocks(rows, [length] * self.size))
+            self._fold(OUT.plus(done * self.width), self.size, length, reduction)
+
+    def scan(self, count: int, reduction: Reduction, identity: bytes | None) -> None:
+        """A prefix over the ranks: an exclusive one if `identity` is given."""
+        self.route = "ordered"
+        n, shift = self.size, identity is not None
+        for offset, length, divided in self._chunks(count):
+            terms = self._terms(X.plus(offset), length * n if divided else length, reduction)
+            rows, out = self._scratch(0, (n + 1) * length), OUT.plus(offset)
+            if not divided:
+                self.move("all_gather", terms, rows, length)
+                if self.rank >= shift:
+                    self._fold(out, self.rank + 1 - shift, length, reduction)
+                continue
+            # The rows arrive one place late for an exclusive scan, so that row r goes to rank r+1.
+            first = rows.plus(shift * length * self.width)
+            self.move("all_to_all", terms, first, length)
+            self._fold(first, n, length, reduction, prefixes=True)
+            self.move("all_to_all", rows, out, length)
+        if identity is not None and self.rank == 0 and count:
+            self.local(Fill(OUT, identity, count * self.width // len(identity)))
+
+
+FUNCTIONS = {
+    "all_reduce": "ncclAllReduce",
+    "reduce": "ncclReduce",
+    "reduce_scatter": "ncclReduceScatter",
+    "broadcast": "ncclBroadcast",
+    "all_gather": "ncclAllGather",
+    "gather": "ncclGather",
+    "scatter": "ncclScatter",
+    "all_to_all": "ncclAlltoAll",
+    "send": "ncclSend",
+    "recv": "ncclRecv",
+}

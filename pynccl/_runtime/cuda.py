@@ -1,0 +1,200 @@
+"""A GPU, through the driver API on its primary context, which is the one that NCCL uses."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from pathlib import Path
+from typing import Any
+
+from .. import nccl
+from .._errors import CudaError, NcclError
+from . import cuda_driver
+from .base import FoldJob, Forked, MemoryKind, Runtime
+
+OUT_OF_MEMORY = 2
+NOT_READY = 600
+NON_BLOCKING = 1  # the stream does not synchronize with the legacy default stream
+DISABLE_TIMING = 2
+PORTABLE = 1  # pinned for every context
+LEGACY_STREAM = 1
+PER_THREAD_STREAM = 2
+
+_THREADS_PER_BLOCK = 256
+_MOST_BLOCKS = 4096
+_SPIN_SECONDS = 200e-6
+
+
+class CudaRuntime(Runtime):
+    """Every call makes the context current and then restores the thread's own."""
+
+    is_gpu = True
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index, self.name = index, f"cuda:{index}"
+        self._cu: Any = cuda_driver.api()
+        self._integer = cuda_driver.handle_reader()
+        device = cuda_driver.call("cuDeviceGet", index)
+        self._context = cuda_driver.call("cuDevicePrimaryCtxRetain", device)
+        least, most = self._call("cuCtxGetStreamPriorityRange")
+        self.priority_range = (least, most)
+        # Loaded now, because loading a module later can block behind a pending collective.
+        ptx = Path(__file__).with_name("fold.ptx").read_bytes() + b"\0"
+        module = self._call("cuModuleLoadData", ptx)
+        self._fold = self._call("cuModuleGetFunction", module, b"pynccl_fold")
+
+    def disown(self) -> None:
+        self._cu, self.forked = Forked(), True
+
+    def __enter__(self) -> None:
+        (code,) = self._cu.cuCtxPushCurrent(self._context)
+        if code:
+            raise cuda_driver.error_for("cuCtxPushCurrent", int(code))
+
+    def __exit__(self, *exception: object) -> None:
+        self._cu.cuCtxPopCurrent()
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        with self:
+            return cuda_driver.call(name, *arguments)
+
+    def make_current(self) -> None:
+        """Make this the calling thread's GPU, for other libraries too."""
+        cuda_driver.call("cuCtxSetCurrent", self._context)
+
+    def allocate(self, nbytes: int, kind: MemoryKind) -> int | None:
+        """The address of new memory, or None if there is not enough."""
+        try:
+            if kind == "device":
+                return int(self._call("cuMemAlloc", nbytes))
+            if kind == "pinned":
+                return int(self._call("cuMemHostAlloc", nbytes, PORTABLE))
+            address = ctypes.c_void_p()
+            with self:
+                nccl.load().ncclMemAlloc(ctypes.byref(address), nbytes)
+            return address.value
+        except NcclError:  # NCCL does not say which CUDA error it met
+            return None
+        except CudaError as error:
+            if error.code != OUT_OF_MEMORY:
+                raise
+            return None
+
+    def free(self, address: int, kind: MemoryKind) -> None:
+        """May wait for all work on the device."""
+        if kind == "registrable":
+            with self:
+                nccl.load().ncclMemFree(address)
+        else:
+            self._call("cuMemFree" if kind == "device" else "cuMemFreeHost", address)
+
+    def device_of(self, address: int) -> int | None:
+        """The GPU that owns an address; None for managed or pinned memory, which all can use."""
+        attribute = self._cu.CUpointer_attribute
+        try:
+            kind = self._call(
+                "cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address
+            )
+        except CudaError as error:
+            raise ValueError(f"address {address:#x} is not memory that CUDA knows") from error
+        if int(kind) != int(self._cu.CUmemorytype.CU_MEMORYTYPE_DEVICE):
+            return None
+        index = self._call(
+            "cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+        )
+        if index != self.index and self._call(
+            "cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED, address
+        ):
+            return None
+        return int(index)
+
+    def check_stream(self, stream: int) -> None:
+        """Raise ValueError unless someone else's stream belongs to this device's context."""
+        try:
+            context = self._call("cuStreamGetCtx", stream)
+        except CudaError as error:
+            raise ValueError(f"{stream:#x} is not a CUDA stream") from error
+        if self._integer(context) == self._integer(self._context):
+            return
+        cuda_driver.call("cuCtxPushCurrent", context)
+        try:
+            index = int(cuda_driver.call("cuCtxGetDevice"))
+        finally:
+            self._cu.cuCtxPopCurrent()
+        raise ValueError(
+            f"the stream belongs to a context on cuda:{index}, but the work is on {self.name}; "
+            "make the stream in that device's primary context"
+        )
+
+    def create_stream(self, priority: int) -> int:
+        return int(self._integer(self._call("cuStreamCreateWithPriority", NON_BLOCKING, priority)))
+
+    def destroy_stream(self, stream: int) -> None:
+        self._call("cuStreamDestroy", stream)
+
+    def stream_wait(self, stream: int, event: int) -> None:
+        self._call("cuStreamWaitEvent", stream, event, 0)
+
+    def capturing(self, stream: int) -> bool:
+        return stream != LEGACY_STREAM and bool(self._call("cuStreamIsCapturing", stream))
+
+    def create_event(self) -> int:
+        return int(self._integer(self._call("cuEventCreate", DISABLE_TIMING)))
+
+    def destroy_event(self, event: int) -> None:
+        self._call("cuEventDestroy", event)
+
+    def record(self, event: int, stream: int) -> None:
+        self._call("cuEventRecord", event, stream)
+
+    def wait_event(self, event: int, seconds: float) -> bool:
+        # cuEventSynchronize would hear neither a deadline nor Ctrl-C.
+        with self:
+            query, began = self._cu.cuEventQuery, time.monotonic()
+            while (code := query(event)[0]) == NOT_READY:
+                waited = time.monotonic() - began
+                if waited >= seconds:
+                    return False
+                if waited > _SPIN_SECONDS:
+                    time.sleep(min(waited / 16, 500e-6))
+        if code:
+            raise cuda_driver.error_for("cuEventQuery", int(code))
+        return True
+
+    def stamp(self, stream: int) -> int:
+        event = int(self._integer(self._call("cuEventCreate", 0)))
+        self.record(event, stream)
+        return event
+
+    def elapsed_ms(self, first: int, second: int) -> float:
+        return float(self._call("cuEventElapsedTime", first, second))
+
+    def destroy_stamp(self, stamp: int) -> None:
+        self.destroy_event(stamp)
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        self._call("cuMemcpyAsync", target, source, nbytes, stream)
+
+    def memset(self, target: int, pattern: bytes, count: int, stream: int) -> None:
+        value = int.from_bytes(pattern, "little")
+        self._call(f"cuMemsetD{8 * len(pattern)}Async", target, value, count, stream)
+
+    def fold(self, job: FoldJob, stream: int) -> None:
+        blocks = min(-(-job.count // _THREADS_PER_BLOCK), _MOST_BLOCKS)
+        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(job))
+        shape = (blocks, 1, 1, _THREADS_PER_BLOCK, 1, 1)
+        self._call("cuLaunchKernel", self._fold, *shape, 0, stream, ctypes.addressof(arguments), 0)
+
+    def entry_points(self) -> dict[str, int]:
+        names = {
+            "record": b"cuEventRecord",
+            "get_context": b"cuCtxGetCurrent",
+            "push_context": b"cuCtxPushCurrent",
+            "pop_context": b"cuCtxPopCurrent",
+        }
+        found = {
+            field: int(cuda_driver.call("cuGetProcAddress", name, 12000, 0)[0])
+            for field, name in names.items()
+        }
+        return {**found, "context": int(self._integer(self._context))}

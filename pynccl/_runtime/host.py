@@ -1,0 +1,135 @@
+"""The CPU as a device. Its streams are threads of the host library; stream 0 means "now"."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+from collections.abc import Callable
+from ctypes import c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+from .. import _glue, nccl
+from .._errors import Error
+from .base import FoldJob, Forked, Runtime
+
+_Callback = ctypes.CFUNCTYPE(None, c_size_t)
+
+# What the host library exports beside NCCL's calls, less the prefix: result, then arguments.
+_EXTENSIONS: dict[str, tuple[Any, ...]] = {
+    "StreamCreate": (c_void_p,),
+    "StreamDestroy": (None, c_void_p),
+    "StreamWaitEvent": (c_int, c_void_p, c_void_p),
+    "EventCreate": (c_void_p,),
+    "EventDestroy": (None, c_void_p),
+    "EventRecord": (c_int, c_void_p, c_void_p),
+    "EventWait": (c_int, c_void_p, c_double),
+    "Copy": (c_int, c_void_p, c_void_p, c_size_t, c_void_p),
+    "Fill": (c_int, c_void_p, c_char_p, c_size_t, c_size_t, c_void_p),
+    "Fold": (c_int, ctypes.POINTER(FoldJob), c_void_p),
+    "Stamp": (c_int, c_void_p, c_void_p),
+    "Callback": (c_int, _Callback, c_size_t, c_void_p),
+    "VectorCode": (c_char_p,),
+    "OnWait": (None, c_void_p),
+    "CommInit": (c_int, c_void_p, c_int, c_char_p, c_int, c_double),
+    "Label": (None, c_void_p, c_char_p, c_uint64),
+    "ReportFailure": (None, c_void_p, c_void_p),
+    "ReportRank": (None, c_void_p, c_int, c_void_p),
+}
+
+
+@functools.cache
+def library() -> nccl.Library:
+    """The host library, behind the same binding as NCCL."""
+    loaded = nccl.load(os.path.join(os.path.dirname(_glue.__file__), "_libhost.abi3.so"))
+    for name, (result, *arguments) in _EXTENSIONS.items():
+        function = getattr(loaded.cdll, f"pyncclHost{name}")
+        function.restype, function.argtypes = result, arguments
+    loaded.cdll.pyncclHostOnWait(_glue.SIGNAL_HOOK)
+    return loaded
+
+
+def _check(code: int) -> None:
+    if code:
+        raise Error("could not queue work on a CPU stream: out of memory or threads")
+
+
+def _made(handle: int | None) -> int:
+    if not handle:
+        raise MemoryError("could not make a CPU stream or event")
+    return handle
+
+
+class HostRuntime(Runtime):
+    name = "cpu"
+    index = 0
+    is_gpu = False
+    priority_range = (0, 0)  # every stream has a thread to itself, and the kernel shares the cores
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._c: Any = library().cdll
+        self._stamps: dict[int, c_double] = {}
+        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._numbers = itertools.count()
+        self._trampoline = _Callback(lambda number: self._callbacks.pop(number)())
+
+    def disown(self) -> None:
+        self._c, self.forked = Forked(), True
+
+    @property
+    def vector_code(self) -> str:
+        return str(self._c.pyncclHostVectorCode().decode())
+
+    def create_stream(self, priority: int) -> int:
+        return _made(self._c.pyncclHostStreamCreate())
+
+    def destroy_stream(self, stream: int) -> None:
+        self._c.pyncclHostStreamDestroy(stream)
+
+    def stream_wait(self, stream: int, event: int) -> None:
+        _check(self._c.pyncclHostStreamWaitEvent(stream, event))
+
+    def create_event(self) -> int:
+        return _made(self._c.pyncclHostEventCreate())
+
+    def destroy_event(self, event: int) -> None:
+        self._c.pyncclHostEventDestroy(event)
+
+    def record(self, event: int, stream: int) -> None:
+        self._c.pyncclHostEventRecord(event, stream)
+
+    def wait_event(self, event: int, seconds: float) -> bool:
+        return bool(self._c.pyncclHostEventWait(event, seconds))
+
+    def stamp(self, stream: int) -> int:
+        cell = c_double(-1.0)
+        address = ctypes.addressof(cell)
+        self._stamps[address] = cell
+        _check(self._c.pyncclHostStamp(address, stream))
+        return address
+
+    def elapsed_ms(self, first: int, second: int) -> float:
+        return 1e3 * (self._stamps[second].value - self._stamps[first].value)
+
+    def destroy_stamp(self, stamp: int) -> None:
+        del self._stamps[stamp]
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        _check(self._c.pyncclHostCopy(target, source, nbytes, stream))
+
+    def memset(self, target: int, pattern: bytes, count: int, stream: int) -> None:
+        _check(self._c.pyncclHostFill(target, pattern, len(pattern), count, stream))
+
+    def fold(self, job: FoldJob, stream: int) -> None:
+        _check(self._c.pyncclHostFold(job, stream))
+
+    def call_back(self, function: Callable[[], None], stream: int) -> None:
+        """Run a Python function on the stream's thread. It must not raise."""
+        number = next(self._numbers)
+        self._callbacks[number] = function
+        _check(self._c.pyncclHostCallback(self._trampoline, number, stream))
+
+    def entry_points(self) -> dict[str, int]:
+        return {"record": ctypes.cast(self._c.pyncclHostEventRecord, c_void_p).value or 0}

@@ -1,0 +1,67 @@
+"""Compiles kernel.cu into the PTX that ships with the package: `make ptx`.
+
+With --check it changes nothing, and fails unless the file is current and ptxas assembles it.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import files
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+HERE = Path(__file__).resolve().parent
+TARGET = HERE.parent.parent / "pynccl" / "_runtime" / "fold.ptx"
+OPTIONS = [b"--gpu-architecture=compute_60", b"--fmad=false", b"--prec-div=true", b"--ftz=false"]
+ARCHITECTURES = ["sm_60", "sm_70", "sm_80", "sm_90", "sm_100", "sm_120"]
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise SystemExit(f"NVRTC failed: {result[0]!r}")
+    return result[-1]
+
+
+def compile_kernel() -> str:
+    headers = sorted(HERE.glob("*.h"))
+    program = checked(
+        nvrtc.nvrtcCreateProgram(
+            (HERE / "kernel.cu").read_bytes(),
+            b"kernel.cu",
+            len(headers),
+            [header.read_bytes() for header in headers],
+            [header.name.encode() for header in headers],
+        )
+    )
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), OPTIONS)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
+        raise SystemExit(log.decode())
+    output = bytearray(checked(nvrtc.nvrtcGetPTXSize(program)))
+    checked(nvrtc.nvrtcGetPTX(program, output))
+    text = output.rstrip(b"\0").decode()
+    # A driver refuses PTX newer than itself. The kernel uses nothing that version 7.0 lacks.
+    text = re.sub(r"\A.*?^\.version \S+", ".version 7.0", text, count=1, flags=re.S | re.M)
+    return "// Generated from src/fold/kernel.cu by `make ptx`. Do not edit.\n" + text
+
+
+def assemble() -> None:
+    ptxas = next(f for f in files("nvidia-cuda-nvcc-cu12") or () if f.name == "ptxas").locate()
+    with tempfile.TemporaryDirectory() as folder:
+        for architecture in ARCHITECTURES:
+            command = [ptxas, f"-arch={architecture}", TARGET, "-o", f"{folder}/fold.cubin"]
+            subprocess.run(command, check=True)
+
+
+if __name__ == "__main__":
+    ptx = compile_kernel()
+    if sys.argv[1:] != ["--check"]:
+        TARGET.write_text(ptx)
+    elif TARGET.read_text() != ptx:
+        raise SystemExit(f"{TARGET.name} is out of date: run `make ptx`")
+    assemble()
+    print(f"{TARGET.name} is current and assembles for {', '.join(ARCHITECTURES)}")

@@ -1,0 +1,93 @@
+/* The module itself: buffer addresses, Ctrl-C inside the host engine, and the exit status. */
+#include "glue.h"
+
+#include <unistd.h>
+
+static PyObject *address(PyObject *module, PyObject *object)
+{
+    (void)module;
+    Py_buffer view;
+    if (PyObject_GetBuffer(object, &view, PyBUF_STRIDES))
+        return NULL;
+    PyObject *result = PyLong_FromVoidPtr(view.buf);
+    PyBuffer_Release(&view);
+    return result;
+}
+
+/* Python runs signal handlers only when asked to. The host engine asks through this function
+ * while it waits. What a handler raises is put aside until the engine has returned. */
+static _Thread_local PyObject *raised_type, *raised_value, *raised_traceback;
+static _Thread_local bool handling;
+
+static int run_signal_handlers(void)
+{
+    if (raised_type || !Py_IsInitialized())
+        return raised_type != NULL;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    handling = true;
+    if (PyErr_CheckSignals())
+        PyErr_Fetch(&raised_type, &raised_value, &raised_traceback);
+    handling = false;
+    PyGILState_Release(gil);
+    return raised_type != NULL;
+}
+
+static PyObject *in_signal_handler(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return PyBool_FromLong(handling);
+}
+
+static PyObject *raise_interruption(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    if (!raised_type)
+        Py_RETURN_NONE;
+    PyErr_Restore(raised_type, raised_value, raised_traceback);
+    raised_type = raised_value = raised_traceback = NULL;
+    return NULL;
+}
+
+static void exit_with_failure(void)
+{
+    fflush(NULL);
+    _exit(1);
+}
+
+/* An exception in an atexit handler leaves the exit status at 0. This changes it, and still lets
+ * the other handlers run. */
+static PyObject *fail_at_exit(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    Py_AtExit(exit_with_failure);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"address", address, METH_O, "The address of a buffer's first element."},
+    {"in_signal_handler", in_signal_handler, METH_NOARGS,
+     "Whether this thread is in a signal handler that the host engine is waiting for."},
+    {"raise_interruption", raise_interruption, METH_NOARGS,
+     "Raise what a signal handler raised while this thread was in the host engine, if anything."},
+    {"fail_at_exit", fail_at_exit, METH_NOARGS, "Make the process end with status 1."},
+    {"export_dlpack", export_dlpack, METH_VARARGS, "Make a DLPack capsule."},
+    {"import_dlpack", import_dlpack, METH_O, "Consume a DLPack capsule."},
+    {0},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "pynccl._glue", .m_size = -1, .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__glue(void)
+{
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *launch = module ? PyType_FromSpec(&launch_spec) : NULL;
+    PyObject *hook = launch ? PyLong_FromVoidPtr((void *)run_signal_handlers) : NULL;
+    if (!hook || PyModule_AddObjectRef(module, "Launch", launch) ||
+        PyModule_AddObjectRef(module, "SIGNAL_HOOK", hook))
+        Py_CLEAR(module);
+    Py_XDECREF(launch);
+    Py_XDECREF(hook);
+    return module;
+}

@@ -1,0 +1,1 @@
+"""Runs test functions on every rank of a job. See tests/conftest.py."""

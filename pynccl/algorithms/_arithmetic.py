@@ -46,33 +46,42 @@ class Arithmetic:
         if self.dtype == np.bool_:
             return np.asarray(x.view(np.uint8) != 0)  # any byte but 0 is true
         if self.scale is not None:
-            return np.asarray(self._widened(x) * self.scale, self.dtype)
-        # The sum of narrow floats can overflow where their average does not.
-        return x if self.divisor is None else self._widened(x)
+            return np.asarray(x * self._rounded(self.scale))
+        if self.divisor is not None and self.dtype.itemsize < 4:
+            return x.astype(np.float32)  # a narrow sum can overflow where the average does not
+        return x
 
     def after(self, x: NDArray[Any]) -> NDArray[Any]:
         return x if self.divisor is None else (x / self.divisor).astype(self.dtype)
 
-    def _widened(self, x: NDArray[Any]) -> NDArray[Any]:
-        return x.astype(np.float32) if self.dtype.itemsize < 4 else x
+    def _rounded(self, scale: float) -> NDArray[Any]:
+        rounded = np.array(scale).astype(self.dtype)
+        if scale and np.isfinite(scale) and not 0 < abs(float(rounded)) < np.inf:
+            raise ValueError(
+                f"run: the scale {scale} is {rounded} as {self.dtype}; widen the dtype"
+            )
+        return rounded
 
 
 def arithmetic(op: object, dtype: np.dtype[Any], size: int) -> Arithmetic:
     """How `size` ranks reduce `dtype` with `op`. Raises if they cannot."""
+    kind = next((kind for kind, names in KINDS.items() if dtype.name in names.split()), None)
+    if kind is None:
+        raise TypeError(f"run: dtype {dtype} can be moved but not reduced; convert x to numbers")
     takes: tuple[str, ...]
     if isinstance(op, str) and op == "avg":
         found, takes = Arithmetic(dtype, np.add, divisor=size), ("float", "complex")
     elif isinstance(op, type(pynccl.premul_sum(1.0))):
-        found, takes = Arithmetic(dtype, np.add, scale=float(op.scale)), ("float",)
+        found, takes = Arithmetic(dtype, np.add, scale=op.scale), ("float",)
     else:
         combine = NAMED.get(op) if isinstance(op, str) else op
         if not isinstance(combine, np.ufunc) or combine not in TAKES:
-            raise (ValueError if isinstance(op, str | np.ufunc) else TypeError)(
+            raise (ValueError if isinstance(op, str) else TypeError)(
                 f"run: no op {op!r}; use {', '.join(NAMED)}, avg, a NumPy function "
                 "such as np.maximum, or pynccl.premul_sum(scale)"
             )
         found, takes = Arithmetic(dtype, combine), TAKES[combine]
-    if not any(dtype.name in KINDS[kind].split() for kind in takes):
+    if kind not in takes:
         raise TypeError(
             f"run: op {op!r} cannot reduce {dtype}; convert x to a {' or '.join(takes)} dtype"
         )

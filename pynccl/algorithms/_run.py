@@ -35,14 +35,16 @@ def run(
     sent. NumPy does the arithmetic on the host, in the schedule's order even in deterministic mode.
     """
     _refuse_bad_schedule(comm, schedule)
+    _refuse_open_group()
     data, device = _on_host(x)
     shape = _result_shape(schedule, data.shape, tiled)
-    reduction = arithmetic(op, data.dtype, comm.size) if schedule.collective in REDUCING else None
+    dtype = data.dtype if data.dtype.isnative else data.dtype.newbyteorder("=")
+    reduction = arithmetic(op, dtype, comm.size) if schedule.collective in REDUCING else None
     if reduction is None and not (isinstance(op, str) and op == "sum"):
         raise ValueError(f"run: {schedule.collective} reduces nothing; leave out op={op!r}")
 
     with np.errstate(all="ignore"):  # a collective overflows without a warning
-        buffer = data.flatten()
+        buffer = data.astype(dtype, order="C").reshape(-1)  # always a copy
         if reduction:
             buffer = reduction.before(buffer)
         if schedule.collective == "all_gather":
@@ -61,10 +63,11 @@ def run(
         if schedule.collective == "reduce_scatter":
             buffer = chunks[comm.rank].copy()
         result = (reduction.after(buffer) if reduction else buffer).reshape(shape)
+        result = result.astype(data.dtype, copy=False)
 
     if device is not None:
         return pynccl.asarray(result, device=device)
-    return result if isinstance(x, np.ndarray) or shape else result[()]
+    return result[()] if np.isscalar(x) and not shape else result
 
 
 def _exchange(
@@ -100,8 +103,15 @@ def _refuse_bad_schedule(comm: pynccl.Communicator, schedule: Schedule) -> None:
         raise ValueError("\n  ".join(lines))
 
 
+def _refuse_open_group() -> None:
+    with pynccl.group() as nothing:
+        pass
+    if not nothing.done():  # it has joined an outer group, which holds back every call
+        raise ValueError("run: each step needs the results of the last; call it outside the group")
+
+
 def _on_host(x: Any) -> tuple[NDArray[Any], pynccl.Device | None]:
-    """`x` as a NumPy array in native byte order, and its device if the result is to be an Array."""
+    """`x` as a NumPy array, and its device if the result is to be an Array."""
     has_dlpack = hasattr(x, "__dlpack_device__")
     if isinstance(x, pynccl.Array):
         return x.numpy(), x.device
@@ -114,7 +124,7 @@ def _on_host(x: Any) -> tuple[NDArray[Any], pynccl.Device | None]:
     data = np.asarray(x)
     if data.dtype.hasobject:
         raise TypeError(f"run: dtype {data.dtype} holds Python objects; pass an array of numbers")
-    return (data if data.dtype.isnative else data.astype(data.dtype.newbyteorder("="))), None
+    return data, None
 
 
 def _result_shape(schedule: Schedule, shape: tuple[int, ...], tiled: bool) -> tuple[int, ...]:

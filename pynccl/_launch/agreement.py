@@ -41,16 +41,17 @@ def agree(meeting: Meeting, job: Job, settings: Settings, mpi_comm: Any) -> Agre
     verdict = _round(meeting, lambda: _backend_card(settings), _judge_backends)
     backend, machines = verdict["backend"], verdict["machines"].split()
     local_rank = machines[: job.rank].count(machines[job.rank])
+    if backend == "mpi" and mpi_comm is None:
+        # Outside a round: if this fails, the others may be in MPI_Init, where they hear nothing.
+        mpi_comm = mpi_world.world(job, settings.options.timeout)
     device = Device("cpu")
 
     def device_card() -> Card:
-        nonlocal device, mpi_comm
+        nonlocal device
         # The launcher's count wins, because this communicator may span only part of its job.
         slot = local_rank if job.local_rank is None else job.local_rank
         device = choice.choose_device(backend, settings, slot)
         card = {"host": socket.gethostname()}
-        if backend == "mpi" and mpi_comm is None:
-            mpi_comm = mpi_world.world(job, settings.options.timeout)
         if backend == "nccl" and settings.share_gpu:
             here = machines.count(machines[job.rank])
             choice.share_gpus(ranks_here=here, one_machine=here == job.size, one_process=False)

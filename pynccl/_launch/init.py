@@ -193,14 +193,9 @@ def _place(launched: Job, rank: object, size: object, mpi_comm: Any) -> Job:
 
 def _connect_by_id(job: Job, settings: Settings, identity: bytes) -> Communicator:
     backend = id_backend(identity)
+    # With no launcher to say otherwise, assume that ranks are numbered machine by machine.
     slot = job.rank if job.local_rank is None else job.local_rank
     device = choice.choose_device(backend, settings, slot)
-    if backend == "host" or job.one_machine:
-        local_rank = job.rank
-    elif job.local_rank is not None:
-        local_rank = job.local_rank
-    else:  # nobody can tell us, so assume that ranks are numbered machine by machine
-        local_rank = job.rank if settings.share_gpu else job.rank % choice.require_gpus()
     if backend == "nccl" and settings.share_gpu:
         choice.share_gpus(ranks_here=job.size, one_machine=job.one_machine, one_process=False)
     preflight(backend, device, settings.options)
@@ -209,7 +204,7 @@ def _connect_by_id(job: Job, settings: Settings, identity: bytes) -> Communicato
         device,
         rank=job.rank,
         size=job.size,
-        local_rank=local_rank,
+        local_rank=None,  # known once the ranks are connected
         options=settings.options,
         unique_id=identity,
     )

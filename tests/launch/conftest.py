@@ -1,0 +1,42 @@
+import os
+import signal
+import textwrap
+
+import pytest
+from launch.hosts import two_hosts
+
+_LAUNCH_VARIABLES = ("SLURM_", "OMPI_COMM_", "PMI_", "TORCHELASTIC_", "MASTER_", "RANK", "WORLD_")
+_OPTIONS = "BACKEND TIMEOUT CHECK DETERMINISTIC RENDEZVOUS SHARE_GPU JOB RANK SIZE"
+
+
+@pytest.fixture(autouse=True)
+def no_launcher(monkeypatch):
+    """The tests may themselves be running under a launcher."""
+    options = [f"PYNCCL_{name}" for name in _OPTIONS.split()]
+    for name in list(os.environ):
+        if name.startswith(_LAUNCH_VARIABLES) or name in options:
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell starts background jobs with SIGINT ignored, and our children would inherit that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text, name="script.py"):
+        path = tmp_path / name
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory):
+    with two_hosts(tmp_path_factory.mktemp("hosts")) as pair:
+        yield pair

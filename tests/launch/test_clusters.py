@@ -1,0 +1,197 @@
+"""MPICH, torchrun and two-host jobs, with the real programs, on hosts that the tests make."""
+
+import json
+import sys
+from subprocess import PIPE
+
+import pytest
+import standin
+from launch.hosts import INTERFACE, remote_shell
+from launch.support import (
+    MPIEXEC,
+    REPORT,
+    column,
+    finish,
+    other_environment,
+    reports,
+    run,
+    started,
+)
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def mpich():
+    return other_environment(".venv-mpich")
+
+
+@pytest.fixture
+def torchrun():
+    return other_environment(".venv-frameworks") / "torchrun"
+
+
+@pytest.fixture(params=["Open MPI", "MPICH"])
+def across(request, hosts, tmp_path):
+    """Runs a Python program on two ranks of alpha and one of beta."""
+    shell = remote_shell(tmp_path, hosts)
+    if request.param == "MPICH":
+        folder = other_environment(".venv-mpich")
+        command = [folder / "mpiexec", "-launcher", "rsh", "-launcher-exec", shell]
+        command += ["-hosts", "alpha:2,beta:1", "-n", 3, folder / "python"]
+        network = {"UCX_TLS": "tcp,self"}
+    else:
+        command = [*MPIEXEC[:2], "--bind-to", "none", "--host", "alpha:2,beta:1", sys.executable]
+        network = {
+            "PRTE_MCA_plm_ssh_agent": shell,
+            "PRTE_MCA_if_include": INTERFACE,
+            "OMPI_MCA_btl": "self,sm,tcp",
+            "OMPI_MCA_btl_tcp_if_include": INTERFACE,
+        }
+
+    def launch(*arguments, **variables):
+        return run(hosts[0].command(*command, *arguments, folder=tmp_path), network | variables)
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("asked", "flags", "backend"),
+    [("", [], "host"), ("", ["--without-mpi4py"], "host"), ("mpi", [], "mpi")],
+)
+def test_one_script_under_mpich(hosts, mpich, asked, flags, backend):
+    command = hosts[0].command(mpich / "mpiexec", "-n", 3, mpich / "python", REPORT, *flags)
+    assert column(reports(run(command, {"PYNCCL_BACKEND": asked})), "backend") == [backend] * 3
+
+
+@pytest.mark.parametrize("flags", [[], ["--without-mpi4py"]])
+def test_one_script_under_mpich_on_gpus(hosts, mpich, flags):
+    # This interpreter has cuda-python. Its mpi4py is for another MPI, which must not matter.
+    command = hosts[0].command(mpich / "mpiexec", "-n", 2, sys.executable, REPORT, *flags)
+    found = reports(run(command, standin.environment()))
+    assert column(found, "device") == ["cuda:0", "cuda:1"]
+
+
+def test_two_hydra_jobs_do_not_mix_though_they_have_no_id(hosts, mpich, script):
+    # Each job's late rank is the one that the other job has waiting.
+    path = script(f"""
+        import os, runpy, sys, time, pynccl
+
+        if os.environ["PMI_RANK"] == sys.argv[1]:
+            time.sleep(1.5)
+        with pynccl.init() as comm:
+            assert comm.all_gather_object(sys.argv[1]) == [sys.argv[1]] * 2
+        runpy.run_path({str(REPORT)!r})
+    """)
+    command = hosts[0].command(mpich / "mpiexec", "-n", 2, mpich / "python", path)
+    with started([*command, 0]) as first, started([*command, 1]) as second:
+        assert len(reports(finish(first))) == len(reports(finish(second))) == 2
+
+
+@pytest.mark.parametrize("backend", ["host", "mpi"])
+def test_an_uncaught_exception_ends_a_hydra_job(hosts, mpich, script, backend):
+    path = script("""
+        import time, pynccl
+
+        if pynccl.init().rank == 1:
+            raise KeyError("the cause")
+        time.sleep(100)
+    """)
+    command = hosts[0].command(mpich / "mpiexec", "-n", 2, mpich / "python", path)
+    result = run(command, {"PYNCCL_BACKEND": backend})
+    assert result.returncode != 0
+    assert "KeyError: 'the cause'" in result.stderr
+
+
+@pytest.mark.parametrize("arguments", ["backend='mpi'", "mpi_comm=MPI.COMM_WORLD"])
+def test_an_mpi4py_of_another_mpi_is_caught(hosts, mpich, arguments):
+    program = f"from mpi4py import MPI; import pynccl; pynccl.init({arguments})"
+    result = run(hosts[0].command(mpich / "mpiexec", "-n", 2, sys.executable, "-c", program))
+    assert result.returncode != 0
+    assert "which uses Open MPI" in result.stderr
+    assert "sees a world of 1" in result.stderr
+
+
+def test_the_doctor_sees_that_mpiexec_is_of_another_mpi(mpich):
+    result = run([sys.executable, "-m", "pynccl", "doctor", "--json", "--no-test"], {"PATH": mpich})
+    finding = json.loads(result.stdout)["mpi"]
+    assert finding["status"] == "warning"
+    assert "is Hydra, and mpi4py uses another MPI" in finding["summary"]
+
+
+@pytest.mark.parametrize("flags", [["--standalone"], ["--master-port=29500"]])
+def test_one_script_under_torchrun(hosts, torchrun, flags):
+    result = run(hosts[0].command(torchrun, "--nproc-per-node=2", *flags, REPORT))
+    assert column(reports(result), "backend") == ["host"] * 2
+
+
+def test_cpus_of_two_hosts_choose_mpi_by_themselves(across):
+    found = reports(across(REPORT))
+    assert column(found, "backend") == ["mpi"] * 3
+    assert column(found, "host") == ["alpha", "alpha", "beta"]
+    assert column(found, "local_rank") == [0, 1, 0]
+
+
+def test_two_hosts_meet_over_tcp(across):
+    found = reports(across(REPORT, PYNCCL_RENDEZVOUS="tcp://alpha:4100"))
+    assert column(found, "backend") == ["mpi"] * 3
+
+
+@pytest.mark.parametrize("across", ["MPICH"], indirect=True)
+def test_two_hosts_meet_in_a_folder(across, tmp_path):
+    found = reports(across(REPORT, PYNCCL_RENDEZVOUS=f"file://{tmp_path}/meet"))
+    assert column(found, "local_rank") == [0, 1, 0]
+
+
+@pytest.mark.parametrize("across", ["Open MPI"], indirect=True)
+@pytest.mark.parametrize(
+    ("flags", "variables", "message"),
+    [
+        ([], {"PYNCCL_BACKEND": "host"}, "ranks 0, 1: alpha\n  rank 2: beta"),
+        (["--without-mpi4py"], {}, "install mpi4py, or set PYNCCL_RENDEZVOUS"),
+    ],
+)
+def test_what_cannot_work_on_two_hosts_is_explained(across, flags, variables, message):
+    result = across(REPORT, *flags, **variables)
+    assert result.returncode != 0
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("across", ["Open MPI"], indirect=True)
+def test_the_deadline_covers_mpi_init(across, script):
+    path = script("""
+        import socket, time, pynccl
+
+        time.sleep(100) if socket.gethostname() == "beta" else pynccl.init(timeout=0.5)
+    """)
+    result = across(path)
+    assert result.returncode != 0
+    assert "init timed out after 0.5 s" in result.stderr
+
+
+def test_torchrun_on_two_hosts_meets_beside_its_master_port(hosts, torchrun, script):
+    # The stand-in's NCCL cannot cross hosts, so this stops where the real one would be called.
+    path = script("""
+        import sys, pynccl._launch.init as launch
+
+        def connect(backend, device, *, rank, local_rank, unique_id, **rest):
+            sys.stdout.write(f"{rank} {local_rank} {backend} {device} {unique_id.hex()}\\n")
+
+        launch.connect = connect
+        launch.init()
+    """)
+    flags = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=alpha", "--master-port=29500"]
+    alpha, beta = (
+        host.command(torchrun, *flags, f"--node-rank={number}", "--no-python", sys.executable, path)
+        for number, host in enumerate(hosts)
+    )
+    neighbour = "import socket; s = socket.create_server(('', 29501)); print(flush=True); input()"
+    gpus = standin.environment()
+    with started(hosts[0].command(sys.executable, "-c", neighbour), stdin=PIPE) as other_program:
+        other_program.stdout.readline()
+        with started(alpha, gpus) as first, started(beta, gpus) as second:
+            results = finish(first), finish(second)
+    rows = sorted(line.split() for result in results for line in result.stdout.splitlines())
+    expected = [[str(rank), str(rank % 2), "nccl", f"cuda:{rank % 2}"] for rank in range(4)]
+    assert [row[:4] for row in rows] == expected, results[0].stderr
+    assert len({row[4] for row in rows}) == 1

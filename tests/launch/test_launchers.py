@@ -1,0 +1,135 @@
+"""Reading a job from a launcher's variables. The real programs are in test_real_launchers.py."""
+
+import pytest
+
+import pynccl
+from pynccl._launch.launchers import detect, first_slurm_host
+
+
+def variables(text):
+    return dict(word.split("=") for word in text.split())
+
+
+OPEN_MPI = variables(
+    "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 "
+    "OMPI_COMM_WORLD_LOCAL_SIZE=4 PMIX_NAMESPACE=job@1"
+)
+HYDRA = variables("PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=4")
+TORCHRUN = variables(
+    "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none "
+    "MASTER_ADDR=node1 MASTER_PORT=29500"
+)
+BATCH = variables("SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8")
+SRUN = BATCH | variables(
+    "SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=8 "
+    "SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu[07-08]"
+)
+
+
+@pytest.mark.parametrize(
+    ("environment", "name"),
+    [
+        (OPEN_MPI, "Open MPI"),
+        (HYDRA, "Hydra"),
+        (TORCHRUN, "torchrun"),
+        (SRUN, "srun"),
+        (variables("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1"), "RANK and WORLD_SIZE"),
+        pytest.param(SRUN | OPEN_MPI, "Open MPI", id="mpirun's daemons are Slurm tasks"),
+        pytest.param(SRUN | HYDRA, "Hydra", id="Hydra's proxies are Slurm tasks"),
+        pytest.param(SRUN | TORCHRUN, "torchrun", id="torchrun under srun"),
+        pytest.param(SRUN | variables("PMI_RANK=5 PMI_SIZE=8"), "srun", id="srun --mpi=pmi2"),
+        pytest.param(SRUN | variables("RANK=5 WORLD_SIZE=8"), "srun", id="copied for PyTorch"),
+    ],
+)
+def test_each_launcher_gives_rank_size_and_local_rank(environment, name):
+    job = detect(environment)
+    assert (job.launcher, job.rank, job.size, job.local_rank) == (name, 5, 8, 1)
+    assert not job.one_machine
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"},
+        HYDRA | {"MPI_LOCALNRANKS": "8"},
+        TORCHRUN | {"LOCAL_WORLD_SIZE": "8"},
+        SRUN | {"SLURM_STEP_NUM_NODES": "1"},
+        variables("RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=1234"),
+    ],
+)
+def test_a_job_on_one_machine_is_known_as_such(environment):
+    assert detect(environment).one_machine
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        {},
+        {"RANK": "3"},
+        BATCH,
+        pytest.param(SRUN | {"SLURM_STEP_ID": "4294967290"}, id="salloc's interactive step"),
+    ],
+)
+def test_a_lone_process_is_a_job_of_one(environment):
+    job = detect(environment)
+    assert (job.launcher, job.rank, job.size) == (None, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("environment", "change"),
+    [
+        (OPEN_MPI, {"PMIX_NAMESPACE": "job@2"}),
+        (SRUN, {"SLURM_STEP_ID": "1"}),
+        (SRUN, {"SLURM_JOB_ID": "78"}),
+        (TORCHRUN, {"TORCHELASTIC_RESTART_COUNT": "1"}),
+        (HYDRA, {"PYNCCL_JOB": "mine"}),
+    ],
+)
+def test_another_job_has_another_key(environment, change):
+    assert detect(environment).key != detect(environment | change).key
+
+
+def test_the_master_port_is_left_to_pytorch():
+    assert detect(TORCHRUN).master == ("node1", 29501)
+
+
+def test_slurm_steps_meet_on_their_first_node_at_ports_of_their_own():
+    first, second = detect(SRUN).master, detect(SRUN | {"SLURM_STEP_ID": "1"}).master
+    assert first[0] == second[0] == "gpu07"
+    assert first[1] != second[1]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("a", "a"),
+        ("a,b", "a"),
+        ("gpu[007-009,12],login", "gpu007"),
+        ("gpu[3,5]-ib", "gpu3-ib"),
+        ("rack[1-2]n[05-08]", "rack1n05"),
+        ("login,gpu[1,2]", "login"),
+    ],
+)
+def test_slurm_host_lists(nodes, first):
+    assert first_slurm_host(nodes) == first
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("RANK=first WORLD_SIZE=2", "RANK='first' must be a whole number"),
+        ("RANK=-1 WORLD_SIZE=2", "RANK='-1' must be a whole number"),
+        ("RANK=2 WORLD_SIZE=2", "RANK=2 does not fit WORLD_SIZE=2"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "MASTER_PORT=70000"),
+    ],
+)
+def test_nonsense_in_a_variable_is_named(text, message):
+    with pytest.raises(pynccl.Error, match=message):
+        detect(variables(text))
+
+
+def test_ranks_with_no_way_to_meet_do_not_run_as_worlds_of_one(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(pynccl.Error, match=r"rank 1 of 2.*PYNCCL_RENDEZVOUS"):
+        pynccl.init()

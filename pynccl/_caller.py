@@ -17,7 +17,9 @@ from ._recipes import Recipe, rank_argument
 from ._request import Request, dtype_of, shape_of
 from ._session import Session
 from ._signature import Signature
+from ._stream import Stream
 from ._thread import current
+from ._timeline import Timeline
 from ._work import unfinished
 
 _MOST_RECIPES = 1024
@@ -30,6 +32,7 @@ class Caller:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.runtime = session.runtime
+        self._on_cpu = not session.runtime.is_gpu
         self._recipes: dict[object, Recipe] = {}
         self._quick: dict[object, Recipe] = {}  # those of the default mode that can be repeated
 
@@ -43,45 +46,53 @@ class Caller:
     ) -> Any:
         """The hot path: a call like an earlier one, on plain arrays. The rest is `general`."""
         kind = type(x)
-        if current.plain and stream is None:
-            if kind is _ndarray:
-                try:
-                    recipe = self._quick[name, op, peer, variant, x.shape, x.dtype]
-                except (KeyError, TypeError):
-                    return self.general(name, op, peer, variant, x, out, None)
-                if unfinished or self.runtime.is_gpu:
-                    pass
-                elif out is None:
-                    result = np.empty(recipe.out_shape, x.dtype) if recipe.writes else None
-                    if self.session.repeat_now(recipe, x, result):
-                        return result
-                elif out is x and name == "recv":
-                    if self.session.repeat_now(recipe, None, out):
-                        return out
-                elif (
-                    type(out) is _ndarray
-                    and out.shape == recipe.out_shape
-                    and out.dtype == recipe.dtype
-                    and self.session.repeat_now(recipe, x, out)
-                ):
-                    return out if recipe.writes else None
-            elif kind is Array and type(out) is Array:
-                try:
-                    recipe = self._quick[name, op, peer, variant, x._shape, x._dtype]
-                except (KeyError, TypeError):
-                    return self.general(name, op, peer, variant, x, out, None)
-                session = self.session
-                if (
-                    out._shape == recipe.out_shape
-                    and out._dtype == recipe.dtype
-                    and x._block.runtime is out._block.runtime is self.runtime
-                    and recipe.reads
-                    and recipe.writes
-                    and not (out._readonly or session.home.exposed)
-                    and session.repeat_on(recipe, x, out, session.home)
-                ):
-                    return out
+        # The type of `peer` is in the key because True and 1.0 equal 1, and are no ranks.
+        if kind is _ndarray and self._on_cpu and stream is None and current.plain:
+            try:
+                recipe = self._quick[name, op, peer, variant, x.shape, x.dtype, type(peer)]
+            except (KeyError, TypeError):
+                return self.general(name, op, peer, variant, x, out, None)
+            if unfinished:
+                pass
+            elif out is None:
+                result = np.empty(recipe.out_shape, x.dtype) if recipe.writes else None
+                if self.session.repeat_now(recipe, x, result):
+                    return result
+            elif (
+                type(out) is _ndarray
+                and out.shape == recipe.out_shape
+                and out.dtype == recipe.dtype
+                and self.session.repeat_now(recipe, x if recipe.reads else None, out)
+            ):
+                return out if recipe.writes else None
+        elif kind is Array and type(out) is Array:
+            session, runtime = self.session, self.runtime
+            line = session.home if stream is None and current.plain else self._other_line(stream)
+            try:
+                recipe = self._quick[name, op, peer, variant, x._shape, x._dtype, type(peer)]
+            except (KeyError, TypeError):
+                return self.general(name, op, peer, variant, x, out, stream)
+            if (
+                line is not None
+                and out._shape == recipe.out_shape
+                and out._dtype == recipe.dtype
+                and x._block.runtime is out._block.runtime is runtime
+                and recipe.reads
+                and recipe.writes
+                and not (out._readonly or (line.exposed and runtime.capturing(line.handle)))
+                and session.repeat_on(recipe, x, out, line)
+            ):
+                return out
         return self.general(name, op, peer, variant, x, out, stream)
+
+    def _other_line(self, stream: Any) -> Timeline | None:
+        """The stream that the user chose, if that is all that sets this call apart."""
+        if current.calls is not None or current.deterministic is not None:
+            return None
+        if stream is None:
+            return current.streams.get(self.runtime, self.session.home)
+        ours = type(stream) is Stream and stream._line.runtime is self.runtime
+        return stream._line if ours else None
 
     def recipe(
         self, name: str, op: Any, peer: Any, variant: Any, shape: Shape, dtype: DType, *extra: Any
@@ -102,7 +113,7 @@ class Caller:
                 self._quick.clear()
             self._recipes[key, type(peer), mode, *extra] = recipe
         elif recipe.repeat is not None and mode == session.deterministic and not extra:
-            self._quick[key] = recipe
+            self._quick[*key, type(peer)] = recipe
         return recipe
 
     def general(

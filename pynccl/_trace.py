@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_STEPS = 12  # shown of one call
 _MOST_EVENTS = 200_000  # kept by one process
+_OPENING = b'{"traceEvents":'
 _NCCL_TYPES = {Type.FLOAT8_E4M3FN: "ncclFloat8e4m3", Type.FLOAT8_E5M2: "ncclFloat8e5m2"}
 
 
@@ -107,6 +108,7 @@ class Tracer:
 
 
 def _waits(call: Call, line: Timeline) -> list[str]:
+    """The other streams whose work, as far as is known, the call has to wait for."""
     found = []
     for word, buffer in (("x", call.source), ("out", call.target)):
         block: Any = getattr(buffer, "_block", None)
@@ -249,4 +251,11 @@ def wanted() -> str | None:
     path = os.path.abspath(setting)
     if not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
         raise ValueError(f"PYNCCL_TRACE is {setting!r}, which cannot be written; check its folder")
+    if os.path.exists(path):
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            if file.read(len(_OPENING)) not in (b"", _OPENING):
+                raise ValueError(
+                    f"PYNCCL_TRACE is {setting!r}, which exists and is not a trace; rename one"
+                )
     return path

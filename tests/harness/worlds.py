@@ -126,7 +126,7 @@ class Pool:
         return text.decode(errors="replace")
 
     def run(self, request):
-        """Each rank's (rank, outcome, text). After one failure the others get a second to answer."""
+        """Each rank's (rank, outcome, text). After a failure the others get one more second."""
         for connection in self.connections:
             connection.send(request)
         waiting, answers = list(self.connections), []

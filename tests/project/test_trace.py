@@ -1,0 +1,112 @@
+"""PYNCCL_TRACE."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from harness.worlds import Place
+
+import pynccl
+
+SCRIPT = """
+import numpy as np, pynccl
+with pynccl.init() as comm:
+    for _ in range(3):
+        comm.all_reduce(np.array([True, False]))
+    comm.all_reduce(np.arange(8.0)[::2])
+    comm.all_reduce(np.arange(3, dtype="int16"), "xor")
+    x = pynccl.ones(1000, "float32")
+    with pynccl.Stream():
+        comm.all_reduce(x, out=x)
+    comm.all_reduce(x, out=x)
+    with comm.split(0) as child:
+        child.barrier()
+    assert x[0] == comm.size**2
+"""
+
+
+def trace(backend, setting, folder):
+    place = Place(backend, 2)
+    (folder / "job.py").write_text(SCRIPT)
+    environment = {**os.environ, **place.environment(), "PYNCCL_TRACE": setting}
+    command = [*place.launcher(), "job.py"]
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("backend", "expected"),
+    [
+        ("host", ["stage x: 32 bytes through a contiguous copy", "ncclAllReduce(int16, xor)"]),
+        (
+            "standin",
+            [
+                "stage x: 32 bytes to cuda:1, through pinned memory",
+                "stage out: 32 bytes from cuda:1, through pinned memory",
+                "ncclAllGather(ncclUint8) count=6",
+                "fold(int16, xor) of 2 x 3 elements, in rank order",
+                "wait on the host",
+            ],
+        ),
+    ],
+)
+def test_each_call_is_printed_with_what_it_became(backend, expected, tmp_path):
+    lines = trace(backend, "1", tmp_path).splitlines()
+    assert all(line.startswith(("[pynccl 0] ", "[pynccl 1] ")) for line in lines)
+    text = "\n".join(line for line in lines if line.startswith("[pynccl 1] "))
+    assert "call 1: all_reduce(count=2, op=sum, shape=(2,), dtype=bool)" in text
+    assert text.count("ncclAllReduce(ncclUint8, ncclMax) count=2") == 3  # repeats are traced too
+    assert "wait for stream" in text
+    assert [step for step in expected if step not in text] == []
+
+
+@pytest.mark.parametrize("backend", ["host", "standin"])
+def test_the_timeline_has_a_track_for_each_rank_and_stream(backend, tmp_path):
+    path = tmp_path / "trace.json"
+    stale = {"traceEvents": [{"ph": "X", "pid": 9}], "otherData": {"jobs": ["earlier"]}}
+    path.write_text(json.dumps(stale))
+    assert trace(backend, "trace.json", tmp_path) == ""
+
+    events = json.loads(path.read_text())["traceEvents"]
+    assert {event["pid"] for event in events} == {0, 1}
+    for rank in range(2):
+        mine = [event for event in events if event["pid"] == rank]
+        names = {e["tid"]: e["args"]["name"] for e in mine if e["name"] == "thread_name"}
+        spans = [event for event in mine if event["ph"] == "X"]
+        calls = sorted((e for e in spans if e["name"] == "all_reduce"), key=lambda e: e["ts"])
+        assert len(calls) == 7
+        assert all(span["tid"] in names and span["dur"] >= 0 for span in spans)
+        assert any(span["name"] == "barrier" for span in spans)
+        first, second = calls[-2:]
+        assert first["tid"] != second["tid"]
+        assert names[first["tid"]].startswith("stream")
+        assert first["ts"] + first["dur"] <= second["ts"] + second["dur"]
+        assert "ncclAllReduce(ncclUint8, ncclMax)" in str(calls[0]["args"])
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("verbose", "set it to 1"), ("/no/such/folder/trace.json", "cannot be written")],
+)
+def test_a_bad_setting_is_refused_at_init(setting, message, monkeypatch):
+    monkeypatch.setenv("PYNCCL_TRACE", setting)
+    with pytest.raises(ValueError, match=message):
+        pynccl.init(backend="host")
+
+
+def test_a_file_that_is_not_a_trace_is_left_alone(tmp_path, monkeypatch):
+    path = tmp_path / "results.json"
+    path.write_text('{"loss": 0.25}')
+    monkeypatch.setenv("PYNCCL_TRACE", str(path))
+    with pytest.raises(ValueError, match="not a trace"):
+        pynccl.init(backend="host")
+    assert path.read_text() == '{"loss": 0.25}'
+
+
+def test_nothing_is_traced_by_default(capfd, monkeypatch):
+    monkeypatch.delenv("PYNCCL_TRACE", raising=False)
+    with pynccl.init(backend="host") as comm:
+        comm.all_reduce(1.0)
+    assert capfd.readouterr() == ("", "")

@@ -15,6 +15,7 @@ DO_NOTHING(ncclAllReduce)
 DO_NOTHING(ncclReduce)
 DO_NOTHING(ncclReduceScatter)
 DO_NOTHING(ncclBroadcast)
+DO_NOTHING(ncclBcast)
 DO_NOTHING(ncclGather)
 DO_NOTHING(ncclScatter)
 DO_NOTHING(ncclAlltoAll)
@@ -23,6 +24,10 @@ DO_NOTHING(ncclRecv)
 DO_NOTHING(ncclGroupStart)
 DO_NOTHING(ncclGroupEnd)
 DO_NOTHING(ncclCommFinalize)
+
+/* Never called, but CuPy does not load without them. */
+DO_NOTHING(ncclCommInitAll)
+DO_NOTHING(ncclCommSplit)
 
 #define ANSWER(NAME, VALUE)                                                                   \
     int NAME(const struct comm *comm, int *answer) { (void)comm; *answer = VALUE; return SUCCESS; }

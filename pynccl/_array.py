@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from . import _glue, _region
+from . import _region
 from ._array_numpy import NumpyProtocols
 from ._claims import overlap
-from ._device import Device, runtime_of
+from ._device import Device, default_device, runtime_of
 from ._dtypes import DType, NDArray, Shape, plain
+from ._indexing import locate, outline
 from ._interop import buffers, cuda_array, dlpack
 from ._memory import pool_of
 from ._region import Region, host_view
-from ._runtime.cuda import LEGACY_STREAM
+from ._runtime.cuda import LEGACY_STREAM, CudaRuntime
 from ._stream import array_line, line_of
 from ._thread import current
 from ._timeline import own_line
 
 
 class Array(Region, NumpyProtocols):
-    """A small C-contiguous array on a GPU or the CPU. `asarray`, `zeros` and their kin make one.
+    """A C-contiguous array on a GPU or the CPU. `asarray`, `zeros` and their kin make one.
 
     Collectives, fills and copies on it return at once. Later work on any stream waits for them,
     and so does reading it. Operators and NumPy's functions read it on the host.
@@ -129,7 +129,7 @@ class Array(Region, NumpyProtocols):
     def copy(self) -> Array:
         """A copy on the same device. Returns at once."""
         self._guard(writes=False)
-        line = array_line(self._block.runtime, may_wait=self._block.busy)
+        line = array_line(self._block.runtime, self._block)
         result = Array._new(line.runtime, self._shape, self._dtype, line)
         _region.copy(result, self, line)
         return result
@@ -142,19 +142,21 @@ class Array(Region, NumpyProtocols):
 
     def fill(self, value: Any) -> None:
         """Set every element to `value`. Returns at once."""
-        if np.ndim(value) and not self._dtype.names:
+        if np.ndim(value) and not (self._dtype.names and isinstance(value, tuple)):
             raise ValueError(f"fill: the value has shape {np.shape(value)}; use x[...] = value")
         self._assign(value)
 
     def _assign(self, value: Any) -> None:
         self._guard(writes=True)
         block = self._block
+        if not isinstance(value, Array) and buffers.gpu_of(value) is not None:
+            value = adopt(value)
         alike = isinstance(value, Array) and value._block.runtime is block.runtime
         if alike and value._shape == self._shape and value._dtype == self._dtype:
             if value._address != self._address:
                 value._guard(writes=False)
                 source = value.copy() if overlap(value, self) else value
-                line = array_line(block.runtime, may_wait=block.busy or source._block.busy)
+                line = array_line(block.runtime, block, source._block)
                 _region.copy(self, source, line)
             return
         if isinstance(value, Array):
@@ -164,20 +166,13 @@ class Array(Region, NumpyProtocols):
         record = self._dtype.names and isinstance(value, tuple)
         values = np.empty(() if record or not np.ndim(value) else self._shape, self._dtype)
         values[...] = value  # NumPy's rules for casting and broadcasting
-        line = array_line(block.runtime, may_wait=block.busy)
+        line = array_line(block.runtime, block)
         if values.ndim:
             _region.upload(self, values, line)
         else:
             _region.fill(self, values, line)
 
     # Views
-
-    def _outline(self) -> NDArray:
-        """A NumPy array of this shape with no memory behind it, for its view arithmetic.
-
-        It has one byte for each element, and begins at address 1. It must never be read.
-        """
-        return host_view(1, self._shape, np.dtype(np.uint8), None)
 
     def _view(self, shape: Shape, dtype: DType, offset: int = 0) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -187,7 +182,7 @@ class Array(Region, NumpyProtocols):
 
     def reshape(self, *shape: Any) -> Array:
         """A view with another shape. One length may be -1."""
-        return self._view(self._outline().reshape(*shape).shape, self._dtype)
+        return self._view(outline(self._shape).reshape(*shape).shape, self._dtype)
 
     def ravel(self) -> Array:
         """A one-dimensional view."""
@@ -213,17 +208,7 @@ class Array(Region, NumpyProtocols):
 
     def __getitem__(self, key: Any) -> Array:
         """A view, by integers and slices that pick a contiguous stretch."""
-        parts = [_basic_index(part) for part in (key if isinstance(key, tuple) else (key,))]
-        # With an ellipsis NumPy returns a view even of a single element, and reads nothing.
-        picked = self._outline()[(*parts, ...) if ... not in parts else tuple(parts)]
-        shape, contiguous = picked.shape, picked.flags.c_contiguous
-        start = _glue.address(picked) - 1 if picked.size else 0
-        del picked  # a debugger that printed it would crash
-        if not contiguous:
-            raise IndexError(
-                f"index {key!r} picks elements that are not contiguous, so it cannot be a view; "
-                "index x.numpy() instead"
-            )
+        shape, start = locate(self._shape, key)
         return self._view(shape, self._dtype, start * self._dtype.itemsize)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -266,9 +251,10 @@ class Array(Region, NumpyProtocols):
             block.reusable = False
             return
         line = line_of(stream, block.runtime)
-        if not block.runtime.capturing(line.handle):
+        if not line.capturing():
             block.order(line, writing=True)
-        if line.owned:
+        if line.owned:  # someone else's stream may be destroyed at any time
+            line.exposed = True
             block.follow(line)
         if line.handle != LEGACY_STREAM:
             block.reusable = False
@@ -315,15 +301,20 @@ class Array(Region, NumpyProtocols):
         return cuda_array.produce(self)
 
 
-def _basic_index(part: Any) -> Any:
-    if part is None or part is ... or isinstance(part, slice):
-        return part
-    if hasattr(part, "__index__") and not isinstance(part, bool) and not np.ndim(part):
-        return operator.index(part)
-    raise IndexError(
-        f"an Array takes integers and slices as indices, not a {type(part).__name__}; "
-        "index x.numpy() instead"
-    )
+def adopt(x: Any) -> Array:
+    """Another library's GPU array as an `Array` over the same memory."""
+    index = buffers.gpu_of(x)
+    if index == -1:
+        near = default_device()
+        probe = cast(CudaRuntime, runtime_of(near if near.kind == "cuda" else 0))
+        index = buffers.gpu_of(x, probe)
+        index = probe.index if index == -1 else index
+    runtime = runtime_of(index)
+    line = array_line(runtime, may_wait=True)
+    array = cast(Array, buffers.recognize(x, line, writing=True, kind=Array)[0])
+    array._block.was_written(line, line.mark())  # the producer's work, which `line` waits for
+    array._block.follow(line_of(LEGACY_STREAM, runtime))
+    return array
 
 
 def from_numpy(values: NDArray, device: Any) -> Array:
@@ -334,7 +325,7 @@ def from_numpy(values: NDArray, device: Any) -> Array:
         array = Array._new(runtime, values.shape, dtype, None)
         host_view(array._address, values.shape, dtype, array)[...] = values
         return array
-    line = array_line(runtime, may_wait=False)
+    line = array_line(runtime)
     array = Array._new(runtime, values.shape, dtype, line)
     _region.upload(array, values, line)
     return array

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from ._claims import overlap
 from ._dtypes import NDArray
+from ._region import Region
 
 _SHAPE_ONLY: dict[object, str] = {np.shape: "shape", np.ndim: "ndim", np.size: "size"}
 
@@ -33,6 +35,9 @@ class NumpyProtocols(NDArrayOperatorsMixin):
     ) -> Any:
         if function in _SHAPE_ONLY and len(arguments) == 1 and not options:
             return getattr(self, _SHAPE_ONLY[function])
+        if function in (np.shares_memory, np.may_share_memory):  # copies would never share any
+            first, second = (x if isinstance(x, Region) else np.asarray(x) for x in arguments[:2])
+            return overlap(first, second)
         return _call_on_copies(function, arguments, options, None)
 
     def __bool__(self) -> bool:

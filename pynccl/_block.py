@@ -1,7 +1,9 @@
 """An allocation, and the order of the work on it. All views of an array share one block.
 
-A reader waits for the last write. A writer waits for that and for the last use on every other
-stream. The block also remembers which calls its contents come from, until they are known to have
+A reader waits for the last write on every other stream, and a writer for the last use. Several
+streams can be writing at once: one group, or two threads, may write to different views.
+
+The block also remembers which calls its contents come from, until they are known to have
 succeeded, so that the result of a failed call cannot be read, copied or sent on as if it were good.
 """
 
@@ -11,7 +13,7 @@ from typing import Any
 
 from ._errors import Error
 from ._runtime.base import MemoryKind, Runtime
-from ._timeline import Source, Timeline
+from ._timeline import Source, Timeline, advance, discard
 
 
 class Block:
@@ -31,6 +33,7 @@ class Block:
         "uses",
         "writable",
         "writer",
+        "writes",
         "written",
     )
 
@@ -50,6 +53,7 @@ class Block:
         self.kind = kind  # set if the memory goes back to the pool instead
         self.reusable = True  # False once work that pynccl cannot follow may be using it
         self.uses: dict[Timeline, int] = {}  # the last read or write on each stream
+        self.writes: dict[Timeline, int] = {}  # the last write on each stream
         self.writer: Timeline | None = None
         self.written = 0  # the writer's ticket
         self.sources: dict[Source, int] = {}
@@ -63,73 +67,83 @@ class Block:
     def __del__(self) -> None:
         self.pool.drop(self)
 
-    @property
-    def busy(self) -> bool:
-        """Whether new work on it might have to wait."""
-        return bool(self.followed) or not all(
-            line.done(ticket) for line, ticket in list(self.uses.items())
-        )
-
     def follow(self, line: Timeline) -> None:
         """From now on, treat whatever is queued on `line` as if it wrote to this block."""
         if line not in self.followed:
             self.followed += (line,)
         self.readable = self.writable = None
 
+    def pending(self, *, writing: bool) -> list[tuple[Timeline, int]]:
+        """pynccl's own work that must precede a read, or a write, unless it is over."""
+        found = [(self.writer, self.written)] if self.writer and not writing else []
+        return found + list((self.uses if writing else self.writes).items())
+
     def _hazards(self, *, writing: bool) -> list[tuple[Timeline, int]]:
-        if writing:
-            found = list(self.uses.items())
-        else:
-            found = [(self.writer, self.written)] if self.writer else []
-        for line in self.followed:
-            if not self.runtime.capturing(line.handle):
-                found.append((line, line.mark()))
-        return found
+        theirs = [(line, line.mark()) for line in self.followed if line.usable()]
+        return self.pending(writing=writing) + theirs
 
     def order(self, line: Timeline, *, writing: bool) -> None:
         """Make `line` wait for whatever must precede a read, or a write."""
-        for other, ticket in self._hazards(writing=writing):
-            line.after(other, ticket)
+        for other, ticket in self.pending(writing=writing):
+            if other is not line and not other.done(ticket):
+                line.after(other, ticket)
+        for other in self.followed:
+            if other is not line and other.usable():
+                line.after(other, other.mark())
+
+    def admit(self, line: Timeline, lane: object, *, writing: bool) -> None:
+        """As `order`, and let the hot path on `lane` skip that until other work comes."""
+        self.readable, self.writable = (ordering := object()), None
+        if self.uses:
+            self.order(line, writing=writing)
+            self.forget_finished()
+        if self.readable is ordering:  # no other thread came in between
+            self.readable, self.writable = lane, lane if writing else None
 
     def wait(self, *, writing: bool) -> None:
         """Block until the host may read, or write."""
         for line, ticket in self._hazards(writing=writing):
             line.wait(ticket)
+        self.forget_finished()
 
     def done(self) -> bool:
         """Whether all work on it is over."""
-        return all(line.done(ticket) for line, ticket in list(self.uses.items()))
+        return all(line.done(ticket) for line, ticket in list(self.uses.items())) and all(
+            self.runtime.idle(line.handle) for line in self.followed if line.usable()
+        )
 
     def forget_finished(self) -> None:
         """Drop the streams that are done with it, which would otherwise be kept alive."""
-        for line, ticket in list(self.uses.items()):
-            if ticket <= line.retired and self.uses.get(line) == ticket:
-                self.uses.pop(line, None)
+        for table in (self.writes, self.uses):
+            for line, ticket in list(table.items()):
+                if ticket <= line.retired:
+                    discard(table, line, ticket)
 
     def was_read(self, line: Timeline, ticket: int) -> None:
-        if line not in self.uses:
-            self.forget_finished()
-        self.uses[line] = ticket
-        self.writable = None
-        self._hold_back_followers(line, ticket)
+        self._was_used(line, ticket)
+        self.readable = self.writable = None
 
     def was_written(self, line: Timeline, ticket: int) -> None:
-        self.uses = {line: ticket}  # it waited for all the others
-        self.writer, self.written = line, ticket
+        self._was_used(line, ticket)
+        advance(self.writes, line, ticket)
         self.readable = self.writable = None
-        self._hold_back_followers(line, ticket)
 
-    def _hold_back_followers(self, line: Timeline, ticket: int) -> None:
+    def _was_used(self, line: Timeline, ticket: int) -> None:
+        if self.uses and line not in self.uses:
+            for other, last in list(self.uses.items()):
+                other.done(last)
+            self.forget_finished()
+        advance(self.uses, line, ticket)
         if line.implicit:  # whoever names a stream orders the other library after it themselves
             for follower in self.followed:
-                if not self.runtime.capturing(follower.handle):
+                if follower.usable():
                     follower.after(line, ticket)
 
     def _review_sources(self) -> None:
         for source, sequence in list(self.sources.items()):
             failed = source.error is not None  # read first: `good` is final by then
             if sequence <= source.good:
-                self.sources.pop(source, None)
+                discard(self.sources, source, sequence)
             elif failed:
                 self.damage = [(self.address, self.address + self.nbytes, source)]
                 self.sources.pop(source, None)
@@ -148,7 +162,7 @@ class Block:
 
     def will_hold(self, start: int, stop: int, sources: dict[Source, int]) -> None:
         """These addresses are about to be overwritten with something that depends on `sources`."""
-        sources = dict(sources)
+        sources = dict(sources)  # they may be this block's own
         if stop - start >= self.nbytes:
             self.sources, self.damage = sources, []
             return
@@ -160,7 +174,7 @@ class Block:
             if first < last
         ]
         for source, sequence in sources.items():
-            self.sources[source] = max(sequence, self.sources.get(source, 0))
+            advance(self.sources, source, sequence)
 
     def vouch(self, start: int, stop: int) -> None:
         """Given that the last write is over, raise unless these addresses hold good values."""

@@ -52,7 +52,7 @@ class Device:
 
     @property
     def kind(self) -> str:
-        """ "cuda" or "cpu"."""
+        """Either "cuda" or "cpu"."""
         return self._text.partition(":")[0]
 
     @property

@@ -16,6 +16,7 @@ import numpy as np
 from . import _region, _state
 from ._call import Call
 from ._claims import Buffer
+from ._dtypes import has_gaps
 from ._engine.base import Batch, Operation, Stalled
 from ._errors import Error
 from ._ledger import LOG
@@ -23,9 +24,9 @@ from ._memory import pool_of
 from ._plan import Copy, Fill, Local, Place, Round
 from ._region import Region
 from ._runtime.base import FoldJob
-from ._runtime.cuda import PER_THREAD_STREAM
+from ._runtime.cuda import LEGACY_STREAM, PER_THREAD_STREAM
 from ._session import Session
-from ._timeline import Source, Timeline
+from ._timeline import Source, Stamp, Timeline, foreign_line
 from ._work import Work
 
 
@@ -67,7 +68,7 @@ class _Bound:
         runtime, dtype = line.runtime, self.call.recipe.dtype
         if isinstance(out, Region):
             return out
-        if not runtime.is_gpu and _usable(out):
+        if not runtime.is_gpu and _usable(out) and not has_gaps(dtype):
             return _region.borrow(out, runtime)
         self.staged_out = out
         return Region._new(runtime, out.shape, dtype, line)
@@ -82,17 +83,25 @@ def _usable(array: np.ndarray) -> bool:
     return flags.c_contiguous and flags.aligned and array.dtype.isnative
 
 
+def _local_steps(steps: list[tuple[_Bound, Round]]) -> int:
+    return sum(len(step.before) + len(step.after) for _, step in steps)
+
+
 class _Track:
     """One communicator's share of a launch, all on one stream."""
 
-    def __init__(self, session: Session, calls: list[Call]) -> None:
+    def __init__(self, session: Session, calls: list[Call], *, shared: bool) -> None:
+        """`shared`: another communicator in the launch was given one of the same streams."""
         self.session = session
         self.calls = sorted(calls, key=lambda call: call.recipe.signature.transfer is not None)
         self.capturing = calls[0].capturing
         self.lines = list(dict.fromkeys(call.line for call in calls))
         self.line = self.lines[0]
-        if self.line.runtime.is_gpu and self.line.handle == PER_THREAD_STREAM:
-            self.line = session.home  # on the worker thread that handle means another stream
+        # On the worker thread, the per-thread handle means another stream. And two ranks that
+        # share a stream would each wait for the other behind it.
+        per_thread = self.line.runtime.is_gpu and self.line.handle == PER_THREAD_STREAM
+        if per_thread or (shared and not self.capturing):
+            self.line = session.home
         self.stream = self.line.handle
         self.bound: list[_Bound] = []
         self.scratch: Region | None = None
@@ -106,6 +115,10 @@ class _Track:
                 line.after(other, other.mark())
         self.bound = [_Bound(call, line) for call in self.calls]
         nbytes = max(call.recipe.plan.scratch_bytes for call in self.calls)
+        if nbytes and self.capturing:
+            raise ValueError(
+                "this call cannot be captured into a CUDA graph, because it needs scratch memory"
+            )
         if nbytes:  # shared, because plans that use it run one after another
             self.scratch = Region._new(line.runtime, (nbytes,), np.dtype(np.uint8), line)
         fusing = False
@@ -138,8 +151,25 @@ class _Track:
                 bound.source._block.order(line, writing=False)
             if bound.target is not None:
                 bound.target._block.order(line, writing=True)
-        if line.issued >= line.limit:
-            line.make_room()
+        line.reserve(sum(map(_local_steps, self.rounds)))
+
+    def order_graph(self) -> None:
+        """Make every replay wait for the work that other streams still have on the buffers."""
+        ahead = {
+            other
+            for bound in self.bound
+            for region in (bound.source, bound.target)
+            if region is not None
+            for other, ticket in region._block.pending(writing=region is bound.target)
+            if ticket > other.retired and other is not self.line
+        }
+        runtime = self.line.runtime
+        for other in ahead:
+            # A stream known by its handle alone may be gone, and the default one cannot be touched.
+            if (other.owned or other.keeper is not None) and other.usable():
+                stamp = Stamp(runtime, runtime.stamp(other.handle))
+                self.session.captured[stamp] = stamp
+                runtime.graph_wait(self.stream, stamp.handle)
 
     def number(self) -> None:
         """From here on the calls count as issued, and their outputs as depending on them."""
@@ -191,7 +221,9 @@ class _Track:
         if self.scratch is not None:
             self.scratch._block.was_written(line, ticket)
         for other in {*self.lines, *(each for call in self.calls for each in call.followers)}:
-            other.after(line, ticket)
+            if other is not line:
+                other.after(line, ticket)
+                other.mark()  # so that it is not taken to be idle
         work._tickets[line] = ticket
 
     def hand_over(self, work: Work) -> None:
@@ -229,7 +261,10 @@ def launch(calls: Sequence[Call], work: Work, *, will_wait: bool) -> None:
     by_session: dict[Session, list[Call]] = {}
     for call in calls:
         by_session.setdefault(call.session, []).append(call)
-    tracks = [_Track(session, its_calls) for session, its_calls in by_session.items()]
+    shared = len(by_session) > 1 and _share_a_stream(calls)
+    tracks = [
+        _Track(session, its_calls, shared=shared) for session, its_calls in by_session.items()
+    ]
     with contextlib.ExitStack() as locks:
         for session in sorted(by_session, key=id):
             locks.enter_context(session.lock)
@@ -245,7 +280,9 @@ def launch(calls: Sequence[Call], work: Work, *, will_wait: bool) -> None:
         if inline:
             tracks[0].stream = 0
         for track in tracks:
-            if not (inline or track.capturing):
+            if track.capturing:
+                track.order_graph()
+            elif not inline:
                 track.order()
         try:
             _run(tracks, work, inline=inline)
@@ -263,6 +300,10 @@ def launch(calls: Sequence[Call], work: Work, *, will_wait: bool) -> None:
             if not track.capturing:
                 track.hand_over(work)
                 track.remember()
+
+
+def _share_a_stream(calls: Sequence[Call]) -> bool:
+    return len({(call.session, call.line) for call in calls}) > len({call.line for call in calls})
 
 
 def _can_run_here(track: _Track) -> bool:
@@ -327,5 +368,6 @@ def _keep_for_graph(track: _Track) -> None:
             if region is not None:
                 track.session.captured.setdefault((region._address, region._nbytes), region)
                 region._block.reusable = False
+                region._block.follow(foreign_line(line.runtime, LEGACY_STREAM))
                 if line.owned or line.keeper is not None:
                     region._block.follow(line)

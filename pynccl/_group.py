@@ -22,19 +22,19 @@ from ._work import Work, await_buffer, finish_all, unfinished
 def recording() -> Iterator[list[Call]]:
     """Collect this thread's calls instead of launching them. An inner block adds to the outer."""
     outermost = current.calls is None
-    if current.calls is None:
-        current.calls, current.claims, current.work = [], Claims(), Work()
-        current.changed()
-    calls, before = current.calls, len(current.calls)
+    calls = [] if current.calls is None else current.calls
+    before, work = len(calls), Work()
     try:
+        if outermost:
+            current.calls, current.claims, current.work = calls, Claims(), work
+            current.changed()
         yield calls
     except BaseException:
         del calls[before:]
         current.claims = Claims()
         for call in calls:
             _claim(current.claims, call)
-        if outermost:
-            current.work._state = "dropped"
+        work._state = "dropped"
         raise
     finally:
         if outermost:
@@ -62,10 +62,17 @@ def group(wait: bool = True) -> Iterator[Work]:
             raise
         finally:
             current.work = outer
-    if outermost:
-        dispatch(calls, work, wait=wait)
-    else:
+    if not outermost:
         work._outer = outer
+        return
+    for line, capturing in {(call.line, call.capturing) for call in calls}:
+        if line.capturing() != capturing:
+            work._state = "dropped"
+            raise ValueError(
+                "group: a CUDA graph capture began or ended inside the group, which launches its "
+                "calls only when it is left; put the whole group inside the capture"
+            )
+    dispatch(calls, work, wait=wait)
 
 
 def _claim(claims: Claims, call: Call, *, arrays: bool = True) -> None:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from ._array import Array, from_numpy
-from ._device import Device, DeviceLike, default_device, runtime_of
+from ._array import Array, adopt, from_numpy
+from ._device import Device, DeviceLike, runtime_of
 from ._dtypes import Shape, plain
 from ._interop import buffers, dlpack
-from ._runtime.cuda import LEGACY_STREAM, CudaRuntime
-from ._stream import array_line, line_of
 
 
 def _shape(shape: Any) -> Shape:
@@ -34,6 +32,9 @@ def empty(
     """
     element = np.empty(0, plain(dtype))  # NumPy gives "U" a length, and unfolds "(2,)f4"
     lengths = _shape(shape) + element.shape[1:]
+    np.broadcast_to(np.empty((), element.dtype), lengths)  # refuses too many axes or bytes
+    if registrable not in (True, False):
+        raise TypeError(f"empty: registrable is {registrable!r}; pass True or False")
     kind = "registrable" if registrable else "device"
     return Array._new(runtime_of(device), lengths, element.dtype, None, kind)
 
@@ -42,7 +43,9 @@ def full(
     shape: Any, fill_value: Any, dtype: Any = None, *, device: DeviceLike | None = None
 ) -> Array:
     """An array filled with `fill_value`, whose dtype it has by default. Returns at once."""
-    array = empty(shape, np.asarray(fill_value).dtype if dtype is None else dtype, device=device)
+    if dtype is None:
+        dtype = _like(fill_value, None, device)[1]
+    array = empty(shape, dtype, device=device)
     array[...] = fill_value
     return array
 
@@ -91,21 +94,6 @@ def zeros_like(x: Any, dtype: Any = None, *, device: DeviceLike | None = None) -
     return zeros(shape, dtype, device=device)
 
 
-def _adopt_gpu_array(x: Any) -> Array:
-    index = buffers.gpu_of(x)
-    if index == -1:
-        near = default_device()
-        probe = cast(CudaRuntime, runtime_of(near if near.kind == "cuda" else 0))
-        index = buffers.gpu_of(x, probe)
-        index = probe.index if index == -1 else index
-    runtime = runtime_of(index)
-    line = array_line(runtime, may_wait=True)
-    array = cast(Array, buffers.recognize(x, line, writing=True, kind=Array)[0])
-    array._block.was_written(line, line.mark())  # the producer's work, which `line` waits for
-    array._block.follow(line_of(LEGACY_STREAM, runtime))
-    return array
-
-
 def asarray(x: Any, dtype: Any = None, *, device: DeviceLike | None = None) -> Array:
     """`x` as an `Array`.
 
@@ -113,7 +101,7 @@ def asarray(x: Any, dtype: Any = None, *, device: DeviceLike | None = None) -> A
     `device` asks for a change. Host data is always copied, on the CPU too.
     """
     if not isinstance(x, Array) and buffers.gpu_of(x) is not None:
-        x = _adopt_gpu_array(x)
+        x = adopt(x)
     if isinstance(x, Array):
         device = x.device if device is None else Device(device)
         if device == x.device and (dtype is None or plain(dtype) == x.dtype):
@@ -134,7 +122,7 @@ def from_dlpack(x: Any, *, device: DeviceLike | None = None) -> Array:
         if not hasattr(x, "__dlpack__") or not hasattr(x, "__dlpack_device__"):
             raise TypeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__; use asarray")
         if buffers.gpu_of(x) is not None:
-            x = _adopt_gpu_array(x)
+            x = adopt(x)
         else:
             if isinstance(x, np.ndarray):
                 buffers.on_host(x, writing=False)  # refuses a masked array

@@ -7,6 +7,7 @@ its pending uses attached, because freeing it can block behind a collective.
 from __future__ import annotations
 
 import collections
+import gc
 import threading
 import time
 
@@ -24,6 +25,7 @@ Uses = dict[Timeline, int]
 CACHE_BYTES = 1 << 30  # beyond this, unused GPU memory is returned once the device is idle
 BACKLOG_BYTES = 256 << 20  # beyond this, allocating lets the streams catch up first
 _ALIGNMENT = 64
+_ATTEMPTS = 8  # to find the GPU idle and empty the cache, while other threads may keep it busy
 
 
 def size_class(nbytes: int) -> int:
@@ -71,22 +73,21 @@ class Pool:
         """Let go of whatever was held for work that is now over."""
         if self.runtime.garbage:
             self.runtime.collect()
-        if not (self._dropped or self._held) or not self._sweeping.acquire(blocking=False):
+        if not (self._dropped or self._held) or self._sweeping.locked():
             return
-        try:
+        # An entry joins its next queue before it leaves the last, so an interruption frees nothing.
+        with self._sweeping:
             while self._dropped:
-                self._hold(self._dropped.popleft())
+                self._hold(self._dropped[0])
+                self._dropped.popleft()
             for line, queue in list(self._held.items()):
                 line.done(line.issued)  # usually settles the whole queue with one query
                 while queue and line.done(queue[0][1][line], 0.25 if patient else 0.0):
-                    entry = queue.popleft()
-                    self._held_bytes -= entry[2]
-                    self._hold(entry)
+                    self._hold(queue[0])
+                    self._held_bytes -= queue.popleft()[2]
                     patient = patient and self._held_bytes > BACKLOG_BYTES
                 if not queue:
                     del self._held[line]
-        finally:
-            self._sweeping.release()
 
     def sweep_now_and_then(self) -> None:
         """For hot loops, which would spend more time asking than launching."""
@@ -176,7 +177,11 @@ class GpuPool(Pool):
 
     def _allocate_new(self, size: int, kind: MemoryKind) -> int:
         address = self.runtime.allocate(size, kind)
-        if address is None:
+        for attempt in range(_ATTEMPTS):
+            if address is not None:
+                break
+            if attempt == 1:
+                gc.collect()  # arrays may be caught in reference cycles
             for line in self._lines():
                 line.wait(line.issued)
             self.trim()
@@ -202,10 +207,10 @@ class GpuPool(Pool):
             self._take_back()
             if not all(line.done(line.issued) for line in self._lines()):
                 return
-            for (kind, _), cached in self._cached.items():
+            # Out of the cache first: an interruption may lose a block, but never frees one in use.
+            unused, self._cached, self._cached_bytes = self._cached, {}, 0
+            for (kind, _), cached in unused.items():
                 self._unfit += [(kind, address) for address, _ in cached]
-            self._cached.clear()
-            self._cached_bytes = 0
             while self._unfit:
                 kind, address = self._unfit.pop()
                 self.runtime.free(address, kind)

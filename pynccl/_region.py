@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -73,7 +74,9 @@ def host_view(
 ) -> NDArray:
     """A NumPy array over host memory, which keeps `owner` alive."""
     if 0 in shape or not dtype.itemsize:
-        return np.empty(shape, dtype)
+        nothing = np.empty(shape, dtype)
+        nothing.flags.writeable = not readonly
+        return nothing
     interface = {
         "version": 3,
         "data": (address, readonly),
@@ -90,31 +93,56 @@ def borrow(array: NDArray, runtime: Runtime) -> Region:
     return Region._over(block, block.address, block.nbytes, array.shape, array.dtype)
 
 
-def copy(target: Region, source: Region, line: Timeline) -> None:
-    """Queue a copy between regions of equal size that do not overlap."""
+def _queue(work: Callable[[], None], line: Timeline, read: Block | None, written: Block) -> int:
+    """Queue the work, and tell the blocks of it even if Ctrl-C comes in between."""
+
+    def tell() -> int:
+        ticket = line.mark()
+        if read is not None:
+            read.was_read(line, ticket)
+        written.was_written(line, ticket)
+        return ticket
+
+    try:
+        work()
+        return tell()
+    except BaseException:
+        tell()
+        raise
+
+
+def copy(target: Region, source: Region, line: Timeline) -> int:
+    """Queue a copy between regions of equal size that do not overlap. Returns its ticket."""
     to, start, nbytes = target._block, source._address, target._nbytes
     if not nbytes:
-        return
+        return 0
     sources = source._block.provenance(start, start + nbytes)
     source._block.order(line, writing=False)
     to.order(line, writing=True)
+    line.reserve()
     to.will_hold(target._address, target._address + nbytes, sources)
-    line.runtime.copy(target._address, start, nbytes, line.handle)
-    ticket = line.mark()
-    source._block.was_read(line, ticket)
-    to.was_written(line, ticket)
+    work = partial(line.runtime.copy, target._address, start, nbytes, line.handle)
+    ticket = _queue(work, line, source._block, to)
     if line.implicit and (to.lent or source._block.lent):
         line.wait(ticket)
         to.vouch(target._address, target._address + nbytes)
+    return ticket
+
+
+def _memset_width(address: int, pattern: bytes) -> int:
+    """The width of the one memset that repeats the pattern; 0 if there is none."""
+    for width in (1, 2, 4):
+        if address % width == 0 and pattern == pattern[:width] * (len(pattern) // width):
+            return width
+    return 0
 
 
 def repeat_pattern(runtime: Runtime, address: int, pattern: bytes, count: int, stream: int) -> None:
     """Queue writes of `count` copies of `pattern`, with no ordering and no host buffer."""
     total = len(pattern) * count
-    for width in (1, 2, 4):
-        if address % width == 0 and pattern == pattern[:width] * (len(pattern) // width):
-            runtime.memset(address, pattern[:width], total // width, stream)
-            return
+    if width := _memset_width(address, pattern):
+        runtime.memset(address, pattern[:width], total // width, stream)
+        return
     width = 4 if address % 4 == len(pattern) % 4 == 0 else 1
     for offset in range(0, len(pattern), width):
         runtime.memset(address + offset, pattern[offset : offset + width], 1, stream)
@@ -132,17 +160,19 @@ def fill(target: Region, value: NDArray, line: Timeline) -> None:
     block, address, nbytes = target._block, target._address, target._nbytes
     if not nbytes:
         return
-    if value.nbytes > 16:  # a long record takes one upload rather than many tiny writes
-        upload(Region._over(block, address, value.nbytes, (), target._dtype), value, line)
-    block.order(line, writing=True)
-    block.will_hold(address, address + nbytes, {})
-    if value.nbytes > 16:
-        _double(line.runtime, address, value.nbytes, nbytes, line.handle)
+    pattern, count = value.tobytes(), nbytes // value.nbytes
+    launches = 1 if _memset_width(address, pattern) else min(len(pattern), 16) + count.bit_length()
+    if launches > 1 and len(pattern) > 16:  # a long record takes one upload, not many tiny writes
+        upload(Region._over(block, address, len(pattern), (), target._dtype), value, line)
+        work = partial(_double, line.runtime, address, len(pattern), nbytes, line.handle)
     else:
-        repeat_pattern(line.runtime, address, value.tobytes(), nbytes // value.nbytes, line.handle)
-    block.was_written(line, line.mark())
+        work = partial(repeat_pattern, line.runtime, address, pattern, count, line.handle)
+    block.order(line, writing=True)
+    line.reserve(launches)
+    block.will_hold(address, address + nbytes, {})
+    ticket = _queue(work, line, None, block)
     if line.implicit and block.lent:
-        line.wait(block.written)
+        line.wait(ticket)
 
 
 def _staging(like: Region, runtime: Runtime) -> tuple[Region, NDArray]:
@@ -161,10 +191,10 @@ def upload(target: Region, values: NDArray, line: Timeline) -> None:
 def download(source: Region, line: Timeline) -> tuple[int, Callable[[NDArray], None]]:
     """Queue a copy to the host. Returns its ticket, and a function to call once that is done."""
     staging, view = _staging(source, line.runtime)
-    copy(staging, source, line)
+    ticket = copy(staging, source, line)
 
     def deliver(out: NDArray) -> None:
         staging._block.vouch(staging._address, staging._address + staging._nbytes)
         out[...] = view
 
-    return staging._block.written, deliver
+    return ticket, deliver

@@ -9,7 +9,7 @@ from typing import Any
 from . import nccl
 from ._array import Array
 from ._caller import Caller
-from ._errors import Error
+from ._errors import Error, NcclError
 from ._recipes import flag_argument
 from ._region import Region
 from ._request import Request
@@ -44,10 +44,14 @@ class Registration:
         if region._nbytes:
             with session.quiet("register"):
                 caller.forget_shortcuts()
-                session.registered[self] = region
-                self._undo = session.engine.register(
-                    region._address, region._nbytes, symmetric=symmetric
-                )
+                session.registered[self] = region  # also if the wait for NCCL is given up
+                try:
+                    self._undo = session.engine.register(
+                        region._address, region._nbytes, symmetric=symmetric
+                    )
+                except NcclError:
+                    del session.registered[self]
+                    raise
 
     def __enter__(self) -> Any:
         return self._x

@@ -5,13 +5,16 @@ from __future__ import annotations
 import numbers
 from typing import Any, Self
 
+from ._block import Block
 from ._device import Device, DeviceLike, runtime_of
 from ._memory import pool_of
-from ._runtime import cuda_driver
 from ._runtime.base import Runtime
 from ._runtime.cuda import LEGACY_STREAM, PER_THREAD_STREAM, CudaRuntime
+from ._runtime.stream_handle import handle_of, is_bare
 from ._thread import current
-from ._timeline import Source, Timeline, by_handle, foreign_line, own_line, vouch
+from ._timeline import Source, Stamp, Timeline, by_handle, foreign_line, own_line, vouch
+
+_WAITING_STREAMS = 8  # for each thread and device
 
 
 class Stream:
@@ -53,6 +56,8 @@ class Stream:
     def wait_for(self, event_or_stream: Any) -> None:
         """Make later work here wait for an event, or for what a stream holds. Returns at once."""
         line = self._line
+        if line.capturing():
+            _require_live("wait_for", line)
         if isinstance(event_or_stream, Event):
             event = event_or_stream
         elif isinstance(event_or_stream, Stream):
@@ -73,17 +78,17 @@ class Stream:
 
     def wait(self) -> None:
         """Block until the work queued so far is over. Raises if a call among it failed."""
+        _require_live("wait", self._line)
         self.record().wait()
 
     def done(self) -> bool:
         """Whether the work queued so far is over. Raises if a call among it failed."""
         line = self._line
-        if not line.done(line.issued):
+        _require_live("done", line)
+        # Another library may have queued work behind the last ticket.
+        if not line.done(line.issued) or (line.exposed and not line.runtime.idle(line.handle)):
             for source in line.dependencies():
                 source.poll()
-            return False
-        # Another library may have queued more. A mark on an idle stream fires within microseconds.
-        if line.exposed and not line.done(line.mark(), 0.002):
             return False
         vouch(_unacknowledged(line))
         return True
@@ -118,16 +123,17 @@ def _unacknowledged(line: Timeline) -> dict[Source, int]:
     return {source: call for source, call in line.dependencies().items() if not source.acknowledged}
 
 
-class _Stamp:
-    """A reading of a device's clock, which must outlive the work that takes it."""
-
-    __slots__ = ("handle", "runtime")
-
-    def __init__(self, runtime: Runtime, handle: int) -> None:
-        self.runtime, self.handle = runtime, handle
-
-    def __del__(self) -> None:
-        self.runtime.garbage.append((self.runtime.destroy_stamp, self.handle))
+def _require_live(name: str, line: Timeline) -> None:
+    """Raise if work that the user has given to the stream is only being recorded."""
+    if line.capturing():
+        raise ValueError(
+            f"{name}: the stream is being captured into a CUDA graph; end the capture first"
+        )
+    if current.calls and any(call.line is line for call in current.calls):
+        raise ValueError(
+            f"{name}: the open group has calls for this stream, and nothing in a group runs before "
+            "the group is left; do this after the `with` block"
+        )
 
 
 class Event:
@@ -140,7 +146,7 @@ class Event:
         self._timing = timing
         self._line: Timeline | None = None
         self._ticket = 0
-        self._stamp: _Stamp | None = None
+        self._stamp: Stamp | None = None
         self._dependencies: dict[Source, int] = {}
 
     def record(self, stream: Any = None) -> Self:
@@ -156,12 +162,9 @@ class Event:
 
     def _record(self, line: Timeline) -> Self:
         runtime = line.runtime
-        if line.exposed and runtime.capturing(line.handle):
-            raise ValueError(
-                "the stream is being captured into a CUDA graph; end the capture first"
-            )
+        _require_live("record", line)
         self._dependencies = _unacknowledged(line)
-        self._stamp = _Stamp(runtime, runtime.stamp(line.handle)) if self._timing else None
+        self._stamp = Stamp(runtime, runtime.stamp(line.handle)) if self._timing else None
         self._line, self._ticket = line, line.mark()
         if self._stamp:
             pool_of(runtime).keep(self._stamp, {line: self._ticket})
@@ -201,28 +204,6 @@ class Event:
         return first.runtime.elapsed_ms(first.handle, second.handle)
 
 
-def _handle_of(stream: Any) -> int:
-    protocol = getattr(stream, "__cuda_stream__", None)
-    if protocol is not None:
-        version, handle = protocol() if callable(protocol) else protocol
-        if version != 0:
-            raise ValueError(f"the stream speaks version {version} of __cuda_stream__, not 0")
-    elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
-        handle = cuda_driver.handle_reader()(stream)
-    else:  # PyTorch's attribute, CuPy's, or the handle itself
-        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if type(handle) is not int and (
-        isinstance(handle, bool) or not isinstance(handle, numbers.Integral)
-    ):
-        raise TypeError(
-            f"stream is {stream!r}; pass a pynccl.Stream, an object with __cuda_stream__, "
-            "a CuPy or PyTorch stream, or a handle"
-        )
-    if handle < 0:
-        raise ValueError(f"stream is {handle}, which is no CUDA stream handle")
-    return int(handle) or LEGACY_STREAM
-
-
 def line_of(stream: Any, runtime: Runtime) -> Timeline:
     """The timeline of anything that `stream=` accepts, which must be on this device."""
     if isinstance(stream, Stream):
@@ -234,27 +215,41 @@ def line_of(stream: Any, runtime: Runtime) -> Timeline:
         return stream._line
     if not isinstance(runtime, CudaRuntime):
         raise TypeError(f"stream is {stream!r}, but the work is on the CPU; pass a pynccl.Stream")
-    handle = _handle_of(stream)
+    handle = handle_of(stream)
     line = by_handle.get((runtime, handle))
     if line is None:
         if handle not in (LEGACY_STREAM, PER_THREAD_STREAM):
             runtime.check_stream(handle)
         line = foreign_line(runtime, handle)
-    if not line.owned:
-        line.keeper = None if isinstance(stream, int) else stream
+    keep = not (line.owned or line.keeper is stream or type(stream) is int)
+    if keep and handle > PER_THREAD_STREAM and not is_bare(stream):
+        line.keeper = stream
     return line
 
 
-def array_line(runtime: Runtime, *, may_wait: bool) -> Timeline:
-    """Where a fill or a copy runs: on the current stream, or else on one of this thread's two.
+def array_line(runtime: Runtime, *blocks: Block, may_wait: bool = False) -> Timeline:
+    """Where a fill or a copy on these blocks runs: on the current stream, else on one of our own.
 
-    Work that may have to wait for a collective gets a stream apart, so that work which need not
-    is never stuck behind it.
+    Work that may have to wait for a collective gets a stream apart, so that other work is not
+    stuck behind it.
     """
     line = current.streams.get(runtime)
     if line is None:
-        return own_line(runtime, "waiting" if may_wait else "free")
-    if line.exposed and runtime.capturing(line.handle):
+        free = own_line(runtime, "free")
+        ahead = {
+            other
+            for block in blocks
+            for other, ticket in block.pending(writing=True)
+            if other is not free and not other.done(ticket)
+        }
+        if not (ahead or may_wait or any(block.followed for block in blocks)):
+            return free
+        for number in range(_WAITING_STREAMS):
+            waiting = own_line(runtime, f"waiting {number}")
+            if waiting in ahead or waiting.done(waiting.issued):
+                break
+        return waiting
+    if line.capturing():
         raise ValueError(
             "the current stream is being captured into a CUDA graph, and only collectives can be "
             "captured; make and fill arrays before the capture"

@@ -14,10 +14,12 @@ import os
 import threading
 import time
 import weakref
-from typing import Protocol
+from typing import Any, Protocol
 
 from ._errors import CommTimeoutError, Error
 from ._runtime.base import Runtime
+from ._runtime.cuda import PER_THREAD_STREAM
+from ._runtime.stream_handle import still_names
 from ._thread import current
 
 RING = 256
@@ -56,6 +58,32 @@ def vouch(dependencies: dict[Source, int]) -> None:
         source.confirm(sequence)
         if sequence > source.good:
             raise source.failure()
+
+
+# Threads share the tables of tickets without a lock. Python switches threads only at calls and
+# loops, so these two have none between their test and their change.
+
+
+def advance(table: dict[Any, Any], key: object, number: float) -> None:
+    if key not in table or table[key] < number:
+        table[key] = number
+
+
+def discard(table: dict[Any, Any], key: object, number: float) -> None:
+    if key in table and table[key] == number:
+        del table[key]
+
+
+class Stamp:
+    """A reading of a device's clock, which must outlive the work that takes it or waits for it."""
+
+    __slots__ = ("handle", "runtime")
+
+    def __init__(self, runtime: Runtime, handle: int) -> None:
+        self.runtime, self.handle = runtime, handle
+
+    def __del__(self) -> None:
+        self.runtime.garbage.append((self.runtime.destroy_stamp, self.handle))
 
 
 _numbers = itertools.count()
@@ -114,6 +142,15 @@ class Timeline:
         if self.owned:
             runtime.garbage.append((runtime.destroy_stream, self.handle))
 
+    def capturing(self) -> bool:
+        """Whether it is being captured into a CUDA graph."""
+        return self.exposed and self.runtime.capturing(self.handle)
+
+    def usable(self) -> bool:
+        """Whether events can be put on it now: it is neither captured nor closed by its owner."""
+        closed = self.keeper is not None and not still_names(self.keeper, self.handle)
+        return not closed and not self.capturing()
+
     def make_room(self) -> None:
         """Free an event for the next ticket. Waits if RING tickets are in flight."""
         with self.lock:
@@ -125,6 +162,13 @@ class Timeline:
         if not self.done(issued) and not self.done(issued - RING // 2):
             self.wait(issued + 1 - RING)
         self.limit = self.retired + RING
+
+    def reserve(self, launches: int = 1) -> None:
+        """Wait for room now, so that the mark behind this many launches will not have to."""
+        for _ in range(launches // 2):  # they count against the cap on work in flight
+            self.mark()
+        if self.issued >= self.limit:
+            self.make_room()
 
     def mark(self) -> int:
         """A ticket for everything queued so far."""
@@ -154,15 +198,14 @@ class Timeline:
 
     def watch(self, dependencies: dict[Source, int]) -> None:
         for source, sequence in dependencies.items():
-            self.watched[source] = max(sequence, self.watched.get(source, 0))
+            advance(self.watched, source, sequence)
 
     def dependencies(self) -> dict[Source, int]:
         """The calls, not yet known to be good, that the work queued so far may wait for."""
         found = {}
         for source, bound in list(self.watched.items()):
             if bound <= source.good or (source.acknowledged and source.drained()):
-                if self.watched.get(source) == bound:
-                    self.watched.pop(source, None)
+                discard(self.watched, source, bound)
             elif source.issued > source.good:
                 found[source] = int(min(bound, source.issued))
         return found
@@ -227,7 +270,7 @@ _recent: collections.deque[Timeline] = collections.deque(maxlen=32)
 
 def foreign_line(runtime: Runtime, handle: int) -> Timeline:
     """The timeline of a CUDA stream handle that is known to be valid on this device."""
-    if handle == 2:  # CUDA's per-thread stream is a different one on each thread
+    if handle == PER_THREAD_STREAM:  # CUDA's per-thread stream is a different one on each thread
         key = (runtime, "per-thread")
         if key not in current.own_streams:
             current.own_streams[key] = Timeline(runtime, handle=handle)

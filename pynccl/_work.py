@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from ._timeline import Source, Timeline, vouch
 
 # Launched by group(wait=False) and not yet delivered. Calls that would race wait for them.
 unfinished: list[Work] = []
+os.register_at_fork(after_in_child=unfinished.clear)
 
 
 class Work:
@@ -80,7 +82,7 @@ class Work:
                 "`with` block"
             )
         if self._state == "dropped":
-            raise Error("the group raised an exception, so its calls were never launched")
+            raise Error("the group raised an exception, so its calls have no results")
 
     def _deliver(self) -> None:
         with self._lock:
@@ -89,8 +91,10 @@ class Work:
                 while self._deliveries:
                     self._deliveries[-1]()
                     self._deliveries.pop()
-            finally:
+            except Exception:  # after Ctrl-C the rest is still to be delivered
                 self._forget()
+                raise
+            self._forget()
         for line in self._tickets:
             pool_of(line.runtime).sweep()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from .._dtypes import NDArray
 from .._region import Region
 from .._runtime.cuda import CudaRuntime
 from .._stream import line_of
+from .._thread import current
 from .._timeline import Timeline
 from . import cuda_array, dlpack
 from .foreign import other_device
@@ -92,10 +93,17 @@ def recognize(
             return on_host(value, writing=writing), None
         if not runtime.is_gpu or (device == dlpack.CUDA and index != runtime.index):
             raise other_device(f"cuda:{index}", runtime)
-        line.exposed = True
-        foreign = dlpack.consume(
-            value, dlpack.NO_SYNC if capturing else line.handle, writing=writing
-        )
+        handle, chosen = dlpack.NO_SYNC if capturing else line.handle, current.device
+        if chosen is not None and chosen._text == runtime.name:
+            foreign = dlpack.consume(value, handle, writing=writing)
+        else:  # PyTorch and CuPy look for their current stream on the thread's current device
+            with cast(CudaRuntime, runtime):
+                foreign = dlpack.consume(value, handle, writing=writing)
+        if line.implicit and not capturing and runtime.capturing(line.handle):
+            line.exposed = True  # the producer has drawn it into its capture
+            raise ValueError(
+                "the array's library is capturing a CUDA graph; pass its stream as stream="
+            )
         return foreign.as_region(runtime, kind), None
 
     interface = getattr(value, "__cuda_array_interface__", None)
@@ -113,5 +121,9 @@ def recognize(
     if stream is None or stream == line.handle or capturing:
         return region, None
     producer = line_of(stream, runtime)
+    if producer.capturing():
+        raise ValueError(
+            "the array's library is capturing a CUDA graph; pass its stream as stream="
+        )
     line.after(producer, producer.mark())
     return region, producer

@@ -36,7 +36,7 @@ def device_of(array: Any) -> tuple[int, int]:
 
 
 def consume(array: Any, stream: int | None, *, writing: bool) -> Foreign:
-    """Borrow an array. Its producer makes `stream` wait for the work on it."""
+    """Borrow an array. Its producer makes `stream` wait for the work on it. None: host data."""
     try:
         try:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
@@ -46,7 +46,12 @@ def consume(array: Any, stream: int | None, *, writing: bool) -> Foreign:
         if type(error).__module__ == "pynccl":
             raise
         raise ValueError(f"the {type(array).__name__} cannot be shared: {error}") from error
-    owner, address, shape, strides, element, _, _, flags = _glue.import_dlpack(capsule)
+    owner, address, shape, strides, element, device, _, flags = _glue.import_dlpack(capsule)
+    if stream is None and device != CPU and device != PINNED:
+        raise ValueError(
+            f"the {type(array).__name__} is on DLPack device type {device}, where host data is "
+            "needed; copy it to the host first"
+        )
     dtype = _DTYPES.get(element)
     if dtype is None:
         raise TypeError(

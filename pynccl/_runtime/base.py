@@ -112,3 +112,15 @@ class Runtime(abc.ABC):
     def capturing(self, stream: int) -> bool:
         """Whether the stream is being captured into a CUDA graph."""
         return False
+
+    def idle(self, stream: int) -> bool:
+        """False if the stream has unfinished work that other libraries may have queued."""
+        return True
+
+    def graph_wait(self, stream: int, stamp: int) -> None:
+        """Make each replay of the graph that the stream captures wait for a stamp outside it."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def disown(self) -> None:
+        """This is a forked child, where the device's threads and handles do not exist."""

@@ -17,6 +17,7 @@ NOT_READY = 600
 NON_BLOCKING = 1  # the stream does not synchronize with the legacy default stream
 DISABLE_TIMING = 2
 PORTABLE = 1  # pinned for every context
+WAIT_EXTERNAL = 1  # in a capture, for an event outside it
 LEGACY_STREAM = 1
 PER_THREAD_STREAM = 2
 
@@ -35,6 +36,7 @@ class CudaRuntime(Runtime):
         self.index, self.name = index, f"cuda:{index}"
         self._cu: Any = cuda_driver.api()
         self._integer = cuda_driver.handle_reader()
+        self._relaxed = self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         device = cuda_driver.call("cuDeviceGet", index)
         self._context = cuda_driver.call("cuDevicePrimaryCtxRetain", device)
         least, most = self._call("cuCtxGetStreamPriorityRange")
@@ -59,20 +61,34 @@ class CudaRuntime(Runtime):
         with self:
             return cuda_driver.call(name, *arguments)
 
+    def _call_beside_captures(self, name: str, *arguments: object) -> Any:
+        """A call that would otherwise invalidate a graph capture, even that of another thread."""
+        mode = self._cu.cuThreadExchangeStreamCaptureMode(self._relaxed)[1]
+        try:
+            return self._call(name, *arguments)
+        finally:
+            self._restore(mode)
+
+    def _restore(self, mode: object) -> None:
+        if mode is not None:  # None: the exchange failed, as every call does on a broken context
+            self._cu.cuThreadExchangeStreamCaptureMode(mode)
+
     def make_current(self) -> None:
         """Make this the calling thread's GPU, for other libraries too."""
         cuda_driver.call("cuCtxSetCurrent", self._context)
 
     def allocate(self, nbytes: int, kind: MemoryKind) -> int | None:
         """The address of new memory, or None if there is not enough."""
+        # Looked up first, so that an NCCL that lacks it says so and is not taken to be full.
+        nccl_allocate = nccl.load().ncclMemAlloc if kind == "registrable" else None
         try:
             if kind == "device":
-                return int(self._call("cuMemAlloc", nbytes))
-            if kind == "pinned":
-                return int(self._call("cuMemHostAlloc", nbytes, PORTABLE))
+                return int(self._call_beside_captures("cuMemAlloc", nbytes))
+            if nccl_allocate is None:
+                return int(self._call_beside_captures("cuMemHostAlloc", nbytes, PORTABLE))
             address = ctypes.c_void_p()
             with self:
-                nccl.load().ncclMemAlloc(ctypes.byref(address), nbytes)
+                nccl_allocate(ctypes.byref(address), nbytes)
             return address.value
         except NcclError:  # NCCL does not say which CUDA error it met
             return None
@@ -87,7 +103,9 @@ class CudaRuntime(Runtime):
             with self:
                 nccl.load().ncclMemFree(address)
         else:
-            self._call("cuMemFree" if kind == "device" else "cuMemFreeHost", address)
+            self._call_beside_captures(
+                "cuMemFree" if kind == "device" else "cuMemFreeHost", address
+            )
 
     def device_of(self, address: int) -> int | None:
         """The GPU that owns an address; None for managed or pinned memory, which all can use."""
@@ -139,6 +157,18 @@ class CudaRuntime(Runtime):
     def capturing(self, stream: int) -> bool:
         return stream != LEGACY_STREAM and bool(self._call("cuStreamIsCapturing", stream))
 
+    def idle(self, stream: int) -> bool:
+        try:
+            self._call_beside_captures("cuStreamQuery", stream)
+        except CudaError as error:
+            if error.code != NOT_READY:
+                raise
+            return False
+        return True
+
+    def graph_wait(self, stream: int, stamp: int) -> None:
+        self._call("cuStreamWaitEvent", stream, stamp, WAIT_EXTERNAL)
+
     def create_event(self) -> int:
         return int(self._integer(self._call("cuEventCreate", DISABLE_TIMING)))
 
@@ -150,14 +180,18 @@ class CudaRuntime(Runtime):
 
     def wait_event(self, event: int, seconds: float) -> bool:
         # cuEventSynchronize would hear neither a deadline nor Ctrl-C.
-        with self:
-            query, began = self._cu.cuEventQuery, time.monotonic()
-            while (code := query(event)[0]) == NOT_READY:
-                waited = time.monotonic() - began
-                if waited >= seconds:
-                    return False
-                if waited > _SPIN_SECONDS:
-                    time.sleep(min(waited / 16, 500e-6))
+        query, began = self._cu.cuEventQuery, time.monotonic()
+        mode = self._cu.cuThreadExchangeStreamCaptureMode(self._relaxed)[1]
+        try:
+            with self:
+                while (code := query(event)[0]) == NOT_READY:
+                    waited = time.monotonic() - began
+                    if waited >= seconds:
+                        return False
+                    if waited > _SPIN_SECONDS:
+                        time.sleep(min(waited / 16, 500e-6))
+        finally:
+            self._restore(mode)
         if code:
             raise cuda_driver.error_for("cuEventQuery", int(code))
         return True
@@ -168,7 +202,7 @@ class CudaRuntime(Runtime):
         return event
 
     def elapsed_ms(self, first: int, second: int) -> float:
-        return float(self._call("cuEventElapsedTime", first, second))
+        return float(self._call_beside_captures("cuEventElapsedTime", first, second))
 
     def destroy_stamp(self, stamp: int) -> None:
         self.destroy_event(stamp)

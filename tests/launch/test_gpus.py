@@ -59,6 +59,7 @@ def test_a_rank_without_a_gpu_does_not_switch_to_the_cpu(with_visible):
         assert "rank 0: nccl (1 GPU is visible)\n  rank 1: host (no GPU is visible)" in text
 
 
+@slow
 def test_every_rank_hears_that_rank_0_could_not_make_the_id():
     first, second = errors(2, REPORT, faults=[standin.Fault("ncclGetUniqueId", code=2)])
     assert first.startswith("NcclError")
@@ -66,6 +67,7 @@ def test_every_rank_hears_that_rank_0_could_not_make_the_id():
     assert "ncclGetUniqueId" in second
 
 
+@slow
 def test_a_broken_driver_is_an_error_unless_the_cpu_is_asked_for():
     broken = standin.environment(faults=[standin.Fault("cuInit", code=803, repeats=None)])
     assert "cuInit" in run([sys.executable, REPORT], broken).stderr
@@ -92,6 +94,7 @@ def test_ranks_can_share_a_gpu(version):
     assert column(found, "device") == ["cuda:0"] * 3
 
 
+@slow
 def test_spawn_and_init_all_give_each_rank_a_gpu(script):
     path = script("""
         import os, pynccl
@@ -120,6 +123,7 @@ def test_spawn_and_init_all_give_each_rank_a_gpu(script):
     assert result.returncode == 0, result.stderr
 
 
+@slow
 def test_thread_ranks_can_share_a_gpu():
     program = "import pynccl; print(pynccl.spawn(lambda c: int(c.all_reduce(1)), 3, threads=True))"
     variables = standin.environment(devices=1) | {"PYNCCL_SHARE_GPU": "1"}

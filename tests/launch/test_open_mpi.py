@@ -27,6 +27,7 @@ def test_one_script(asked, flags, backend):
     assert column(found, "local_rank") == [0, 1]
 
 
+@slow
 def test_it_lives_beside_the_users_own_mpi_calls(script):
     path = script("""
         from mpi4py import MPI

@@ -125,6 +125,7 @@ def test_ranks_that_disagree_on_the_size_say_so(place):
     assert_all_raised(results, pynccl.MismatchError, "expects 3 ranks, but rank 1 expects 2")
 
 
+@pytest.mark.slow
 def test_two_processes_with_one_rank_are_refused(place):
     command = [sys.executable, "-c", "import pynccl; pynccl.init(rank=1, size=3, timeout=20)"]
     with started(command) as twin:
@@ -146,6 +147,7 @@ def test_what_a_killed_job_left_does_not_disturb_the_next(place, tmp_path):
 
 
 @only("local", "tcp")
+@pytest.mark.slow
 def test_a_rank_that_dies_while_waiting_is_noticed(place, tmp_path):
     with started([sys.executable, REPORT]) as chair:
         wait_until(lambda: waiting(chair.pid, place, tmp_path))

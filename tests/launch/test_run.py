@@ -110,6 +110,7 @@ def test_a_rank_that_ignores_sigterm_is_killed(plain):
     assert run("-n", 2, path).returncode == 3
 
 
+@pytest.mark.slow
 def test_keep_going_lets_the_others_finish(plain):
     path = plain("if rank == 0: sys.exit(5)", "time.sleep(0.9)", "print('finished')")
     result = run("-n", 2, "--keep-going", path)

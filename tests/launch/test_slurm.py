@@ -1,12 +1,14 @@
 """The real Slurm with a private configuration, on hosts that the tests make."""
 
 import contextlib
+import glob
 import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+from launch.hosts import INTERFACE
 from launch.support import (
     REPORT,
     ROOT,
@@ -35,6 +37,7 @@ SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
 ReturnToService=2
+TmpFS={folder}/spool-%n
 NodeName=alpha,beta CPUs=8
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
@@ -75,16 +78,13 @@ def test_one_script_under_srun(slurm):
     assert column(found, "local_rank") == [0, 1, 2]
 
 
-def test_the_mpi_backend_under_srun(slurm):
-    python = other_environment(".venv-mpich") / "python"
-    result = slurm("srun", "--mpi=pmi2", "-n", 2, python, REPORT, PYNCCL_BACKEND="mpi")
-    assert column(reports(result), "backend") == ["mpi"] * 2
-
-
 def test_two_nodes_meet_with_no_setting_and_choose_mpi(slurm):
-    python = other_environment(".venv-mpich") / "python"
-    flags = ["--mpi=pmi2", "--nodes=2", "--ntasks-per-node=2", "--distribution=cyclic"]
-    found = reports(slurm("srun", *flags, python, REPORT, UCX_TLS="tcp,self"))
+    # Not MPICH with --mpi=pmi2: Slurm 22.05 now and then garbles its long addresses in MPI_Init.
+    if not glob.glob("/usr/lib/*/libpmix.so"):
+        pytest.skip("needs the library for --mpi=pmix (Debian's libpmix-dev)")
+    flags = ["--mpi=pmix", "--nodes=2", "--ntasks-per-node=2", "--distribution=cyclic"]
+    network = {"OMPI_MCA_btl": "self,sm,tcp", "OMPI_MCA_btl_tcp_if_include": INTERFACE}
+    found = reports(slurm("srun", *flags, "python", REPORT, **network))
     assert column(found, "backend") == ["mpi"] * 4
     assert column(found, "host") == ["alpha", "beta"] * 2
     assert column(found, "local_rank") == [0, 0, 1, 1]

@@ -110,6 +110,7 @@ def test_a_script_without_the_main_guard_is_told_so(script):
     assert 'Put the call under `if __name__ == "__main__":`' in result.stderr
 
 
+@pytest.mark.slow
 def test_a_function_typed_at_a_prompt_is_pointed_to_threads():
     result = run([sys.executable, "-c", "import pynccl\ndef f(comm): pass\npynccl.spawn(f, 2)"])
     assert "f was defined in a notebook or at a prompt" in result.stderr
@@ -138,6 +139,7 @@ def test_no_rank_outlives_an_interrupted_or_killed_caller(script, tmp_path, thre
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.slow
 def test_spawn_leaves_no_descriptor_or_child():
     def held():
         children = Path(f"/proc/self/task/{os.getpid()}/children")

@@ -74,7 +74,7 @@ def connect(
             engine = NcclEngine(runtime, rank, size, options.timeout)
             NcclEngine.join([engine], identifier, options.config)
         else:
-            engine = host.HostEngine(runtime, rank, size, options.timeout, identifier, "init")
+            engine = host.HostEngine(runtime, rank, size, options.timeout).join(identifier, "init")
     member = Member(engine, runtime, options, local_rank=local_rank)
     set_default_device(device)
     return Communicator(member)
@@ -93,13 +93,13 @@ def connect_all(backend: str, devices: Sequence[Device], options: Options) -> li
     else:
 
         def join(rank: int) -> Engine:
-            return host.HostEngine(
-                runtimes[rank], rank, size, options.timeout, identifier, "init_all"
-            )
+            engine = host.HostEngine(runtimes[rank], rank, size, options.timeout)
+            return engine.join(identifier, "init_all")
 
         with ThreadPoolExecutor(size) as threads:
             engines = list(threads.map(join, range(size)))
     facts = np.stack([own_facts(runtime, options) for runtime in runtimes])
+    facts["job"] = facts["job"][0]
     set_default_device(devices[0])
     return [
         Communicator(Member(engine, runtime, options, facts=facts))

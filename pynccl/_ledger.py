@@ -44,7 +44,13 @@ class Ledger:
             self._review(sequence)
 
     def confirm_alive(self) -> None:
-        """Notice a failure in the background, without asking the streams anything."""
+        """Before a launch, under the lock: notice a failure without asking the streams anything."""
+        if self.good < self.issued and self.log[self.issued % LOG][1] is None:
+            raise Error(
+                f"{self._describe(self.issued)} on rank {self.engine.rank} is still in progress on "
+                "this thread, so a signal handler cannot make another call; set a flag in the "
+                "handler, or call abort()"
+            )
         self._review(0)
 
     def poll(self) -> None:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import numbers
 import os
 import socket
+from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from . import _trace
 from ._caller import Caller
+from ._device import Device, runtime_of
 from ._dtypes import NDArray
-from ._engine import nccl
+from ._engine import host, nccl
 from ._engine.base import Engine
+from ._engine.rejoin import rejoin
 from ._errors import MismatchError, side_by_side
 from ._options import Options
 from ._recipes import rank_argument
@@ -27,14 +32,29 @@ from ._signature import Signature
 from ._stream import Stream
 from ._uneven import refuse_in_group
 
-FACTS = np.dtype([(name, np.int64) for name in ("host", "gpu", "check", "deterministic", "job")])
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
+FACTS = np.dtype(
+    [(name, np.int64) for name in ("host", "reach", "gpu", "check", "deterministic", "job")]
+)
+
+
+def _number(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
+
+
+def _reach() -> object:
+    """Equal on ranks that can meet in the host engine. Containers may share a name, and no more."""
+    reach: list[object] = [socket.gethostname(), os.geteuid()]
+    with contextlib.suppress(OSError):
+        reach += [os.readlink("/proc/self/ns/net"), Path(_BOOT_ID).read_text()]
+    return reach
 
 
 def own_facts(runtime: Runtime, options: Options) -> NDArray:
-    host = hashlib.blake2b(socket.gethostname().encode(), digest_size=7).digest()
     gpu = describe(runtime.index)["compute_capability"] if runtime.is_gpu else 0
-    host_number, job = int.from_bytes(host), int.from_bytes(os.urandom(7))
-    return np.array((host_number, gpu, options.check, options.deterministic, job), FACTS)
+    place, job = (_number(socket.gethostname()), _number(_reach())), int.from_bytes(os.urandom(7))
+    return np.array((*place, gpu, options.check, options.deterministic, job), FACTS)
 
 
 class Member:
@@ -49,9 +69,12 @@ class Member:
         facts: NDArray | None = None,
         local_rank: int | None = None,
         job_rank: int | None = None,
+        lineage: tuple[object, ...] = (),
     ) -> None:
         """`facts` has an entry for each rank. If it is not given, the ranks exchange theirs."""
         self.options = options
+        self.lineage = lineage  # the splits and shrinks that made it; unique within the job
+        self._children: Counter[object] = Counter()
         self.job_rank = engine.rank if job_rank is None else job_rank  # names its trace
         try:
             self.stream = Stream(runtime.name, priority="high" if options.high_priority else 0)
@@ -97,9 +120,17 @@ class Member:
         facts["job"] = facts["job"][0]
         return facts
 
-    def _derived(self, engine: Engine, members: list[int]) -> Member:
+    def _derived(self, engine: Engine, members: list[int], step: object) -> Member:
+        lineage = self._lineage_after(step)
+        self._children[step] += 1
         runtime, facts = self.session.runtime, self.facts[members]
-        return Member(engine, runtime, self.options, facts=facts, job_rank=self.job_rank)
+        return Member(
+            engine, runtime, self.options, facts=facts, job_rank=self.job_rank, lineage=lineage
+        )
+
+    def _lineage_after(self, step: object) -> tuple[object, ...]:
+        """`step` names the new communicator's ranks, and only those count how often it came up."""
+        return (*self.lineage, step, self._children[step])
 
     def split(self, color: Any, key: Any) -> Member | None:
         session = self.session
@@ -124,7 +155,7 @@ class Member:
         with session.quiet("split"):
             # A color's first rank stands for it, since that fits any library's integer.
             engine = session.engine.split(min(members) if members else None, members)
-        return None if engine is None else self._derived(engine, members)
+        return None if engine is None else self._derived(engine, members, ("split", *members))
 
     def shrink(self, exclude: Iterable[int]) -> Member:
         session = self.session
@@ -140,10 +171,25 @@ class Member:
                 raise ValueError(f"exclude is {gone}; name at least one rank, and not this one")
         except (TypeError, ValueError) as error:
             raise type(error)(f"shrink on rank {session.rank}: {error}") from None
-        with session.lock:
-            if session.engine.backend != "mpi":
+        members = [rank for rank in range(session.size) if rank not in gone]
+        step = ("shrink", *members)
+        engine = self._shrunk(members, gone, step)
+        if session.error is not None:
+            session.acknowledged = session.reported = True
+        return self._derived(engine, members, step)
+
+    def _shrunk(self, members: list[int], gone: list[int], step: object) -> Engine:
+        session, engine = self.session, self.session.engine
+        if engine.backend != "mpi":
+            with session.lock:
                 session.drain()
-            engine = session.engine.shrink(gone, failed=session.error is not None)
-            if session.error is not None:
-                session.acknowledged = session.reported = True
-        return self._derived(engine, [rank for rank in range(session.size) if rank not in gone])
+        if isinstance(engine, nccl.NcclEngine):
+            engine.await_halt()
+            # All must choose alike, so the choice cannot depend on how this rank has fared.
+            if len(set(self.facts["reach"][members].tolist())) == 1:
+                meeting_id = host.derived_id(int(self.facts["job"][0]), self._lineage_after(step))
+                cpu = runtime_of(Device("cpu"))
+                return rejoin(engine, members, meeting_id, cpu, self.options.config)
+        with session.lock:
+            session.ensure_open("shrink")
+            return engine.shrink(gone, failed=session.error is not None)

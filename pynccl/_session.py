@@ -255,7 +255,7 @@ class Session(Ledger):
         """Stop the work in flight and free everything."""
         if self.closed or self.forked:
             return
-        self.closed = True
+        self.closed = self.engine.cancelled = True
         with contextlib.suppress(Error):
             self.poll()
         self.fail(Error("it was aborted."))
@@ -269,12 +269,12 @@ class Session(Ledger):
         clean = self.error is None
         # The handle is not freed under a thread that is still inside the library. That can be this
         # very thread, if a signal handler has called us.
-        if not _glue.in_signal_handler() and self.lock.acquire(timeout=GRACE):
-            try:
-                self.engine.close(clean=clean)
-            finally:
-                self.lock.release()
+        nested = self.lock._is_owned()  # type: ignore[attr-defined]
+        if not nested and self.lock.acquire(timeout=GRACE):
+            self.lock.release()  # nobody launches from now on, and a halt may be waiting for it
+            self.engine.close(clean=clean)
         else:
+            self.engine.cancelled = True
             _state.leaked.append(self.engine)
         _, line, ticket = self.log[self.issued & _LOG_MASK]
         if line is not None and not line.done(ticket, 0.25):

@@ -46,6 +46,11 @@ class Engine(abc.ABC):
     size: int
     timeout: float
     capabilities: Capabilities
+    cancelled = False  # the user has aborted it, so a split or shrink should stop waiting
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled:
+            raise Error(f"the communicator on rank {self.rank}: it was aborted.")
 
     @abc.abstractmethod
     def launch(self, batches: Sequence[Batch], check: Callable[[], None]) -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ctypes
 import enum
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Self
 
 from .. import _glue, nccl
 from .._dtypes import Type
@@ -24,7 +26,7 @@ from .._plan import Capabilities
 from .._runtime.base import Runtime
 from .._runtime.host import library
 from .base import Batch, Engine, Failure, Operation
-from .library import LibraryEngine
+from .library import LibraryEngine, Port
 
 ID_PREFIX = b"pynccl-host\0"
 
@@ -49,6 +51,7 @@ class RankReport(ctypes.Structure):
         ("presence", ctypes.c_int),
         ("awaited", ctypes.c_int),
         ("pid", ctypes.c_int),
+        ("gone", ctypes.c_int),
         ("sequence", ctypes.c_uint64),
         ("label", ctypes.c_char * 120),
     )
@@ -74,32 +77,70 @@ def unique_id() -> bytes:
     return bytes(identifier)
 
 
+def derived_id(*shared: object) -> bytes:
+    """An id that ranks can compute, each for itself, from a secret that they have in common."""
+    return ID_PREFIX + hashlib.shake_256(repr(shared).encode()).digest(128 - len(ID_PREFIX))
+
+
 class HostEngine(LibraryEngine):
     backend = "host"
     capabilities = CAPABILITIES
 
-    def __init__(
-        self, runtime: Runtime, rank: int, size: int, timeout: float, identifier: bytes, name: str
-    ) -> None:
-        """Blocks until all ranks have joined. `name` is the user's call, for messages."""
+    def __init__(self, runtime: Runtime, rank: int, size: int, timeout: float) -> None:
         super().__init__(library(), runtime, rank, size, timeout)
-        self._c, self._identifier, self._splits = self.library.cdll, identifier, 0
-        self._shrinks: dict[tuple[int, ...], int] = {}
+        self._c, self._identifier, self._splits = self.library.cdll, b"", 0
+        self._shrinks: Counter[tuple[int, ...]] = Counter()
         self.port.label = ctypes.cast(self._c.pyncclHostLabel, ctypes.c_void_p).value
-        handle = ctypes.c_void_p()
+
+    def join(
+        self,
+        identifier: bytes,
+        name: str,
+        known_as: Sequence[int] = (),
+        watch: Callable[[], None] | None = None,
+    ) -> Self:
+        """Block until all ranks have joined. `watch` is called meanwhile, and may raise.
+
+        For messages, `name` is the user's call, and `known_as` the numbers that the ranks have in
+        the communicator on which it was made.
+        """
+        self._identifier, before = identifier, _glue.swap_watcher(watch)
         try:
-            code = self._c.pyncclHostCommInit(ctypes.byref(handle), size, identifier, rank, timeout)
-            self.port.comm = handle.value
-            if code:
+            handle = ctypes.addressof(self.port) + Port.comm.offset
+            if code := self._c.pyncclHostCommInit(
+                handle, self.size, identifier, self.rank, self.timeout
+            ):
                 _glue.raise_interruption()
-                found = self.failure()
-                error = found.error if found else self.library.error("ncclCommInitRank", code)
-                error.args = (f"{name} on rank {rank}: {error} {self.awaited()}".strip(),)
-                raise error
+                if watch is not None:  # another rank's watch may be why that one gave up
+                    watch()
+                raise self._why_not_joined(code, name, known_as or range(self.size))
         except BaseException:
-            self.port.comm = handle.value
             self.close(clean=False)
             raise
+        finally:
+            _glue.swap_watcher(before)
+        return self
+
+    def _why_not_joined(self, code: int, name: str, known_as: Sequence[int]) -> Error:
+        found, ranks = self.failure(), self._reports()
+        error = found.error if found else self.library.error("ncclCommInitRank", code)
+        if isinstance(error, PeerLostError) and known_as != range(self.size):
+            error = never_joined([known_as[rank] for rank in error.ranks])
+        absent = [known_as[i] for i, rank in enumerate(ranks) if rank.presence == Presence.ABSENT]
+        missing = f" Missing: {name_ranks(absent)}." if 0 < len(absent) < self.size else ""
+        error.args = (f"{name} on rank {known_as[self.rank]}: {error}{missing}",)
+        return error
+
+    def share(self, data: bytes) -> bytes:
+        """Rank 0's `data`, of which every rank passes the same length. Blocks."""
+        buffer = ctypes.create_string_buffer(data, len(data))
+        try:
+            self.library.ncclBroadcast(buffer, buffer, len(data), Type.UINT8, 0, self.port.comm, 0)
+        except NcclError as error:
+            _glue.raise_interruption()
+            found = self.failure()
+            raise (found.error if found else error) from None
+        return buffer.raw
 
     def issue(self, operation: Operation, stream: int) -> int:
         self._c.pyncclHostLabel(self.port.comm, operation.label, operation.sequence)
@@ -132,7 +173,11 @@ class HostEngine(LibraryEngine):
     def _explain(self, report: FailureReport) -> Error:
         cause, ranks = report.cause.decode(errors="replace"), self._reports()
         if report.failure in (Cause.MISMATCH, Cause.DEADLOCK):
-            calls = [_whereabouts(rank) for rank in ranks]
+            early = report.failure == Cause.MISMATCH  # found before all have arrived
+            calls = [
+                "not here yet; last in " * (early and rank.awaited) + _whereabouts(rank)
+                for rank in ranks
+            ]
             advice = "Every rank must make the same collectives, in the same order."
             if report.failure == Cause.DEADLOCK:
                 advice += (
@@ -154,9 +199,6 @@ class HostEngine(LibraryEngine):
 
     def awaited(self) -> str:
         ranks = self._reports()
-        absent = [index for index, rank in enumerate(ranks) if rank.presence == Presence.ABSENT]
-        if absent:
-            return f"Missing: {name_ranks(absent)}." if len(absent) < self.size else ""
         late = {index: _whereabouts(rank) for index, rank in enumerate(ranks) if rank.awaited}
         if not late:
             return ""
@@ -174,10 +216,21 @@ class HostEngine(LibraryEngine):
 
     def _derive(self, name: str, members: Sequence[int], *purpose: object) -> Engine:
         """The members compute the same new id, so no message is needed, even if this one failed."""
-        seed = hashlib.shake_256(self._identifier + repr((name, purpose)).encode())
-        identifier = ID_PREFIX + seed.digest(128 - len(ID_PREFIX))
-        rank = members.index(self.rank)
-        return HostEngine(self.runtime, rank, len(members), self.timeout, identifier, name)
+        child = HostEngine(self.runtime, members.index(self.rank), len(members), self.timeout)
+
+        def watch() -> None:
+            """The child cannot tell a rank that is slow from one that will never come."""
+            self.stop_if_cancelled()
+            # In this order, because a rank may join the child and then close the parent.
+            gone = [rank for rank, report in enumerate(self._reports()) if report.gone]
+            joined = child._reports() if set(gone) & set(members) else []
+            waiting = zip(members, joined, strict=False)
+            if lost := [rank for rank, report in waiting if rank in gone and not report.presence]:
+                error = never_joined(lost)
+                error.args = (f"{name} on rank {self.rank}: {error}",)
+                raise error
+
+        return child.join(derived_id(self._identifier, name, purpose), name, members, watch)
 
     def split(self, color: int | None, members: Sequence[int]) -> Engine | None:
         self._splits += 1
@@ -186,9 +239,13 @@ class HostEngine(LibraryEngine):
     def shrink(self, exclude: Sequence[int], *, failed: bool) -> Engine:
         key = tuple(exclude)
         members = [rank for rank in range(self.size) if rank not in key]
-        child = self._derive("shrink", members, key, self._shrinks.get(key, 0))
-        self._shrinks[key] = self._shrinks.get(key, 0) + 1
+        child = self._derive("shrink", members, key, self._shrinks[key])
+        self._shrinks[key] += 1
         return child
+
+
+def never_joined(ranks: Sequence[int]) -> PeerLostError:
+    return PeerLostError(f"{name_ranks(ranks)} left before the new communicator was made.", ranks)
 
 
 def _whereabouts(rank: RankReport) -> str:

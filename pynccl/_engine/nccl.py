@@ -7,10 +7,12 @@ split, teardown, and the first launch of each kind, which connects. Repeats run 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import os
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -41,6 +43,12 @@ def capabilities(version: int, compute_capability: int) -> Capabilities:
     return Capabilities(frozenset(pairs), premultiplies=True, personal_collectives=version >= 22803)
 
 
+class _Family:
+    """Communicators that share resources. NCCL gives them one abort flag, and no error with it."""
+
+    halted = False
+
+
 class NcclEngine(LibraryEngine):
     backend = "nccl"
     runtime: CudaRuntime
@@ -49,6 +57,9 @@ class NcclEngine(LibraryEngine):
         super().__init__(nccl.load(), runtime, rank, size, timeout)
         self.capabilities = capabilities(self.library.version, 0)  # until the ranks have compared
         self.blocking = True
+        self._config: Mapping[str, object] = {}
+        self._family = _Family()
+        self._starting = False
         self._worker = Worker()
         self._slot = nccl.ncclComm_t()  # a non-blocking split writes the handle here later
         self._launched: set[object] = set()
@@ -57,8 +68,14 @@ class NcclEngine(LibraryEngine):
     # Making communicators
 
     @staticmethod
-    def join(engines: Sequence[NcclEngine], unique_id: bytes, config: Mapping[str, object]) -> None:
-        """Initialize these ranks, which one thread drives."""
+    def join(
+        engines: Sequence[NcclEngine],
+        unique_id: bytes,
+        config: Mapping[str, object],
+        name: str = "init",
+        check: Callable[[], None] | None = None,
+    ) -> None:
+        """Initialize these ranks, which one thread drives. `check` may raise to give up."""
         first = engines[0]
         library, identifier = first.library, nccl.ncclUniqueId.from_buffer_copy(unique_id)
 
@@ -80,16 +97,22 @@ class NcclEngine(LibraryEngine):
                 if len(engines) > 1:
                     result = library.ncclGroupEnd()
             for engine in engines:
-                engine.blocking = result != nccl.ncclInProgress and config.get("blocking") != 0
-                engine.port.comm = engine._slot.value
+                engine.blocking = result != nccl.ncclInProgress and not _asks_non_blocking(config)
+                engine.port.comm, engine._config = engine._slot.value, config
             for engine in engines:
                 engine._settle(first._worker)
 
-        first._create("init", job, engines)
+        first._create(name, job, engines, check)
 
-    def _create(self, name: str, job: Callable[[], None], made: Sequence[NcclEngine]) -> None:
+    def _create(
+        self,
+        name: str,
+        job: Callable[[], None],
+        made: Sequence[NcclEngine],
+        check: Callable[[], None] | None,
+    ) -> None:
         try:
-            self._worker.run(job, self.timeout)
+            self._worker.run(job, self.timeout, check)
         except BaseException as error:
             for engine in made:  # behind the job, in case it ever returns
                 self._worker.submit(engine._abort)
@@ -104,18 +127,18 @@ class NcclEngine(LibraryEngine):
 
     def _derive(self, name: str, rank: int, size: int, call: Callable[[object], int]) -> NcclEngine:
         child = NcclEngine(self.runtime, rank, size, self.timeout)
-        child.blocking = self.blocking
+        child.blocking, child._config = self.blocking, self._config
 
         def job() -> None:
-            with self.runtime:
+            with self._alone():
                 call(ctypes.byref(child._slot))
-                self._settle(self._worker)
-                while not child._slot.value and size and not self._worker.cancelled:
-                    time.sleep(1e-4)
-                child.port.comm = child._slot.value
-                child._settle(self._worker)
+            self._settle(self._worker)
+            while not child._slot.value and size and not self._worker.cancelled:
+                time.sleep(1e-4)
+            child.port.comm = child._slot.value
+            child._settle(self._worker)
 
-        self._create(name, job, [child])
+        self._create(name, job, [child], self.stop_if_cancelled)
         return child
 
     def split(self, color: int | None, members: Sequence[int]) -> Engine | None:
@@ -127,31 +150,60 @@ class NcclEngine(LibraryEngine):
             len(members),
             lambda slot: self.library.ncclCommSplit(self.port.comm, code, key, slot, None),
         )
-        if color is not None:
-            return child
-        child._worker.stop()
-        return None
+        if color is None:
+            child._worker.stop()
+            return None
+        if self._shares("splitShare", "NCCL_COMM_SPLIT_SHARE_RESOURCES"):
+            child._family = self._family
+        return child
 
     def shrink(self, exclude: Sequence[int], *, failed: bool) -> Engine:
-        function = self.library.ncclCommShrink  # says which version it needs
-        if self._worker.stuck:
+        """NCCL's own shrink, for ranks that have no other way to meet."""
+        version, obstacle = nccl.version_text(self.library.version), ""
+        if not self.library.has("ncclCommShrink"):
+            obstacle = f"it needs NCCL 2.27 or later, and this is {version}"
+        elif failed and not self.library.has("ncclCommRevoke"):
+            obstacle = f"after a failure it needs NCCL 2.28.7 or later, and this is {version}"
+        elif self._worker.stuck:
+            obstacle = "a thread is stuck inside NCCL"
+        elif not self.port.comm or self.async_error():
+            obstacle = "NCCL cannot use the communicator again after this failure"
+        if obstacle:
             raise Error(
-                f"shrink on rank {self.rank}: a thread is stuck inside NCCL, so the communicator "
-                "cannot be touched; to recover from any stall, init with config={'blocking': 0}"
-            )
-        if failed and not self.library.has("ncclCommRevoke"):
-            raise Error(
-                f"shrink on rank {self.rank}: after a failure it needs NCCL 2.28.7 or later, and "
-                f"this is {nccl.version_text(self.library.version)}; upgrade, or call init again"
+                f"shrink on rank {self.rank}: the remaining ranks are on several machines, where "
+                f"NCCL has to do it, but {obstacle}; close it, and call init again on those ranks"
             )
         ranks = (ctypes.c_int * len(exclude))(*exclude)
         flags = nccl.NCCL_SHRINK_ABORT if failed else nccl.NCCL_SHRINK_DEFAULT
-        return self._derive(
+        child = self._derive(
             "shrink",
             self.rank - sum(rank < self.rank for rank in exclude),
             self.size - len(exclude),
-            lambda slot: function(self.port.comm, ranks, len(ranks), slot, None, flags),
+            lambda slot: self.library.ncclCommShrink(
+                self.port.comm, ranks, len(ranks), slot, None, flags
+            ),
         )
+        if not failed and self._shares("shrinkShare", "NCCL_COMM_SHRINK_SHARE_RESOURCES"):
+            child._family = self._family
+        return child
+
+    def _shares(self, field: str, variable: str) -> bool:
+        return os.environ.get(variable, str(self._config.get(field, 0))) not in ("0", "False", "")
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Keep other threads from asking for errors while this one starts something.
+
+        On a non-blocking communicator `ncclCommGetAsyncError` also reaps the thread of the latest
+        operation, without a lock, and would do so to one that is just being set up.
+        """
+        with self.handle_lock:
+            self._starting = not self.blocking
+        try:
+            with self.runtime:
+                yield
+        finally:
+            self._starting = False
 
     def _settle(self, worker: Worker) -> None:
         """Wait until a non-blocking communicator has finished what it was asked to do."""
@@ -182,8 +234,12 @@ class NcclEngine(LibraryEngine):
         engines = [batch.engine for batch in batches if isinstance(batch.engine, NcclEngine)]
 
         def job() -> None:
-            with self.runtime:
-                self.issue_all(batches)
+            with contextlib.ExitStack() as guards:
+                for engine in engines:
+                    if not engine.blocking:
+                        guards.enter_context(engine._alone())
+                with self.runtime:
+                    self.issue_all(batches)
             for engine in engines:
                 engine._settle(self._worker)
                 while engine._premultipliers:
@@ -226,12 +282,12 @@ class NcclEngine(LibraryEngine):
 
         def run(call: Callable[[], object]) -> None:
             def job() -> None:
-                with self.runtime:
+                with self._alone():
                     call()
                 self._settle(self._worker)
 
             self._launched.clear()  # NCCL may now choose other algorithms, and connect for them
-            self._worker.run(job, self.timeout)
+            self._worker.run(job, self.timeout, self.stop_if_cancelled)
 
         run(lambda: add(self.port.comm, address, nbytes, ctypes.byref(handle), *flags))
         return lambda: run(lambda: handle.value and remove(self.port.comm, handle.value))
@@ -245,7 +301,11 @@ class NcclEngine(LibraryEngine):
         return error
 
     def failure(self) -> Failure | None:
-        code = self.async_error()
+        if self._family.halted:
+            text = "a communicator with which it shares resources (splitShare) has failed."
+            return Failure(Error(text), None)
+        with self.handle_lock:
+            code = nccl.ncclInProgress if self._starting else self.async_error()
         if code in (nccl.ncclSuccess, nccl.ncclInProgress):
             return None
         return Failure(self.error_for("NCCL's work in the background", code), None)
@@ -265,30 +325,47 @@ class NcclEngine(LibraryEngine):
         def job() -> None:
             with gate:
                 pass
-            # Revoking keeps the handle, which shrink needs, but it waits for a launch in progress.
-            if not self.library.has("ncclCommRevoke") or self.async_error() == nccl.ncclInProgress:
-                self._abort()
-            elif self.port.comm:
-                with self.runtime:
-                    self.library.ncclCommRevoke(self.port.comm, 0)
-                self._settle(self._worker)
+            # Revoking keeps the handle, which shrink needs. But it waits for a launch in progress,
+            # and NCCL never forgets an error that the network has reported.
+            if self.library.has("ncclCommRevoke") and self.port.comm and not self.async_error():
+                with contextlib.suppress(Error):
+                    with self._alone():
+                        self.library.ncclCommRevoke(self.port.comm, 0)
+                    self._settle(self._worker)
+                    return
+            self._abort()
 
+        self._family.halted = True
         self._worker.submit(job)
 
-    def close(self, *, clean: bool) -> None:
-        def destroy() -> None:
-            with self.runtime:
-                if not self.blocking:
-                    self.library.ncclCommFinalize(self.port.comm)
-                    self._settle(self._worker)
-                self.library.ncclCommDestroy(self.take_handle())
+    def await_halt(self) -> None:
+        """Give a halt the time to get the kernels off the GPU."""
+        if not self._worker.stuck:
+            with contextlib.suppress(Stalled):
+                self._worker.run(lambda: None, min(self.timeout, ABORT_SECONDS))
 
+    def _destroy(self) -> None:
+        try:
+            if not self.blocking:
+                with self._alone():
+                    self.library.ncclCommFinalize(self.port.comm)
+                self._settle(self._worker)
+            if not self.async_error():  # Destroy would refuse, and free nothing
+                with self.runtime:
+                    self.library.ncclCommDestroy(self.take_handle())
+        finally:
+            if self.port.comm:
+                self._family.halted = True
+                self._abort()
+
+    def close(self, *, clean: bool) -> None:
         seconds = min(self.timeout, TEARDOWN_SECONDS if clean else ABORT_SECONDS)
+        self._family.halted |= not clean
         try:
             if self._worker.stuck:
                 self._worker.submit(self._abort)
             else:
-                self._worker.run(destroy if clean else self._abort, seconds)
+                self._worker.run(self._destroy if clean else self._abort, seconds)
         except Stalled:
             self._worker.submit(self._abort)
             warnings.warn(
@@ -298,8 +375,17 @@ class NcclEngine(LibraryEngine):
                 RuntimeWarning,
                 stacklevel=2,
             )
+        except Error as error:  # no result depends on it, and it must not hide why we are closing
+            text = f"rank {self.rank}: NCCL could not free the communicator. {error}"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
         finally:
             self._worker.stop()
+
+
+def _asks_non_blocking(config: Mapping[str, object]) -> bool:
+    """A quick init may already be over when it returns, so its result does not always tell."""
+    variable = os.environ.get("NCCL_COMM_BLOCKING")
+    return variable == "0" if variable in ("0", "1") else config.get("blocking") == 0
 
 
 def _kind(native: Native) -> object:

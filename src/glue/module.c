@@ -15,27 +15,29 @@ static PyObject *address(PyObject *module, PyObject *object)
 }
 
 /* Python runs signal handlers only when asked to. The host engine asks through this function
- * while it waits. What a handler raises is put aside until the engine has returned. */
-static _Thread_local PyObject *raised_type, *raised_value, *raised_traceback;
-static _Thread_local bool handling;
+ * while it waits, and the thread's watcher, if it has one, gets a turn too. What either raises is
+ * put aside until the engine has returned. */
+static _Thread_local PyObject *raised_type, *raised_value, *raised_traceback, *watcher;
 
 static int run_signal_handlers(void)
 {
     if (raised_type || !Py_IsInitialized())
         return raised_type != NULL;
     PyGILState_STATE gil = PyGILState_Ensure();
-    handling = true;
-    if (PyErr_CheckSignals())
+    if (!PyErr_CheckSignals() && watcher)
+        Py_XDECREF(PyObject_CallNoArgs(watcher));
+    if (PyErr_Occurred())
         PyErr_Fetch(&raised_type, &raised_value, &raised_traceback);
-    handling = false;
     PyGILState_Release(gil);
     return raised_type != NULL;
 }
 
-static PyObject *in_signal_handler(PyObject *module, PyObject *unused)
+static PyObject *swap_watcher(PyObject *module, PyObject *function)
 {
-    (void)module, (void)unused;
-    return PyBool_FromLong(handling);
+    (void)module;
+    PyObject *before = watcher ? watcher : Py_NewRef(Py_None);
+    watcher = function == Py_None ? NULL : Py_NewRef(function);
+    return before;
 }
 
 static PyObject *raise_interruption(PyObject *module, PyObject *unused)
@@ -65,8 +67,8 @@ static PyObject *fail_at_exit(PyObject *module, PyObject *unused)
 
 static PyMethodDef functions[] = {
     {"address", address, METH_O, "The address of a buffer's first element."},
-    {"in_signal_handler", in_signal_handler, METH_NOARGS,
-     "Whether this thread is in a signal handler that the host engine is waiting for."},
+    {"swap_watcher", swap_watcher, METH_O,
+     "Set what this thread calls while it waits in the host engine, and return the previous one."},
     {"raise_interruption", raise_interruption, METH_NOARGS,
      "Raise what a signal handler raised while this thread was in the host engine, if anything."},
     {"fail_at_exit", fail_at_exit, METH_NOARGS, "Make the process end with status 1."},

@@ -102,6 +102,7 @@ struct rank_report {
     int presence;
     int awaited; /* the asking rank was waiting for this one when it last looked */
     int pid;
+    int gone; /* it has freed its communicator or its process has ended, whatever it did before */
     uint64_t sequence; /* of its latest call */
     char label[LABEL_BYTES];
 };

@@ -23,6 +23,7 @@ typedef struct handle {
     struct patience patience; /* for work on the caller's thread; a stream's waiter keeps the time */
     struct label label;       /* of the calls that follow */
     uint64_t sequence;
+    bool occupied;          /* a call is running on the caller's thread */
     _Atomic int references; /* the user, and each batch on a stream */
 } *ncclComm_t;
 
@@ -152,6 +153,15 @@ static void run_batch(struct task *task)
     ncclCommDestroy(batch->handle);
 }
 
+/* A signal handler can run while this waits. `occupied` keeps it from starting a second call. */
+static ncclResult_t run_now(ncclComm_t handle, const struct op *ops, size_t count)
+{
+    handle->occupied = true;
+    enum failure failure = engine_run(handle->comm, ops, count, &handle->patience);
+    handle->occupied = false;
+    return result_of(failure);
+}
+
 static ncclResult_t launch(struct batch *batch)
 {
     ncclComm_t handle = batch->handle;
@@ -162,7 +172,7 @@ static ncclResult_t launch(struct batch *batch)
             return ncclSuccess;
         handle->references--;
     } else {
-        result = result_of(engine_run(handle->comm, batch->ops, batch->count, &handle->patience));
+        result = run_now(handle, batch->ops, batch->count);
     }
     free(batch);
     return result;
@@ -220,12 +230,14 @@ static ncclResult_t call(enum kind kind, const void *in, void *out, size_t count
 {
     bool reduces = kind == ALL_REDUCE || kind == REDUCE || kind == REDUCE_SCATTER;
     ncclResult_t result = ncclInvalidArgument;
-    if (handle && peer >= 0 && peer < handle->size && type >= 0 && type < FOLD_TYPES &&
+    if (handle && handle->occupied) {
+        result = ncclInvalidUsage;
+    } else if (handle && peer >= 0 && peer < handle->size && type >= 0 && type < FOLD_TYPES &&
         (!reduces || fold_supports(type, reduction))) {
         struct op op = {kind, in, out, count, type, reduction, peer, NULL, handle->sequence,
                         handle->label};
         if (!stream && !group.depth)
-            return result_of(engine_run(handle->comm, &op, 1, &handle->patience));
+            return run_now(handle, &op, 1);
         result = add_to_group(handle, stream, &op);
     }
     if (!group.error)

@@ -156,8 +156,10 @@ void engine_abort(struct comm *comm)
 
 void engine_destroy(struct comm *comm)
 {
-    if (LOAD(comm->attached))
+    if (LOAD(comm->attached)) {
         depart(comm, CLOSED);
+        segment_release(comm->segment, comm->rank);
+    }
     if (comm->segment)
         segment_detach(comm->segment);
     free(comm->peers);

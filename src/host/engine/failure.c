@@ -55,7 +55,7 @@ enum failure fail_for_want_of(struct comm *comm, int rank)
         snprintf(report.cause, sizeof report.cause, "rank %d (pid %d) %s", rank,
                  LOAD(comm->members[rank].pid),
                  presence == CLOSED    ? "closed its communicator or exited"
-                 : presence == ABORTED ? "raised an exception or aborted"
+                 : presence == ABORTED ? "raised an exception or aborted, or met its deadline"
                                        : "was killed or crashed");
         return stop(comm, &report);
     }
@@ -104,6 +104,7 @@ void engine_report_rank(struct comm *comm, int rank, struct rank_report *report)
     report->presence = presence_of(comm, rank);
     report->awaited = LOAD(comm->peers[rank].awaited);
     report->pid = LOAD(member->pid);
+    report->gone = report->presence != ABSENT && !segment_holder_lives(comm->segment, rank);
     report->sequence = LOAD(member->sequence);
     for (size_t i = 0; i < LABEL_BYTES / 8; i++) {
         uint64_t word = atomic_load_explicit(&member->label[i], memory_order_relaxed);

@@ -306,6 +306,14 @@ bool segment_claim(struct segment *segment, int rank)
     return !fcntl(segment->fd, F_SETLK, &lock) && !atomic_exchange(&segment->local[rank], true);
 }
 
+void segment_release(struct segment *segment, int rank)
+{
+    struct flock lock = byte_of(rank);
+    lock.l_type = F_UNLCK;
+    fcntl(segment->fd, F_SETLK, &lock);
+    STORE(segment->local[rank], false);
+}
+
 bool segment_holder_lives(struct segment *segment, int rank)
 {
     struct flock lock = byte_of(rank); /* a process never sees its own locks */

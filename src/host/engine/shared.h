@@ -147,6 +147,7 @@ enum failure segment_attach(struct comm *comm, size_t bytes);
 void segment_close_door(struct segment *segment);
 void segment_detach(struct segment *segment);
 bool segment_claim(struct segment *segment, int rank);
+void segment_release(struct segment *segment, int rank);
 bool segment_holder_lives(struct segment *segment, int rank);
 #define LAYOUT 1
 

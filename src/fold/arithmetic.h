@@ -130,13 +130,23 @@ FOLD_INLINE unsigned narrow_bf16(float value)
         return op == FOLD_AVG ? a / (WIDE)n : op == FOLD_SCALE ? a * (WIDE)scale : a;         \
     }
 
+/* GCC 12's vectorizer recognizes a complex product and fuses it, even under -ffp-contract=off.
+ * It cannot fuse what has to pass through memory. */
+#ifdef __CUDACC__
+#define UNFUSED
+#else
+#define UNFUSED volatile
+#endif
+
 /* Products only: a complex sum or average is that of twice as many reals. */
 #define DEFINE_COMPLEX(T, REAL)                                                               \
     struct T##_parts { REAL re, im; };                                                        \
     DEFINE_FORMS(T, struct T##_parts, struct T##_parts, x, x)                                 \
     FOLD_INLINE T##_wide T##_combine(int op, T##_wide a, T##_wide b)                          \
     {                                                                                         \
-        T##_wide product = {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};            \
+        UNFUSED REAL re_re = a.re * b.re, im_im = a.im * b.im;                                \
+        UNFUSED REAL re_im = a.re * b.im, im_re = a.im * b.re;                                \
+        T##_wide product = {re_re - im_im, re_im + im_re};                                    \
         (void)op;                                                                             \
         return product;                                                                       \
     }                                                                                         \

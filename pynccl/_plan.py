@@ -56,6 +56,7 @@ class Native(NamedTuple):
     op: Op | None = None
     peer: int | None = None  # the root, or the other end
     scale: float | None = None
+    internal: bool = False  # a send or recv that is part of a collective
 
 
 class Copy(NamedTuple):
@@ -175,7 +176,7 @@ class Planner:
             if sender in recvs:
                 place, count = recvs[sender]
                 natives.append(self.moving("recv", None, place, count, sender))
-        self.launch(natives)
+        self.launch([native._replace(internal=True) for native in natives])
         if self.rank in sends and self.rank in recvs:
             (source, count), (target, _) = sends[self.rank], recvs[self.rank]
             if source != target and count:
@@ -289,8 +290,7 @@ class Planner:
     def _chunks(self, count: int) -> Iterator[tuple[int, int, bool]]:
         """Cut into (offset in bytes, length, divided). A divided chunk has that length per rank."""
         n = self.size
-        if count * n * self.width <= SHORT_BYTES:
-            self._size_areas(count)
+        if count * n * self.width <= SHORT_BYTES and self._size_areas(count) >= count:
             yield 0, count, False
             return
         piece, done = self._size_areas(max(count // n, count % n)), 0

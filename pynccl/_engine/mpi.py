@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from .. import _state
 from .._dtypes import INTEGERS, Type
@@ -16,10 +16,11 @@ from .._errors import CommTimeoutError, Error, MismatchError
 from .._ops import Op
 from .._plan import Capabilities
 from .._runtime.host import HostRuntime
-from .base import Batch, Engine, Failure, Operation, Stalled
+from .base import Batch, Engine, Failure, Stalled
+from .mpi_requests import Requests, Started
 from .worker import Worker
 
-PIECE_BYTES = 1 << 30  # MPI before 4.0 counts in a C int
+WINDOW_BYTES = 64 << 20  # of collectives in flight, for each of which MPI allocates as much again
 
 _WIDE = (Type.INT32, Type.UINT32, Type.INT64, Type.UINT64)
 
@@ -35,11 +36,7 @@ CAPABILITIES = Capabilities(
     scratch_bytes=4 << 20,
 )
 
-_OPS = {Op.SUM: "SUM", Op.PROD: "PROD", Op.MAX: "MAX", Op.MIN: "MIN"}
-_OPS |= {Op.AND: "BAND", Op.OR: "BOR", Op.XOR: "BXOR"}
-_TYPES = {Type.FLOAT32: "FLOAT", Type.FLOAT64: "DOUBLE"}
-_TYPES |= {code: f"{code.name}_T" for code in INTEGERS}
-_BY_SIZE = {1: "UINT8_T", 2: "UINT16_T", 4: "UINT32_T", 8: "UINT64_T"}
+_TRANSFERS = ("ncclSend", "ncclRecv")
 
 
 class _Halted(Exception):
@@ -62,25 +59,31 @@ class MpiEngine(Engine):
         if duplicate:  # our messages can then never match the user's
             comm, request = comm.Idup()
             try:
-                self._wait([request], timeout, comm)
-            except Stalled:
+                self._wait([Started(request, 0)], timeout, [])
+            except BaseException as error:
+                _state.leaked.append((request, comm))
+                _state.abandon_mpi()
+                if not isinstance(error, Stalled):
+                    raise
                 raise CommTimeoutError(
                     f"init on rank {self.rank}: MPI was still waiting for other ranks after "
                     f"{timeout:g} s"
                 ) from None
-        self._comm = comm
+        self._comm, self._requests = comm, Requests(MPI, comm)
         comm.Set_errhandler(MPI.ERRORS_RETURN)
 
     def launch(self, batches: Sequence[Batch], check: Callable[[], None]) -> None:
+        # Batches that one thread runs are started together, since they may wait for each other.
+        by_stream: dict[int, list[Batch]] = {}
         for batch in batches:
-            engine = batch.engine
-            assert isinstance(engine, MpiEngine)
-            if batch.stream and engine._threaded:
-                engine.runtime.call_back(partial(engine._run_on_stream, batch), batch.stream)
-                continue
-            if batch.stream:  # this MPI may be called from one thread only, so catch up first
-                engine._drain(batch.stream, check)
-            engine._run(batch, engine.timeout)
+            if batch.stream and not self._threaded:  # MPI must stay on this thread, so catch up
+                self._drain(batch.stream, check)
+            by_stream.setdefault(batch.stream if self._threaded else 0, []).append(batch)
+        for stream, together in by_stream.items():
+            if stream:
+                self.runtime.call_back(partial(self._run_on_stream, together), stream)
+            else:
+                self._run(together, min(batch.engine.timeout for batch in together))
 
     def _drain(self, stream: int, check: Callable[[], None]) -> None:
         event, deadline = self.runtime.create_event(), time.monotonic() + self.timeout
@@ -93,30 +96,49 @@ class MpiEngine(Engine):
         finally:
             self.runtime.destroy_event(event)
 
-    def _run_on_stream(self, batch: Batch) -> None:
-        if self._failure is None:
-            try:
-                self._run(batch, math.inf)  # whoever waits for the stream keeps the time
-            except BaseException as error:
-                known = error if isinstance(error, Error) else Error(f"MPI failed: {error!r}")
-                self._failure = Failure(known, min(each.sequence for each in batch.operations))
+    def _run_on_stream(self, batches: list[Batch]) -> None:
+        batches = [batch for batch in batches if _engine(batch)._failure is None]
+        try:
+            self._run(batches, math.inf)  # whoever waits for the stream keeps the time
+        except BaseException as error:
+            known = error if isinstance(error, Error) else Error(f"MPI failed: {error!r}")
+            for batch in batches:
+                first = min(operation.sequence for operation in batch.operations)
+                _engine(batch)._failure = Failure(known, first)
 
-    def _run(self, batch: Batch, seconds: float) -> None:
-        requests: list[Any] = []
+    def _run(self, batches: list[Batch], seconds: float) -> None:
+        engines = [_engine(batch) for batch in batches]
+        work = [(_engine(batch), each) for batch in batches for each in batch.operations]
+        transfers: list[Started] = []
+        collectives: list[Started] = []
         expected: dict[int, int] = {}  # the bytes that each recv should get
         try:
-            if self._halted:
+            if any(engine._halted for engine in engines):
                 raise _Halted
-            for operation in batch.operations:
-                for request, nbytes in self._start(operation):
-                    if operation.native.function == "ncclRecv":
-                        expected[len(requests)] = nbytes
-                    requests.append(request)
-            statuses = self._wait(requests, seconds, batch.buffers, statuses=bool(expected))
-        except _Halted:
-            raise Error("it was aborted.") from None
-        except self._mpi.Exception as error:
-            _state.leaked.append((requests, batch.buffers))
+            for engine, operation in work:
+                if operation.native.function in _TRANSFERS:
+                    for started in engine._requests.transfer(operation):
+                        if operation.native.function == "ncclRecv":
+                            expected[len(transfers)] = started.nbytes
+                        transfers.append(started)
+            in_flight = 0
+            for engine, operation in work:
+                if operation.native.function not in _TRANSFERS:
+                    for started in engine._requests.collective(operation):
+                        collectives.append(started)
+                        if (in_flight := in_flight + started.nbytes) >= WINDOW_BYTES:
+                            self._wait(collectives, seconds, engines)
+                            collectives, in_flight = [], 0
+            statuses: list[Any] = []
+            self._wait(transfers + collectives, seconds, engines, statuses if expected else None)
+        except BaseException as error:  # a collective cannot be cancelled, and keeps its buffers
+            if transfers or collectives:
+                _state.leaked.append((transfers, collectives, batches))
+                _state.abandon_mpi()
+            if isinstance(error, _Halted):
+                raise Error("it was aborted.") from None
+            if not isinstance(error, self._mpi.Exception):
+                raise
             if error.Get_error_class() in (self._mpi.ERR_TRUNCATE, self._mpi.ERR_IN_STATUS):
                 raise MismatchError(
                     f"a rank sent more than this one expected ({error}); "
@@ -127,102 +149,28 @@ class MpiEngine(Engine):
             if (got := statuses[index].Get_count()) != nbytes:
                 raise MismatchError(
                     f"a send and its recv differ: rank {statuses[index].Get_source()} sent {got} "
-                    f"bytes, and rank {self.rank} expected {nbytes}"
+                    f"bytes, and this rank expected {nbytes}"
                 )
 
     def _wait(
-        self, requests: list[Any], seconds: float, buffers: object, *, statuses: bool = False
-    ) -> list[Any]:
-        test, began = self._mpi.Request.Testall, time.monotonic()
-        found: list[Any] = []
-        try:
-            while not test(requests, found if statuses else None):
-                waited = time.monotonic() - began
-                if self._halted:
-                    raise _Halted
-                if waited > seconds:
-                    raise Stalled
-                if waited > 0.5:  # MPI moves data only while it is polled, so never sleep long
-                    time.sleep(5e-5)
-                elif waited > 1e-4:
-                    os.sched_yield()
-        except BaseException:  # a collective cannot be cancelled, and keeps its buffers
-            _state.leaked.append((requests, buffers))
-            _state.abandon_mpi()
-            raise
-        return found
-
-    def _start(self, operation: Operation) -> Iterator[tuple[Any, int]]:
-        """Start an operation as requests. Each comes with its size in bytes."""
-        native, source, target = operation[:3]
-        mpi, comm, name, root = self._mpi, self._comm, native.function[4:], native.peer
-        kind = getattr(
-            mpi, _BY_SIZE[native.type.size] if native.op is None else _TYPES[native.type]
-        )
-        op = None if native.op is None else getattr(mpi, _OPS[native.op])
-        block = native.elements * native.type.size
-
-        def at(address: int, nbytes: int) -> Any:
-            return (
-                [mpi.buffer.fromaddress(address, nbytes), kind] if address or not nbytes else None
-            )
-
-        if name in ("Send", "Recv", "Broadcast", "AllReduce", "Reduce"):
-            if name == "Broadcast" and self.rank == root and source != target and block:
-                self.runtime.copy(target, source, block, 0)
-            # A transfer ends with a short piece, empty if need be, so that lengths are compared.
-            for start in range(0, block + (name in ("Send", "Recv")), PIECE_BYTES):
-                length = min(PIECE_BYTES, block - start)
-                x, out = (
-                    at(source and source + start, length),
-                    at(target and target + start, length),
-                )
-                given = mpi.IN_PLACE if source == target else x
-                if name == "Send":
-                    yield comm.Isend(x, root), length
-                elif name == "Recv":
-                    yield comm.Irecv(out, root, 0), length
-                elif name == "Broadcast":
-                    yield comm.Ibcast(out, root), length
-                elif name == "AllReduce":
-                    yield comm.Iallreduce(given, out, op), length
-                else:
-                    yield comm.Ireduce(given, out, op, root), length
-        elif block:
-            yield self._start_blocks(name, source, target, block, at, op, root), block
-
-    def _start_blocks(
         self,
-        name: str,
-        source: int,
-        target: int,
-        block: int,
-        at: Callable[[int, int], Any],
-        op: Any,
-        root: int | None,
-    ) -> Any:
-        comm, whole, mine, in_place = (
-            self._comm,
-            self.size * block,
-            self.rank * block,
-            self._mpi.IN_PLACE,
-        )
-        if name == "AlltoAll":
-            return comm.Ialltoall(at(source, whole), at(target, whole))
-        if name in ("AllGather", "Gather"):
-            x = in_place if target and source == target + mine else at(source, block)
-            if name == "Gather":
-                return comm.Igather(x, at(target, whole), root)
-            return comm.Iallgather(x, at(target, whole))
-        overlaps = source and target == source + mine
-        if name == "Scatter":
-            return comm.Iscatter(
-                at(source, whole), in_place if overlaps else at(target, block), root
-            )
-        x = at(source, whole)
-        if overlaps:  # MPI's in-place form would leave the result in the first block
-            x = [bytearray(x[0]), x[1]]
-        return comm.Ireduce_scatter_block(x, at(target, block), op)
+        started: list[Started],
+        seconds: float,
+        engines: list[MpiEngine],
+        statuses: list[Any] | None = None,
+    ) -> None:
+        test, began = self._mpi.Request.Testall, time.monotonic()
+        requests = [each.request for each in started]
+        while not test(requests, statuses):
+            waited = time.monotonic() - began
+            if any(engine._halted for engine in engines):
+                raise _Halted
+            if waited > seconds:
+                raise Stalled
+            if waited > 0.5:  # MPI moves data only while it is polled, so never sleep long
+                time.sleep(5e-5)
+            elif waited > 1e-4:
+                os.sched_yield()
 
     def failure(self) -> Failure | None:
         return self._failure
@@ -268,3 +216,7 @@ class MpiEngine(Engine):
             f"shrink on rank {self.rank}: the mpi backend cannot shrink, because MPI ends the job "
             "when it loses a rank; restart from a checkpoint, or use split while all ranks live"
         )
+
+
+def _engine(batch: Batch) -> MpiEngine:
+    return cast(MpiEngine, batch.engine)

@@ -65,6 +65,33 @@ def plain(dtype: Any) -> DType:
     return given if given.isnative else given.newbyteorder("=")
 
 
+def has_gaps(dtype: DType) -> bool:
+    """Whether some bytes of a record lie in no field. In `a[["x", "z"]]` they are field y."""
+    dtype = dtype.base
+    if dtype.names is None:
+        return False
+    end = 0
+    for field, offset in sorted(_fields(dtype), key=lambda entry: entry[1]):
+        if offset > end or has_gaps(field):
+            return True
+        end = max(end, offset + field.itemsize)
+    return end < dtype.itemsize
+
+
+def spelling(dtype: DType) -> object:
+    """The same for dtypes that are equal, which `str` is not for records."""
+    if dtype.subdtype is not None:
+        return spelling(dtype.base), dtype.shape
+    if dtype.names is None:
+        return str(dtype)
+    return dtype.itemsize, dtype.names, [(spelling(field), at) for field, at in _fields(dtype)]
+
+
+def _fields(dtype: DType) -> list[tuple[DType, int]]:
+    fields: Any = dtype.fields
+    return [fields[name][:2] for name in dtype.names or ()]
+
+
 def carrier(dtype: DType) -> Type:
     """The type as which `dtype` is moved: its own if every NCCL has it, else bytes."""
     code = TYPES.get(dtype, Type.UINT8)

@@ -45,8 +45,8 @@ def premul_sum(scale: SupportsFloat) -> PremulSum:
 
     Ranks may use different scales. The scale is first rounded to the array's dtype.
     """
-    is_real = isinstance(scale, numbers.Real) or TYPES.get(np.dtype(type(scale))) in FLOATS
-    if not is_real:
+    is_numpy_float = isinstance(scale, np.generic) and TYPES.get(scale.dtype) in FLOATS
+    if not (is_numpy_float or isinstance(scale, numbers.Real)):
         raise TypeError(f"premul_sum: the scale is {scale!r}; pass a real number")
     return PremulSum(float(scale))
 

@@ -34,6 +34,10 @@ class GroupResult(np.ndarray):
             self._work = None
         return np.asarray(self)
 
+    flat: Any = property(
+        lambda self: self._ready().flat, lambda self, values: setattr(self._ready(), "flat", values)
+    )
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return getattr(ufunc, method)(*_ready(inputs), **_ready(options))
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _ops
-from ._dtypes import COMPLEX_PARTS, FLOATS, DType, Shape, carrier
+from ._dtypes import COMPLEX_PARTS, FLOATS, DType, Shape, carrier, has_gaps
 from ._glue import Launch
 from ._ledger import Entry
 from ._plan import OUT, Capabilities, Native, Plan, Planner, X
@@ -65,6 +65,8 @@ class Recipe:
     @property
     def bare_call(self) -> Native | None:
         """The one engine call that the plan consists of, if it does."""
+        if self.writes and has_gaps(self.dtype):  # a NumPy `out` must be written field by field
+            return None
         first, *others = self.plan.rounds
         alone = not (others or first.before or first.after or self.plan.scratch_bytes)
         return first.natives[0] if alone and self.plan.fusable else None

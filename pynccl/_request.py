@@ -97,7 +97,7 @@ class Request:
                 raise other_device(value._block.runtime.name, self.session.runtime)
             self.blocks |= value._block.lent and self.line.implicit
         else:
-            if isinstance(value, GroupResult) and value._work and value._work._state != "recording":
+            if isinstance(value, GroupResult):
                 value._ready()
             found, producer = buffers.recognize(
                 value, self.line, writing=writing, capturing=self.capturing
@@ -133,7 +133,7 @@ class Request:
             if current.calls is not None:
                 array._block.sources = {_NEVER_LAUNCHED: 1}
             return array, array
-        values = np.empty(recipe.out_shape, source.dtype)
+        values = _ndarray(recipe.out_shape, source.dtype)  # np.empty would turn S0 into S1
         return values, values if current.calls is None else guarded(values, current.work)
 
     def cannot_capture(self, reason: str) -> NoReturn:
@@ -184,11 +184,13 @@ def _refuse_unwritable(out: Buffer) -> None:
 
 def _refuse_unless_in_place(recipe: Recipe, x: Buffer, out: Buffer) -> None:
     """NCCL's in-place forms are the only overlaps with a meaning."""
+    if recipe.in_place == NEVER:
+        raise ValueError("x and out overlap, and this call has no in-place form; pass a copy of x")
     if all(isinstance(each, Region) or each.flags.c_contiguous for each in (x, out)):
         if bounds(out)[0] - bounds(x)[0] == recipe.in_place:
             return
-    elif isinstance(x, _ndarray) and isinstance(out, _ndarray) and recipe.in_place != NEVER:
-        part, whole = (x, out) if x.size <= out.size else (out, x)
+    elif isinstance(x, _ndarray) and isinstance(out, _ndarray):
+        part, whole = (x, out) if (x.size, x.ndim) <= (out.size, out.ndim) else (out, x)
         if part.shape != whole.shape:  # this rank's rows
             rows = len(part) if part.ndim == whole.ndim else 1
             first = abs(recipe.in_place) // part.nbytes * rows

@@ -6,7 +6,7 @@ import hashlib
 import math
 from typing import NamedTuple
 
-from ._dtypes import DType, Shape
+from ._dtypes import DType, Shape, spelling
 
 _PEER_WORDS = {"send": "to", "recv": "from"}
 
@@ -41,9 +41,8 @@ class Signature(NamedTuple):
         shape = None if self.shape is None else self.shape[self.uneven :]
         size = shape if with_shape or shape is None else math.prod(shape)
         shared = (self.name, self.op, self.peer, self.detail) if self.transfer is None else ()
-        return hashlib.blake2b(
-            repr((size, str(self.dtype), shared)).encode(), digest_size=8
-        ).digest()
+        dtype = None if self.dtype is None else spelling(self.dtype)
+        return hashlib.blake2b(repr((size, dtype, shared)).encode(), digest_size=8).digest()
 
     def label(self, *, with_shape: bool) -> bytes:
         """`struct label` of src/host/engine.h."""

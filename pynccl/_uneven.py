@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import pickle
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from ._thread import current
 def _counts(name: str, value: Any, size: int) -> list[int]:
     try:
         items = value.tolist() if hasattr(value, "tolist") else list(value)
-        if any(isinstance(item, bool) for item in items):
+        if isinstance(value, Mapping | Set) or any(isinstance(item, bool) for item in items):
             raise TypeError
         counts = [operator.index(item) for item in items]
     except TypeError:
@@ -86,6 +87,10 @@ def gather(
     rank, size = session.rank, session.size
     with Request(session, name, stream) as request:
         root = rank_argument("root", root, size) if name == "gather_v" else None
+        if root not in (None, rank):
+            out = None  # it is not written, so it need not fit rows that only the root gets
+        if x is None:
+            raise TypeError("x is None; pass an array, which may have no rows")
         source = request.buffer(x, writing=x is out)
         shape, dtype, rows = shape_of(source), dtype_of(source), _rows("x", source)
         sent = [rows] * size
@@ -119,7 +124,7 @@ def _room(request: Request, source: Buffer, out: Any) -> int:
             f"out has shape {shape_of(target)}, but x has rows of {shape_of(source)[1:]}"
         )
     if overlap(source, target):
-        raise ValueError("x and out overlap; pass a copy of x")
+        raise ValueError("x and out overlap, and this call has no in-place form; pass a copy of x")
     return _rows("out", target)
 
 
@@ -141,11 +146,10 @@ def _learn_counts(
     rooms, counts = table[:, 0], np.broadcast_to(table[:, 1:], (len(table), len(table)))
     needs = counts.sum(axis=0)
     for rank in np.flatnonzero((rooms >= 0) & (rooms != needs)):
-        if shown.peer in (None, rank):
-            raise ValueError(
-                f"out on rank {rank} has {rooms[rank]} rows, but is to receive {needs[rank]}; "
-                "leave out= away, and the result is made to fit"
-            )
+        raise ValueError(
+            f"out on rank {rank} has {rooms[rank]} rows, but is to receive {needs[rank]}; "
+            "omit out=, and the result is made to fit"
+        )
     received: list[int] = counts[:, caller.session.rank].tolist()
     return received
 

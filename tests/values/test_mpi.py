@@ -1,0 +1,171 @@
+"""What only the mpi backend has to get right."""
+
+import contextlib
+import os
+import subprocess
+
+import numpy as np
+import pytest
+from conformance import oracle
+from conformance.problems import Problem
+from harness import worlds
+
+import pynccl
+from pynccl._engine import mpi, mpi_requests
+
+pair = pytest.mark.worlds("mpi", sizes=(2,))
+
+
+@pair
+def test_the_users_own_messages_and_collectives_never_meet_ours(comm):
+    from mpi4py import MPI
+
+    world, peer = MPI.COMM_WORLD, 1 - comm.rank
+    mail, total = np.zeros(3, int), np.zeros(1, int)
+    anything = world.Irecv(mail, MPI.ANY_SOURCE, MPI.ANY_TAG)
+    ours = comm.all_reduce(pynccl.full(1000, comm.rank + 1))  # runs on the stream's thread
+    world.Allreduce(np.array([10]), total)
+    assert comm.send_recv([comm.rank] * 3, dest=peer, source=peer).tolist() == [peer] * 3
+    assert comm.all_gather_object(comm.rank) == [0, 1]
+    assert not anything.Test()
+    world.Barrier()
+    world.Send(np.full(3, 7), peer)
+    anything.Wait()
+    assert (mail.tolist(), total[0], ours.tolist()) == ([7] * 3, 20, [3] * 1000)
+
+
+@pytest.mark.worlds("mpi", sizes=(4,))
+def test_it_runs_on_a_communicator_that_the_user_made_and_leaves_it_usable(comm):
+    from mpi4py import MPI
+
+    half = MPI.COMM_WORLD.Split(comm.rank % 2, -comm.rank)
+    with pynccl.init(mpi_comm=half) as part:
+        assert part.all_gather(comm.rank).tolist() == [comm.rank % 2 + 2, comm.rank % 2]
+    assert half.allreduce(1) == 2
+    half.Free()
+
+
+@pair
+def test_a_send_is_not_taken_for_part_of_a_collective(comm):
+    """One rank has started its send while the other is still in the gather."""
+    x, counts = np.full(2, comm.rank), [2, 2]
+    with pynccl.group() if comm.rank == 0 else contextlib.nullcontext():
+        comm.send(np.full(2, 9), 1 if comm.rank == 0 else None)
+        gathered, _ = comm.all_gather_v(x, recv_counts=counts)
+    assert gathered.tolist() == [0, 0, 1, 1]
+    if comm.rank == 1:
+        assert comm.recv(x, 0).tolist() == [9, 9]
+
+
+@pair
+def test_even_a_short_send_waits_for_its_recv(comm):
+    if comm.rank == 0:
+        with pynccl.group(wait=False) as work:
+            comm.send([1], 1)
+        with pytest.raises(TimeoutError):
+            work.wait(0.05)
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Barrier()
+    assert comm.recv(np.zeros(1, int), 0) == 1 if comm.rank else work.wait() is None
+
+
+@pair
+def test_two_communicators_on_one_stream_do_not_wait_for_each_other(comm):
+    with comm.split(0) as other:
+        sender, receiver = (comm, other) if comm.rank else (other, comm)
+        with pynccl.Stream(), pynccl.group():
+            sender.send([comm.rank], 1 - comm.rank)
+            out = receiver.recv(np.zeros(1, int), 1 - comm.rank)
+    assert out == 1 - comm.rank
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "reduce", "broadcast", "send_recv"])
+@pair
+def test_long_messages_go_in_pieces(comm, call):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mpi_requests, "TRANSFER_PIECE_BYTES", 64)
+        patch.setattr(mpi_requests, "COLLECTIVE_PIECE_BYTES", 64)
+        patch.setattr(mpi, "WINDOW_BYTES", 200)
+        for length in (16, 32, 101):
+            problem = Problem(comm, call, "int32", (length,))
+            problem.check(problem.run(problem.x))
+            x, out = problem.in_place(pynccl.asarray)
+            problem.check(problem.run(x, out=out))
+
+
+@pytest.mark.parametrize("level", ["single", "serialized"])
+def test_an_mpi_that_allows_fewer_threads(level):
+    place = worlds.Place("mpi", 2)
+    if reason := place.why_not():
+        pytest.skip(reason)
+    environment = os.environ | place.environment() | {"MPI4PY_RC_THREAD_LEVEL": level}
+    subprocess.run([*place.launcher(), __file__], env=environment, check=True)
+
+
+def with_few_threads():
+    from conformance.test_property import check_random_calls
+    from mpi4py import MPI
+
+    assert MPI.Query_thread() < MPI.THREAD_MULTIPLE
+    start = mpi_requests.Requests._message
+
+    def on_the_main_thread(*arguments):
+        assert MPI.Is_thread_main()
+        return start(*arguments)
+
+    mpi_requests.Requests._message = on_the_main_thread
+    with pynccl.init(timeout=50) as comm:
+        check_random_calls(comm, 40, 60)
+        test_two_communicators_on_one_stream_do_not_wait_for_each_other(comm)
+
+
+@pytest.mark.slow
+@pytest.mark.deadline(300)
+@pytest.mark.parametrize("name", ["broadcast", "send", "gather", "all_reduce"])
+@pytest.mark.worlds("mpi", "host", sizes=(2,))
+def test_counts_past_2_to_the_31_arrive_whole(comm, name):
+    count = 2**31 + 1
+    marks = np.array([0, 2**24, 2**30 - 1, 2**30, 2**31 - 1, 2**31])
+    whole = np.zeros((2 if name == "gather" else 1, count), np.uint8)  # untouched pages are free
+    x = whole[comm.rank if name == "gather" else 0]
+    x[marks] = 1 + comm.rank
+    if name == "send":
+        result = comm.recv(x, 1) if comm.rank == 0 else comm.send(x, 0)
+    elif name == "gather":
+        result = comm.gather(x, out=whole)
+        result = None if result is None else result[1]
+    else:
+        result = getattr(comm, name)(x, out=x, **{"root": 1} if name == "broadcast" else {})
+    if result is not None:
+        oracle.assert_same(result[marks], np.full(len(marks), 2 + (name == "all_reduce"), np.uint8))
+        assert np.count_nonzero(result) == len(marks)
+
+
+@pytest.mark.slow
+@pytest.mark.deadline(600)
+def test_the_conformance_suite_on_mpich():
+    python = worlds.ROOT / ".venv-mpich" / "bin" / "python"
+    if not python.exists():
+        pytest.skip("needs MPICH: make .venv-mpich/ready")
+    chosen = [
+        "tests/conformance",
+        "tests/values/test_mpi.py",
+        "-m",
+        "not slow",
+        "-k",
+        "mpi2 or mpi3",
+    ]
+    done = subprocess.run(
+        [python, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *chosen],
+        cwd=worlds.ROOT,
+        env=os.environ | {"PYNCCL_TEST_BACKENDS": "mpi"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr
+    assert "skipped" not in done.stdout.splitlines()[-1]
+
+
+if __name__ == "__main__":
+    with_few_threads()

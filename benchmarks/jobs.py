@@ -61,6 +61,7 @@ def launcher(library: str, ranks: int, *, crowded: bool = False) -> list[str]:
         flags = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
         if crowded:
             flags += ["-genv", "MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"]
+            flags += ["-genv", "MPIR_CVAR_POLLS_BEFORE_YIELD", "1"]
     return [str(folder / "mpiexec"), *flags, "-n", str(ranks), python]
 
 

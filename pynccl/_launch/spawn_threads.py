@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .._communicator import Communicator
 
 _TICK = 0.05
-_GRACE = 0.3  # for ranks to notice the abort, and again for them to notice _Stopped
+_GRACE = 0.2  # for ranks to notice the abort, and again for them to notice _Stopped
 
 
 class _Stopped(BaseException):

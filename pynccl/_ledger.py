@@ -33,11 +33,12 @@ class Ledger:
         self.ready = True  # neither failed nor closed
         self.reported = False  # `error` has been raised
         self.acknowledged = False
+        self._streamless = 0  # the calls up to this one no longer name their streams
         self._verdict = threading.RLock()  # `good` never moves once `error` is set
 
     def _passed(self, sequence: int) -> bool:
         _, line, ticket = self.log[sequence % LOG]
-        return line is not None and line.done(ticket)
+        return sequence <= self.good or (line is not None and line.done(ticket))
 
     def confirm(self, sequence: int) -> None:
         if sequence > self.good:
@@ -73,6 +74,15 @@ class Ledger:
         with self._verdict:
             if self.error is None and finished > self.good:
                 self.good = finished
+
+    def forget_old_streams(self) -> None:
+        """Under the lock. Otherwise a new stream for every call would keep LOG of them alive."""
+        if self.issued - self._streamless >= HISTORY:
+            self.poll()
+            if self.error is None:
+                for sequence in range(max(self._streamless, self.issued - LOG), self.good):
+                    self.log[(sequence + 1) % LOG] = (self.log[(sequence + 1) % LOG][0], None, 0)
+                self._streamless = self.good
 
     def drained(self) -> bool:
         for sequence in range(self.issued, max(self.good, self.issued - LOG), -1):
@@ -110,6 +120,10 @@ class Ledger:
             if passed:
                 self.lock.release()
             self.engine.halt(contextlib.nullcontext() if passed else self.lock)
+
+    def raise_if_failed(self) -> None:
+        if self.error is not None:
+            raise self.failure()
 
     def failure(self) -> Error:
         assert self.error is not None

@@ -69,6 +69,7 @@ class Session(Ledger):
 
     def move_to(self, line: Timeline) -> None:
         """A communicator runs its calls in order, so a new stream first waits for the old one."""
+        self.forget_old_streams()
         before = self.line
         if before is not None:
             before.watched[self] = self.issued
@@ -146,10 +147,13 @@ class Session(Ledger):
                     self.issued = sequence
                     if x is not None:
                         read.uses[line] = ticket
+                        if read.readable is not lane:  # another thread came in between
+                            read.readable = read.writable = None
                     if out is not None:
-                        written.uses[line] = written.written = ticket
-                        written.writer = line
+                        written.uses[line] = written.writes[line] = ticket
                         written.sources[self] = sequence
+                        if written.writable is not lane:
+                            written.readable = written.writable = None
                     return True
                 except BaseException as error:  # it may or may not have been launched
                     self.log[sequence & _LOG_MASK] = recipe.entry
@@ -169,11 +173,7 @@ class Session(Ledger):
             return False
         if block.damage:
             return False
-        if block.uses:
-            block.order(line, writing=writing)
-            block.forget_finished()
-        block.readable = self.lane
-        block.writable = self.lane if writing else None
+        block.admit(line, self.lane, writing=writing)
         return True
 
     def _launch_error(self, recipe: Recipe, code: int) -> Error:

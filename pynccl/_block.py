@@ -32,9 +32,7 @@ class Block:
         "sources",
         "uses",
         "writable",
-        "writer",
         "writes",
-        "written",
     )
 
     def __init__(
@@ -54,8 +52,6 @@ class Block:
         self.reusable = True  # False once work that pynccl cannot follow may be using it
         self.uses: dict[Timeline, int] = {}  # the last read or write on each stream
         self.writes: dict[Timeline, int] = {}  # the last write on each stream
-        self.writer: Timeline | None = None
-        self.written = 0  # the writer's ticket
         self.sources: dict[Source, int] = {}
         self.damage: list[tuple[int, int, Source]] = []  # address ranges that hold garbage
         self.followed: tuple[Timeline, ...] = ()  # streams on which other libraries may use it
@@ -75,8 +71,7 @@ class Block:
 
     def pending(self, *, writing: bool) -> list[tuple[Timeline, int]]:
         """pynccl's own work that must precede a read, or a write, unless it is over."""
-        found = [(self.writer, self.written)] if self.writer and not writing else []
-        return found + list((self.uses if writing else self.writes).items())
+        return list((self.uses if writing else self.writes).items())
 
     def _hazards(self, *, writing: bool) -> list[tuple[Timeline, int]]:
         theirs = [(line, line.mark()) for line in self.followed if line.usable()]

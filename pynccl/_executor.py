@@ -321,7 +321,7 @@ def _run(tracks: list[_Track], work: Work, *, inline: bool) -> None:
         for track in tracks:
             if not track.capturing:
                 track.session.poll()
-            track.session.ensure_ready("the call")
+            track.session.raise_if_failed()
 
     rounds = max(1, *(len(track.rounds) for track in tracks))
     traced = []

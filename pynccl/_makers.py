@@ -69,7 +69,7 @@ def arange(
 ) -> Array:
     """`arange([start,] stop[, step])`, with NumPy's values."""
     if dtype is not None:
-        named["dtype"] = dtype
+        named["dtype"] = plain(dtype)
     return from_numpy(np.arange(*limits, **named), device)
 
 
@@ -109,7 +109,7 @@ def asarray(x: Any, dtype: Any = None, *, device: DeviceLike | None = None) -> A
         x = x.numpy()
     values = buffers.on_host(x, writing=False)
     if dtype is not None:  # from the original, so that NumPy checks Python's integers for range
-        values = np.asarray(x if isinstance(x, list | tuple | int) else values, dtype)
+        values = np.asarray(x if isinstance(x, list | tuple | int) else values, plain(dtype))
     return from_numpy(values, device)
 
 

@@ -12,16 +12,28 @@ from .foreign import Foreign
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 NO_SYNC = -1
 _READ_ONLY, _COPIED = 1, 2
+_KINDS = {"FLOAT8_E4M3FN": 10, "FLOAT8_E5M2": 12, "BFLOAT": 4, "FLOAT": 2}
+_KINDS |= {"INT": 0, "UINT": 1, "COMPLEX": 5, "BOOL": 6}
 
 
-def _code(code: Type) -> int:
-    special = {Type.BFLOAT16: 4, Type.FLOAT8_E4M3FN: 10, Type.FLOAT8_E5M2: 12}
-    return special.get(code) or {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}[code.dtype.kind]
+def _element(code: Type) -> tuple[int, int, int]:
+    """DLPack's code, bits and lanes. It goes by the name, so that ml_dtypes is not imported."""
+    kind = next(number for start, number in _KINDS.items() if code.name.startswith(start))
+    return kind, 8 * code.size, 1
 
 
-_DTYPES: dict[tuple[int, int, int], DType] = {
-    (_code(code), 8 * code.size, 1): code.dtype for code in Type
-}
+_ELEMENTS = {code: _element(code) for code in Type}
+_TYPES = {element: code for code, element in _ELEMENTS.items()}
+_DTYPES: dict[tuple[int, int, int], DType] = {}  # those that have been met
+
+
+def _dtype(element: tuple[int, int, int]) -> DType:
+    if element not in _TYPES:
+        raise TypeError(
+            f"the array's DLPack type (code, bits, lanes) = {element} is not one that pynccl "
+            "knows; view it as uint8 to move its bytes"
+        )
+    return _DTYPES.setdefault(element, _TYPES[element].dtype)
 
 
 def device_of(array: Any) -> tuple[int, int]:
@@ -37,6 +49,8 @@ def device_of(array: Any) -> tuple[int, int]:
 
 def consume(array: Any, stream: int | None, *, writing: bool) -> Foreign:
     """Borrow an array. Its producer makes `stream` wait for the work on it. None: host data."""
+    if hasattr(array, "resolve_neg") and array.is_neg():  # PyTorch would export the wrong sign
+        raise ValueError("the tensor is negated lazily; pass x.resolve_neg()")
     try:
         try:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
@@ -54,10 +68,7 @@ def consume(array: Any, stream: int | None, *, writing: bool) -> Foreign:
         )
     dtype = _DTYPES.get(element)
     if dtype is None:
-        raise TypeError(
-            f"the array's DLPack type (code, bits, lanes) = {element} is not one that pynccl "
-            "knows; view it as uint8 to move its bytes"
-        )
+        dtype = _dtype(element)
     if strides is not None:
         itemsize = dtype.itemsize
         strides = tuple([stride * itemsize for stride in strides])
@@ -98,8 +109,7 @@ def produce(region: Region, *, versioned: bool, copied: bool) -> object:
         region,
         region._address if region._nbytes else 0,
         region._shape,
-        _code(code),
-        8 * code.size,
+        *_ELEMENTS[code][:2],
         *device_pair(region),
         versioned,
         _READ_ONLY * region._readonly | _COPIED * copied,

@@ -28,7 +28,7 @@ def handle_of(stream: Any) -> int:
             f"stream is {stream!r}; pass a pynccl.Stream, an object with __cuda_stream__, "
             "a CuPy or PyTorch stream, or a handle"
         )
-    if not 0 <= handle < 1 << 64:
+    if not 0 <= int(handle) < 1 << 64:
         raise ValueError(f"stream is {handle}, which is no CUDA stream handle")
     return int(handle) or LEGACY_STREAM
 

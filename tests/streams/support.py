@@ -1,0 +1,147 @@
+"""Holding streams back, on the CPU and on the stand-in GPU, and calling CUDA directly."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pynccl
+
+# Holds need the CPU or the stand-in: hardware may put unrelated streams in one queue.
+holdable = functools.partial(pytest.mark.worlds, "host", "standin")
+standin_only = functools.partial(pytest.mark.worlds, "standin")
+alone = pytest.mark.worlds("host", "nccl", sizes=(1,))
+
+
+@functools.cache
+def controls():
+    import standin
+
+    return standin.Controls()
+
+
+def delay(stream, ms):
+    """Keep a stream busy for a while."""
+    line = stream._line
+    if line.runtime.is_gpu:
+        controls().hold(line.handle, ms=ms)
+    else:
+        line.runtime.call_back(lambda: time.sleep(ms / 1000), line.handle)
+
+
+@contextlib.contextmanager
+def held(stream):
+    """Nothing that is queued on the stream inside the block starts before the block ends."""
+    line = stream._line
+    if line.runtime.is_gpu:
+        with controls().holding(line.handle):
+            yield stream
+        return
+    gate = threading.Event()
+    line.runtime.call_back(gate.wait, line.handle)
+    try:
+        yield stream
+    finally:
+        gate.set()
+
+
+def warm(comm, x, **options):
+    """Repeat an all-reduce like one of `x`, until the next takes the hot path."""
+    spare = pynccl.zeros_like(x)
+    for _ in range(3):
+        comm.all_reduce(spare, out=spare, **options)
+    spare.wait()
+
+
+def total(comm):
+    """The sum of `rank + 1` over the ranks."""
+    return comm.size * (comm.size + 1) // 2
+
+
+def in_threads(*functions):
+    with ThreadPoolExecutor(len(functions)) as pool:
+        return [future.result() for future in [pool.submit(each) for each in functions]]
+
+
+def eventually(condition):
+    while not condition():  # the test has a deadline
+        time.sleep(0.001)
+
+
+def run_script(source, environment, python=sys.executable):
+    command = [python, "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def cuda(name, *arguments):
+    """Call the driver, and return its result."""
+    from cuda.bindings import driver
+
+    code, *values = getattr(driver, name)(*arguments)
+    assert not code, f"{name}: {code!r}"
+    return values[0] if len(values) == 1 else values
+
+
+def integer(handle):
+    return ctypes.c_size_t.from_address(handle.getPtr()).value
+
+
+def handle_of(stream):
+    return stream.__cuda_stream__()[1]
+
+
+@contextlib.contextmanager
+def raw_stream(*, blocking=False):
+    stream = integer(cuda("cuStreamCreate", 0 if blocking else 1))
+    try:
+        yield stream
+    finally:
+        cuda("cuStreamSynchronize", stream)
+        cuda("cuStreamDestroy", stream)
+
+
+def peek(address, count, stream, dtype=np.int32):
+    """What another library would read there, after the work on its stream."""
+    values = np.empty(count, dtype)
+    cuda("cuMemcpyDtoHAsync", values.ctypes.data, address, values.nbytes, stream)
+    cuda("cuStreamSynchronize", stream)
+    return values
+
+
+class Graph:
+    """Captures the work on a stream inside its `with` block, in CUDA's strictest mode."""
+
+    def __init__(self, stream):
+        self.stream = stream if isinstance(stream, int) else handle_of(stream)
+
+    def __enter__(self):
+        from cuda.bindings.driver import CUstreamCaptureMode
+
+        cuda("cuStreamBeginCapture", self.stream, CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.graph = cuda("cuStreamEndCapture", self.stream)
+        if error is not None:
+            cuda("cuGraphDestroy", self.graph)
+
+    @contextlib.contextmanager
+    def replays(self):
+        """Gives a function that launches the graph."""
+        executable = cuda("cuGraphInstantiate", self.graph, 0)
+        try:
+            yield lambda stream=self.stream: cuda("cuGraphLaunch", executable, stream)
+        finally:
+            cuda("cuGraphExecDestroy", executable)
+            cuda("cuGraphDestroy", self.graph)

@@ -1,0 +1,215 @@
+"""Capturing collectives into CUDA graphs."""
+
+import numpy as np
+import pytest
+from streams.support import (
+    Graph,
+    controls,
+    cuda,
+    held,
+    in_threads,
+    raw_stream,
+    standin_only,
+    total,
+    warm,
+)
+from streams.test_gpu_exchange import foreign, protocols
+
+import pynccl
+
+on_two = pytest.mark.worlds("nccl", sizes=(2,))
+HARMLESS = {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuCtxGetCurrent", "cuStreamIsCapturing"}
+
+
+def calls_of(comm, x, stream):
+    """Functions that make each native call, and their outputs."""
+    n, rank, made = comm.size, comm.rank, []
+    for name, shape, options in [
+        ("all_reduce", x.shape, {}),
+        ("all_reduce", x.shape, {"op": "avg"}),
+        ("reduce", x.shape, {"op": "max", "root": 1}),
+        ("broadcast", x.shape, {"root": 1}),
+        ("all_gather", (n, *x.shape), {}),
+        ("gather", (n, *x.shape), {}),
+        ("reduce_scatter", x.shape[1:], {}),
+        ("scatter", x.shape[1:], {}),
+        ("all_to_all", x.shape, {}),
+        ("send_recv", x.shape, {"dest": (rank + 1) % n, "source": (rank - 1) % n}),
+    ]:
+        out = pynccl.zeros(shape, x.dtype).wait()
+        made.append((comm.prepare(name, x, out=out, stream=stream, **options), out))
+    return made
+
+
+@on_two
+def test_a_replay_gives_what_the_calls_give(comm):
+    stream, x = pynccl.Stream(), pynccl.zeros((comm.size, 3), "f4")
+    captured, plain = calls_of(comm, x, stream), calls_of(comm, x, None)
+    for call, _ in captured:
+        call()
+    stream.wait()
+    with Graph(stream) as graph:
+        for call, _ in captured:
+            call()
+    with graph.replays() as replay:
+        for step in range(2):
+            x[...] = np.arange(x.size).reshape(x.shape) + 10 * comm.rank + 100 * step
+            replay()
+            found = [out.tolist() for _, out in captured]
+            for call, _ in plain:
+                call()
+            assert found == [out.tolist() for _, out in plain]
+            assert np.any(found[0])
+
+
+@standin_only(sizes=(2,))
+@pytest.mark.parametrize("warmed", [False, True], ids=["first call", "repeat"])
+def test_capturing_makes_no_allocation_wait_or_query(comm, warmed):
+    x = pynccl.full(31 + warmed, comm.rank + 1, "i4").wait()
+    if warmed:
+        warm(comm, x)
+    history = comm.history()
+    with Graph(comm.stream) as graph, controls().counting() as calls:
+        comm.all_reduce(x, out=x)
+        with pynccl.group(wait=False):
+            comm.all_reduce(x, out=x, stream=comm.stream)
+    assert {name for name in calls if name.startswith("cu")} <= HARMLESS
+    assert calls["ncclAllReduce"] == 2 and comm.history() == history
+    assert (x == comm.rank + 1).all()  # nothing has run
+    with graph.replays() as replay:
+        replay()
+        assert (x == total(comm) * comm.size).all()
+
+
+@standin_only(sizes=(2,))
+@protocols
+def test_foreign_arrays_are_captured_on_their_own_stream(comm, protocol):
+    with comm.split(0) as second, foreign(protocol, 0) as x:
+        with Graph(x.stream) as graph:
+            x.fill(comm.rank + 1)
+            second.all_reduce(x, out=x, stream=x.stream)
+        with graph.replays() as replay:
+            replay()
+            assert x.read() == [total(comm)] * 4
+
+
+@standin_only(sizes=(2,))
+def test_a_replay_waits_for_work_that_was_pending_at_the_capture(comm):
+    x, stream = pynccl.zeros(4, "i4").wait(), pynccl.Stream()
+    warm(comm, x)
+    with held(pynccl.Stream()) as slow:
+        with slow:
+            x.fill(comm.rank + 1)
+        with Graph(stream) as graph:
+            comm.all_reduce(x, out=x, stream=stream)
+        with graph.replays() as replay:
+            replay()
+        assert not stream.record()._line.done(stream._line.issued, 0.03)
+    assert x.tolist() == [total(comm)] * 4
+
+
+@standin_only(sizes=(2,))
+def test_a_replay_on_the_default_stream_is_ordered_and_its_buffers_are_kept(comm):
+    x, out = pynccl.full(333, comm.rank + 1, "i4"), pynccl.zeros(333, "i4")
+    with raw_stream() as stream, Graph(stream) as graph:
+        comm.all_reduce(x, out=out, stream=stream)
+    del x
+    others = [pynccl.full(333, -1, "i4").wait() for _ in range(4)]
+    with graph.replays() as replay:
+        controls().hold(1, ms=10)
+        replay(1)
+        assert (out == total(comm)).all() and all((other == -1).all() for other in others)
+
+
+@standin_only(sizes=(1,))
+def test_a_capture_stream_that_its_library_closed_is_left_alone(comm):
+    class Closable:
+        def __cuda_stream__(self):
+            return 0, self.handle
+
+    x, stream = pynccl.ones(2).wait(), Closable()
+    with raw_stream() as stream.handle, Graph(stream) as graph:
+        comm.all_reduce(x, out=x, stream=stream)
+    cuda("cuGraphDestroy", graph.graph)
+    del stream.handle
+    assert comm.all_reduce(x).tolist() == [1, 1]
+
+
+@standin_only(sizes=(1,))
+def test_work_beside_a_capture_does_not_spoil_it(comm):
+    x, stream = pynccl.ones(2).wait(), pynccl.Stream()
+    with Graph(stream) as graph:
+        comm.all_reduce(x, out=x, stream=stream)
+        assert pynccl.arange(12345).item(-1) == 12344
+        assert in_threads(lambda: pynccl.arange(54321).item(-1)) == [54320]
+    cuda("cuGraphDestroy", graph.graph)
+
+
+@on_two
+def test_what_cannot_be_captured_says_why_and_spoils_nothing(comm):
+    stream, other = pynccl.Stream(), pynccl.Stream()
+    x, y = (pynccl.full(4, comm.rank + 1, "i4").wait() for _ in range(2))
+    warm(comm, x)
+
+    def on_two_streams():
+        with pynccl.group():
+            comm.all_reduce(x, out=x)
+            comm.all_reduce(y, out=y, stream=other)
+
+    def in_deterministic_mode():
+        with pynccl.deterministic():
+            comm.all_reduce(x.view("f4"), out=x.view("f4"))
+
+    with Graph(stream) as graph, stream:
+        for refused, words in [
+            (lambda: comm.all_reduce(x), "pass out="),
+            (lambda: comm.all_reduce(np.ones(4, "i4"), out=x), "host data"),
+            (lambda: comm.all_reduce(x, "xor", out=x), "ordered reduction"),
+            (in_deterministic_mode, "deterministic"),
+            (lambda: comm.scan(x, out=y), "scratch"),
+            (lambda: comm.all_to_all(x, out=x), "temporary copy"),
+            (lambda: comm.all_gather_v(x), "captured"),
+            (lambda: comm.broadcast_object(1), "captured"),
+            (comm.barrier, "captured"),
+            (lambda: comm.register(x), "register before"),
+            (on_two_streams, "one stream"),
+            (lambda: x.fill(0), "before the capture"),
+            (x.copy, "before the capture"),
+            *((use, "end the capture") for use in (stream.wait, stream.done, stream.record)),
+            (lambda: stream.wait_for(other), "end the capture"),
+            (lambda: other.wait_for(stream), "end the capture"),
+        ]:
+            with pytest.raises(ValueError, match=words):
+                refused()
+        comm.all_reduce(x, out=x)
+    with graph.replays() as replay:
+        replay()
+        assert x.tolist() == [total(comm)] * 4
+
+
+@pytest.mark.worlds("nccl", sizes=(2,), options={"check": True})
+def test_checked_calls_cannot_be_captured(comm):
+    x, stream = pynccl.ones(2).wait(), pynccl.Stream()
+    with pytest.raises(ValueError, match="check=True"), Graph(stream):
+        comm.all_reduce(x, out=x, stream=stream)
+
+
+@standin_only(sizes=(1,))
+def test_a_group_that_outlasts_its_capture_is_refused(comm):
+    x, stream = pynccl.ones(2).wait(), pynccl.Stream()
+    with (
+        pytest.raises(ValueError, match="whole group inside"),
+        pynccl.group(),
+        Graph(stream) as graph,
+    ):
+        comm.all_reduce(x, out=x, stream=stream)
+    cuda("cuGraphDestroy", graph.graph)
+
+
+@standin_only(sizes=(1,))
+@protocols
+def test_an_array_of_a_capturing_library_needs_its_stream(comm, protocol):
+    with comm.split(0) as second, foreign(protocol, 3) as x:
+        with pytest.raises(ValueError, match="pass its stream"), Graph(x.stream):
+            second.all_reduce(x, out=x)
+        assert second.all_reduce(x).tolist() == [3] * 4

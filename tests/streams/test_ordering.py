@@ -1,0 +1,221 @@
+"""Arrays order themselves across streams. Holds make each race certain instead of likely."""
+
+import contextlib
+import functools
+import sys
+import threading
+
+import numpy as np
+import pytest
+from streams.support import delay, held, holdable, in_threads, total, warm
+
+import pynccl
+from pynccl._block import Block
+
+paths = pytest.mark.parametrize("hot", [False, True], ids=["general", "hot"])
+
+
+def reducer(comm, x, hot):
+    """An all-reduce for arrays like `x` that takes the hot path, or never does."""
+    warm(comm, x)
+
+    def general(x, **options):
+        with pynccl.group():
+            return comm.all_reduce(x, **options)
+
+    return comm.all_reduce if hot else general
+
+
+@holdable(sizes=(2,))
+@paths
+def test_a_read_waits_for_a_write_on_another_stream(comm, hot):
+    x, out = pynccl.zeros(8, "i4"), pynccl.zeros(8, "i4").wait()
+    all_reduce = reducer(comm, x, hot)
+    all_reduce(x, out=out)
+    with held(pynccl.Stream()) as slow:
+        with slow:
+            x[2:].fill(comm.rank + 1)
+        all_reduce(x, out=out)
+        assert not out.done()
+    assert out.tolist() == [0, 0] + [total(comm)] * 6
+
+
+@holdable(sizes=(2,))
+@paths
+def test_a_write_waits_for_the_reads_on_every_other_stream(comm, hot):
+    x = pynccl.full(8, comm.rank + 1, "i4")
+    all_reduce = reducer(comm, x, hot)
+    all_reduce(x.copy(), out=x)
+    copies = []
+    for ms in (30, 1):
+        with pynccl.Stream() as stream:
+            delay(stream, ms)
+            copies.append(x[4:].copy())
+    all_reduce(x, out=x)
+    assert [copy.tolist() for copy in copies] == [[total(comm)] * 4] * 2
+    assert x.tolist() == [total(comm) * comm.size] * 8
+
+
+@holdable(sizes=(2,))
+@paths
+def test_a_fill_waits_for_the_collectives_that_read_and_write_the_array(comm, hot):
+    x, out, other = (pynccl.full(8, comm.rank + 1, "i4") for _ in range(3))
+    all_reduce = reducer(comm, x, hot)
+    with held(comm.stream):
+        all_reduce(x, out=out)
+        all_reduce(other, out=other)
+        x.reshape(2, 4)[1].fill(-1)
+        other.view("u1")[:4].fill(0)
+        assert not x.done()
+    assert out.tolist() == [total(comm)] * 8
+    assert x.tolist() == [comm.rank + 1] * 4 + [-1] * 4
+    assert other.tolist() == [0] + [total(comm)] * 7
+
+
+@holdable(sizes=(1,))
+def test_reads_do_not_wait_for_each_other(comm):
+    x = pynccl.arange(4).wait()
+    with held(pynccl.Stream()) as slow:
+        with slow:
+            late = x.copy()
+        assert x.copy().tolist() == x.tolist() == [0, 1, 2, 3]
+    assert late.tolist() == [0, 1, 2, 3]
+
+
+@holdable(sizes=(1,))
+def test_work_is_not_stuck_behind_a_fill_that_waits_for_something_else(comm):
+    x, y, quick = pynccl.ones(4), pynccl.ones(4), pynccl.Stream()
+    warm(comm, x)
+    with held(comm.stream):
+        comm.all_reduce(x, out=x)
+        x.fill(2)
+        with held(quick):
+            with quick:
+                y.fill(3)
+            y[:2].fill(4)
+        assert y.tolist() == [4, 4, 3, 3]
+        assert pynccl.full(2, 5).tolist() == [5, 5]
+    assert x.tolist() == [2] * 4
+
+
+@holdable(sizes=(2,))
+@pytest.mark.parametrize("slow_half", [0, 1])
+def test_two_communicators_write_to_two_views_in_one_group(comm, slow_half):
+    x = pynccl.full((2, 4), comm.rank + 1, "i4")
+    with comm.split(0) as second:
+        comms = comm, second
+        for each in comms:
+            warm(each, x[0])
+        delay(comms[slow_half].stream, 30)
+        with pynccl.group():
+            for each, half in zip(comms, x, strict=True):
+                each.all_reduce(half, out=half)
+        assert (x.copy().numpy() == total(comm)).all()
+
+
+@holdable(sizes=(1,))
+def test_two_threads_write_to_two_views_at_the_same_moment(comm):
+    x, order, meeting = pynccl.zeros((2, 4), "i4").wait(), Block.order, threading.Barrier(2)
+    slow_one_told = threading.Event()
+
+    def order_and_meet(block, line, *, writing):
+        order(block, line, writing=writing)
+        meeting.wait()  # neither has seen the other's write
+        if line is not slow._line:
+            slow_one_told.wait()
+
+    def fill(stream, row):
+        with stream:
+            x[row].fill(row + 1)
+        slow_one_told.set()
+
+    with held(pynccl.Stream()) as slow:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Block, "order", order_and_meet)
+            in_threads(lambda: fill(slow, 0), lambda: fill(pynccl.Stream(), 1))
+        copy = x.copy()
+        assert not any(line.done(ticket, 0.03) for line, ticket in copy._block.writes.items())
+    assert copy.tolist() == [[1] * 4, [2] * 4]
+
+
+@pytest.mark.worlds("host", "nccl", sizes=(1,))
+@pytest.mark.parametrize("shared", ["stream", "communicator", "nothing but the array"])
+def test_threads_share_an_array(comm, shared):
+    x, stream, rounds = pynccl.zeros((3, 4), "i4"), pynccl.Stream(), 100
+    comms = [comm if shared == "communicator" else comm.split(0) for _ in x]
+
+    def count(row):
+        own = pynccl.zeros(4, "i4")
+        with stream if shared == "stream" else contextlib.nullcontext():
+            for number in range(1, rounds + 1):
+                own.fill(number + row)
+                comms[row].all_reduce(own, out=x[row])
+                assert number % 20 or x[row].tolist() == [number + row] * 4
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        in_threads(*(functools.partial(count, row) for row in range(3)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert x.numpy()[:, 0].tolist() == [rounds, rounds + 1, rounds + 2]
+    for each in set(comms) - {comm}:
+        each.close()
+
+
+@holdable(sizes=(2,))
+def test_one_communicator_runs_its_calls_in_order_across_streams(comm):
+    first, second = (pynccl.full(4, comm.rank + 1, "i4") for _ in range(2))
+    warm(comm, first)
+    with held(pynccl.Stream()) as slow:
+        comm.all_reduce(first, out=first, stream=slow)
+        comm.all_reduce(second, out=second, stream=(quick := pynccl.Stream()))
+        assert not quick._line.done(quick._line.issued, 0.02)
+    assert first.tolist() == second.tolist() == [total(comm)] * 4
+
+
+@pytest.mark.worlds("host", "nccl", "mpi", sizes=(2,))
+def test_a_loop_on_a_high_priority_stream_is_read_with_no_wait(comm):
+    stream = pynccl.Stream(priority="high")
+    for step in range(20):
+        x = pynccl.full(1 << 14, step + comm.rank + 1, "f4")
+        with stream:
+            comm.all_reduce(x, out=x)
+        assert (x.numpy() == step * comm.size + total(comm)).all()
+
+
+# The two classic races, each with pynccl's protection and without.
+
+
+@holdable(sizes=(2,))
+@pytest.mark.parametrize("protected", [True, False])
+def test_the_high_priority_read_is_right_only_with_the_ordering(comm, protected):
+    x, stream = pynccl.full(8, comm.rank + 1, "i4").wait(), pynccl.Stream(priority="high")
+    warm(comm, x)
+    with contextlib.ExitStack() as stack:
+        if protected:
+            delay(stream, 30)
+        else:
+            stack.enter_context(held(stream))
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr(Block, "pending", lambda *arguments, **options: [])
+            patch.setattr(Block, "vouch", lambda *arguments: None)
+        comm.all_reduce(x, out=x, stream=stream)
+        seen = x.tolist()
+    assert seen == [total(comm) if protected else comm.rank + 1] * 8
+
+
+@holdable(sizes=(2,))
+@pytest.mark.parametrize("protected", [True, False])
+def test_a_dropped_buffer_is_sent_only_if_it_is_kept_alive(comm, protected):
+    peer, received = 1 - comm.rank, pynccl.zeros(200, "i4")
+    comm.send_recv(received.copy(), dest=peer, source=peer, out=received).wait()
+    x = pynccl.arange(200, dtype="i4").wait()
+    with held(comm.stream):
+        comm.send_recv(x, dest=peer, source=peer, out=received)
+        if not protected:
+            x._block.uses.clear()
+        del x
+        others = [pynccl.full(200, -1, "i4").wait() for _ in range(20)]
+    assert np.array_equal(received, np.arange(200)) == protected
+    assert all((other == -1).all() for other in others)

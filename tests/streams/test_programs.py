@@ -1,0 +1,58 @@
+"""Whatever the streams do, a program on Arrays equals its serial run."""
+
+import pytest
+from harness.worlds import ON_GPU
+from streams.programs import Program
+from streams.support import holdable
+
+from pynccl._block import Block
+from pynccl._session import Session
+
+
+def wrong_results(comm, seeds, steps):
+    with comm.split(0) as second:
+        return [
+            f"seed {seed}, {line}"
+            for seed in seeds
+            for line in Program([comm, second], seed, delays=not ON_GPU).run(steps)
+        ]
+
+
+@pytest.mark.worlds("host", "nccl", "mpi", sizes=(1, 2, 3))
+def test_random_programs_equal_their_serial_run(comm):
+    assert wrong_results(comm, range(10 * comm.size, 10 * comm.size + 3), 120) == []
+
+
+@pytest.mark.slow
+@pytest.mark.deadline(180)
+@pytest.mark.worlds("host", "nccl", "mpi", sizes=(2, 4))
+def test_many_more_random_programs(comm):
+    assert wrong_results(comm, range(100 * comm.size, 100 * comm.size + 12), 250) == []
+
+
+@pytest.mark.worlds("nccl", sizes=(2,), options={"check": True})
+def test_random_programs_with_checks(comm):
+    assert wrong_results(comm, [7], 60) == []
+
+
+@holdable(sizes=(2,))
+def test_the_programs_take_both_the_hot_path_and_the_general_one(comm):
+    repeat, hot = Session.repeat_on, []
+
+    def counted(*arguments):
+        hot.append(repeat(*arguments))
+        return hot[-1]
+
+    before = comm._session.issued
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Session, "repeat_on", counted)
+        assert Program([comm], 1, delays=True).run(150) == []
+    assert 10 < sum(hot) < comm._session.issued - before - 10
+
+
+@holdable(sizes=(2,))
+def test_the_programs_go_wrong_without_the_ordering(comm):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Block, "order", lambda *arguments, **options: None)
+        wrong = wrong_results(comm, range(2), 100)
+    assert comm.all_reduce(len(wrong)) > 0

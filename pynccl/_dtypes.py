@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
+import importlib
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = "np.dtype[Any]"
@@ -36,17 +36,49 @@ class Type(enum.IntEnum):
 
     @property
     def dtype(self) -> DType:
-        return _DTYPES[self]
+        return _named(self.name.lower())
 
     @property
     def size(self) -> int:
-        return _DTYPES[self].itemsize
+        return _SIZES[self]
+
+    @property
+    def carrier(self) -> Type:
+        """The type as which it is moved: itself if every NCCL has it, else bytes."""
+        return self if self <= Type.BFLOAT16 else Type.UINT8
 
 
-_DTYPES: dict[Type, DType] = {
-    code: np.dtype(getattr(ml_dtypes, code.name.lower(), code.name.lower())) for code in Type
-}
-TYPES: dict[DType, Type] = {dtype: code for code, dtype in _DTYPES.items()}
+# These come from ml_dtypes, which is slow to import. So that waits until one of them is used.
+_LATE_SIZES = {Type.BFLOAT16: 2, Type.FLOAT8_E4M3FN: 1, Type.FLOAT8_E5M2: 1}
+_LATE = {code.name.lower(): code for code in _LATE_SIZES}
+
+
+def _named(name: str) -> DType:
+    found: DType = np.dtype(
+        getattr(importlib.import_module("ml_dtypes"), name) if name in _LATE else name
+    )
+    return found
+
+
+class _Types:
+    """The `Type` of each dtype that can be reduced."""
+
+    def __init__(self) -> None:
+        self._known = {code.dtype: code for code in Type if code not in _LATE_SIZES}
+
+    def get(self, dtype: DType) -> Type | None:
+        code = self._known.get(dtype)
+        if code is None and (late := _LATE.get(dtype.type.__name__)) and dtype == late.dtype:
+            code = self._known[dtype] = late
+        return code
+
+    def __getitem__(self, dtype: DType) -> Type:
+        self.get(dtype)
+        return self._known[dtype]
+
+
+TYPES = _Types()
+_SIZES = {code: _LATE_SIZES.get(code) or code.dtype.itemsize for code in Type}
 
 FP8 = frozenset({Type.FLOAT8_E4M3FN, Type.FLOAT8_E5M2})
 FLOATS = FP8 | {Type.FLOAT16, Type.BFLOAT16, Type.FLOAT32, Type.FLOAT64}
@@ -56,7 +88,7 @@ INTEGERS = frozenset(code for code in Type if "INT" in code.name)
 
 def plain(dtype: Any) -> DType:
     """`dtype` in this machine's byte order. Raises TypeError if it holds Python objects."""
-    given: DType = np.dtype(dtype)
+    given: DType = _named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
     if given.hasobject:
         raise TypeError(
             f"dtype {given} holds Python objects, which cannot be sent as bytes; convert it to a "
@@ -93,6 +125,6 @@ def _fields(dtype: DType) -> list[tuple[DType, int]]:
 
 
 def carrier(dtype: DType) -> Type:
-    """The type as which `dtype` is moved: its own if every NCCL has it, else bytes."""
-    code = TYPES.get(dtype, Type.UINT8)
-    return code if code <= Type.BFLOAT16 else Type.UINT8
+    """The type as which `dtype` is moved."""
+    code = TYPES.get(dtype)
+    return Type.UINT8 if code is None else code.carrier

@@ -8,7 +8,6 @@ import numbers
 from dataclasses import dataclass
 from typing import NamedTuple, SupportsFloat, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from ._dtypes import COMPLEX_PARTS, FLOATS, INTEGERS, TYPES, DType, Type
@@ -112,7 +111,7 @@ def resolve(op: object, dtype: DType) -> Reduction:
     if code is None:
         raise TypeError(
             f"dtype {dtype} can be moved but not reduced; convert it to one of "
-            + ", ".join(sorted(str(known) for known in TYPES))
+            + ", ".join(sorted(known.name.lower() for known in Type))
         )
     name = _name(op, code)
     if name is None or name not in _allowed(code):
@@ -156,6 +155,6 @@ def identity(reduction: Reduction, dtype: DType) -> bytes:
     elif code in INTEGERS:
         value = np.iinfo(dtype).min if op is Op.MAX else np.iinfo(dtype).max
     else:
-        value = float(ml_dtypes.finfo(dtype).max) if code is Type.FLOAT8_E4M3FN else math.inf
+        value = 448.0 if code is Type.FLOAT8_E4M3FN else math.inf  # it has no infinity
         value = -value if op in (Op.MAX, Op.MAXIMUM) else value
     return np.array(value, dtype).tobytes()

@@ -159,7 +159,7 @@ class Planner:
         self, name: str, source: Place | None, target: Place | None, count: int, peer: int | None
     ) -> Native:
         """A call that only moves elements, as a type that every engine has."""
-        kind = carrier(self.element.dtype)
+        kind = self.element.carrier
         elements = count * self.width // kind.size
         return Native(FUNCTIONS[name], source, target, elements, kind, peer=peer)
 

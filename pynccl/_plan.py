@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from ._dtypes import COMPLEX_PARTS, FLOATS, Type, carrier
+from ._dtypes import COMPLEX_PARTS, FLOATS, Type
 from ._ops import Op, Reduction
 
 SHORT_BYTES = 64 << 10  # up to this much over all ranks, every rank folds everything itself

@@ -60,10 +60,11 @@ def buffers(case: Case, rank: int, size: int) -> tuple[np.ndarray, np.ndarray, n
 
 
 class Mpi:
-    def __init__(self, backend: str) -> None:
+    def __init__(self, case: Case) -> None:
         import mpi4py
 
-        if backend == "host":  # then nothing needs MPI's locks, and it is faster without
+        # MPI is faster without its locks, but MPICH yields to other ranks only if it has them.
+        if case.part not in ("mpi", "crowded"):
             mpi4py.rc.thread_level = "single"
         from mpi4py import MPI
 
@@ -162,7 +163,7 @@ def measure(case: Case, comm: pynccl.Communicator, peer: Any, effort: timing.Eff
 def main(library: str, effort: str, *keys: str) -> None:
     cases = [BY_KEY[key] for key in keys]
     backend = "mpi" if cases[0].part == "mpi" else "host"
-    peer: Any = Mpi(backend) if library == "mpi4py" else None
+    peer: Any = Mpi(cases[0]) if library == "mpi4py" else None
     with pynccl.init(backend=backend) as comm:
         if library == "pynccl":
             with pynccl.init(backend=backend, deterministic=True) as ordered:

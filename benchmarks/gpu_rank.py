@@ -154,8 +154,8 @@ def main(effort_name: str, *sizes: str) -> None:
     effort = getattr(timing, effort_name)
     peers, versions, left_out = find_peers()
     # The ranks keep in step on the CPU, so that only what is timed reaches the GPU.
-    with pynccl.init(backend="host") as host, ExitStack() as stack:
-        comm = stack.enter_context(pynccl.init(backend="nccl", timeout=120))
+    with pynccl.init(backend="host") as host, pynccl.init(backend="nccl", timeout=120) as comm:
+        stack = ExitStack()  # not closed after an error, when teardown would wait for other ranks
         device = ok(driver.cuDeviceGet(comm.device.index))
         ok(driver.cuCtxSetCurrent(ok(driver.cuDevicePrimaryCtxRetain(device))))
         team = timing.Team(host.barrier, lambda seconds: float(host.all_reduce(seconds, "max")))
@@ -176,6 +176,7 @@ def main(effort_name: str, *sizes: str) -> None:
                 verify(buffer, nbytes // 4, comm, names)
             key = f"{kind}/{size_text(nbytes)}"
             say(key=key, nbytes=nbytes, times=times, statements=statements)
+        stack.close()
 
 
 if __name__ == "__main__":

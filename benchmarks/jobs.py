@@ -112,8 +112,9 @@ def output_of(process: subprocess.Popen[str]) -> str:
     command = " ".join(process.args)[:300]
     try:
         output = process.communicate(timeout=DEADLINE)[0]
-    except subprocess.TimeoutExpired:
-        raise Failed(f"`{command}` did not end within {DEADLINE} s") from None
+    except subprocess.TimeoutExpired as late:
+        said = (late.output or b"").decode(errors="replace")[-1000:]
+        raise Failed(f"`{command}` did not end within {DEADLINE} s:\n{said}") from None
     if process.returncode:
         said = "\n".join(line for line in output.splitlines() if not line.startswith(MARK))
         raise Failed(f"`{command}` ended with code {process.returncode}:\n{said[-4000:]}")

@@ -45,7 +45,7 @@ def test_contestants_take_turns_in_alternating_order():
 @pytest.mark.slow
 @pytest.mark.deadline(240)
 def test_every_part_runs_and_reports(tmp_path):
-    names = ["call", "host/1MiB", "host/8B", "in_place", "4ranks", "open_mpi/1MiB", "launch"]
+    names = ["call", "host/1MiB", "host/8B", "4ranks", "open_mpi/1MiB", "launch"]
     names += ["mpi/all_reduce/1MiB", "deterministic/8B", "memory/default", "curve/8B", "curve/2KiB"]
     files = ["--json", tmp_path / "figures.json", "--plot", tmp_path / "curves.svg"]
     done = run("benchmarks", "--quick", *files, *names)

@@ -203,9 +203,16 @@ def check_pairing(comm, first, second):
     assert len(table(text)) == 1
 
 
+SLOW = pytest.mark.slow
+PAIRINGS = [  # the quick ones have each collective on each side
+    pytest.param(first, second, marks=[] if (row - column) % 10 == 1 else [SLOW])
+    for row, first in enumerate(COLLECTIVES)
+    for column, second in enumerate([*COLLECTIVES, *flags.COMPUTATIONS])
+]
+
+
 @HOST
-@pytest.mark.parametrize("second", [*COLLECTIVES, *flags.COMPUTATIONS])
-@pytest.mark.parametrize("first", COLLECTIVES)
+@pytest.mark.parametrize(("first", "second"), PAIRINGS)
 def test_every_pairing_reaches_the_report(comm, first, second):
     check_pairing(comm, first, second)
 
@@ -244,3 +251,14 @@ def test_what_would_fail_later_stops_all_ranks_at_the_start(comm, options, messa
     with contextlib.redirect_stderr(io.StringIO()) as errors:
         assert bench(comm, f"reduce {options}") == (2, "", None)
     assert (message in errors.getvalue()) == (comm.rank == 0)
+
+
+@SLOW
+@pytest.mark.parametrize(("name", "ops"), [("f8e5m2", 6), ("bool", 7)])
+def test_narrow_types_are_exact_on_many_ranks(name, ops, capsys):
+    parser = argparse.ArgumentParser()
+    flags.add_arguments(parser)
+    args = parser.parse_args(f"all_reduce -b 1K -e 1K -n 1 -w 0 -o all -d {name}".split())
+    codes = pynccl.spawn(sweep.run, 37, args=(flags.read(args),), threads=True, backend="host")
+    assert codes == [0] * 37
+    assert [words[8::4] for words in table(capsys.readouterr().out)] == [["0", "0"]] * ops

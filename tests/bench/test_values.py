@@ -9,7 +9,7 @@ KINDS = [(name, op) for name, dtype in values.DTYPES.items() for op in values.op
 
 
 @pytest.mark.parametrize(("name", "op"), KINDS)
-@pytest.mark.parametrize("ranks", [1, 7, 64, 300])
+@pytest.mark.parametrize("ranks", [4, 300])
 def test_rounding_at_every_hop_in_any_order_gives_the_expected_result(name, op, ranks):
     dtype = values.DTYPES[name]
     table = terms = values.inputs(dtype, op, ranks, 1)

@@ -118,4 +118,4 @@ def reduced(table: NDArray, op: str) -> NDArray:
     result = OPS[op].reduce(wide)
     if op == "avg":
         result.view(np.float64)[:] /= len(table)
-    return result.astype(dtype)
+    return np.asarray(result, dtype)

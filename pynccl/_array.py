@@ -164,8 +164,10 @@ class Array(Region, NumpyProtocols):
         elif not isinstance(value, (list, tuple, *buffers.SCALARS)):
             value = buffers.on_host(value, writing=False)
         record = self._dtype.names and isinstance(value, tuple)
-        values = np.empty(() if record or not np.ndim(value) else self._shape, self._dtype)
-        values[...] = value  # NumPy's rules for casting and broadcasting
+        values = value
+        if type(value) is not np.ndarray or not value.ndim or value.shape != self._shape:
+            values = np.empty(() if record or not np.ndim(value) else self._shape, self._dtype)
+            values[...] = value  # NumPy's rules for casting and broadcasting
         line = array_line(block.runtime, block)
         if values.ndim:
             _region.upload(self, values, line)

@@ -151,7 +151,7 @@ class _Track:
                 bound.source._block.order(line, writing=False)
             if bound.target is not None:
                 bound.target._block.order(line, writing=True)
-        line.reserve(sum(map(_local_steps, self.rounds)))
+        line.reserve(max(map(_local_steps, self.rounds), default=1))
 
     def order_graph(self) -> None:
         """Make every replay wait for the work that other streams still have on the buffers."""

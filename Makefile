@@ -42,7 +42,7 @@ bench-gpu:
 	@$(BUILD) PYTHON=$(PYTHON)
 	PYTHONPATH=. $(PYTHON) -m benchmarks.gpu
 
-bench: build .venv-mpich/ready .venv-frameworks/ready
+bench: build .venv-mpich/ready .venv-frameworks/ready .venv-cupy/ready
 	$(BIN)/python -m benchmarks
 
 ptx: .venv/has-dev
@@ -65,6 +65,7 @@ $(BIN)/python:
 # Two MPIs cannot share an environment, and PyTorch brings its own NCCL.
 .venv-mpich/ready: PACKAGES = mpich mpi4py
 .venv-frameworks/ready: PACKAGES = torch==2.13.0 jax
+.venv-cupy/ready: PACKAGES = cupy-cuda12x
 .venv-%/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q numpy ml_dtypes pytest $(PACKAGES)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from . import _membership, _prepared, _uneven
+from . import _membership, _prepared, _state, _uneven
 from ._caller import Caller
 from ._device import Device
 from ._ops import OpLike
@@ -294,8 +294,10 @@ class Communicator:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
-        else:
-            self.abort()
+            return
+        if isinstance(error, SystemExit) and self.backend == "mpi" and self.size > 1:
+            _state.abandon_mpi()  # MPI would not tell the other ranks that this one is leaving
+        self.abort()
 
     def __del__(self) -> None:
         # Closing waits for other ranks, which a finalizer must not do. It happens at exit.

@@ -112,12 +112,8 @@ def _waits(call: Call, line: Timeline) -> list[str]:
     found = []
     for word, buffer in (("x", call.source), ("out", call.target)):
         block: Any = getattr(buffer, "_block", None)
-        for other, ticket in list(block.uses.items()) if block else ():
-            if (
-                other is not line
-                and ticket > other.retired
-                and (word == "out" or other is block.writer)
-            ):
+        for other, ticket in block.pending(writing=word == "out") if block else ():
+            if other is not line and ticket > other.retired:
                 found.append(f"wait for stream {other.number}, which has work on {word}")
     return found
 

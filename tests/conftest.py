@@ -32,7 +32,7 @@ def pytest_sessionstart(session):
     if worlds.ON_GPU:
         if not worlds.gpu_count():
             pytest.exit("PYNCCL_TEST_GPU is set, but no GPU was found", returncode=1)
-    else:
+    elif "nccl" in os.getenv("PYNCCL_TEST_BACKENDS", "nccl"):
         import standin
 
         standin.build()

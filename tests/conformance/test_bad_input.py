@@ -210,3 +210,10 @@ def test_a_closed_communicator(comm, kind):
         with pytest.raises(ValueError, match="the communicator is closed; make a new one"):
             attempt()
     oracle.assert_same(out, np.full(2, 5.0))
+
+
+@pytest.mark.worlds("host", "mpi", sizes=(2,))
+def test_the_cpu_backends_notice_wrong_recv_counts(comm):
+    recv_counts = [1, 2] if comm.rank == 0 else [2, 1]
+    with pytest.raises(pynccl.MismatchError), comm.split(0) as other:
+        other.all_to_all_v(np.ones(2), [1, 1], recv_counts=recv_counts)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 
 import numpy as np
@@ -92,6 +93,7 @@ def test_long_messages_go_in_pieces(comm, call):
             problem.check(problem.run(problem.x))
             x, out = problem.in_place(pynccl.asarray)
             problem.check(problem.run(x, out=out))
+        comm.barrier()  # off the root nothing has waited for the last call, which needs these sizes
 
 
 @pytest.mark.parametrize("level", ["single", "serialized"])
@@ -123,7 +125,7 @@ def with_few_threads():
 @pytest.mark.slow
 @pytest.mark.deadline(300)
 @pytest.mark.parametrize("name", ["broadcast", "send", "gather", "all_reduce"])
-@pytest.mark.worlds("mpi", "host", sizes=(2,))
+@pair
 def test_counts_past_2_to_the_31_arrive_whole(comm, name):
     count = 2**31 + 1
     marks = np.array([0, 2**24, 2**30 - 1, 2**30, 2**31 - 1, 2**31])
@@ -148,18 +150,24 @@ def test_the_conformance_suite_on_mpich():
     python = worlds.ROOT / ".venv-mpich" / "bin" / "python"
     if not python.exists():
         pytest.skip("needs MPICH: make .venv-mpich/ready")
-    chosen = [
-        "tests/conformance",
-        "tests/values/test_mpi.py",
-        "-m",
-        "not slow",
-        "-k",
-        "mpi2 or mpi3",
+    # MPICH's launcher listens on every interface, so it gets a network with nothing but loopback.
+    alone = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-ec",
+        'ip link set lo up; exec "$@"',
+        "-",
     ]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
+        pytest.skip("needs network namespaces, util-linux and iproute2")
+    tests = ["tests/conformance", "tests/values/test_mpi.py"]
+    chosen = ["-m", "not slow", "-k", "mpi2 or mpi3"]
     done = subprocess.run(
-        [python, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *chosen],
+        [*alone, python, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *tests, *chosen],
         cwd=worlds.ROOT,
-        env=os.environ | {"PYNCCL_TEST_BACKENDS": "mpi"},
+        env=os.environ | {"PYNCCL_TEST_BACKENDS": "mpi", "UCX_TLS": "self,sm"},
         capture_output=True,
         text=True,
     )

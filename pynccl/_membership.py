@@ -174,6 +174,7 @@ class Member:
         members = [rank for rank in range(session.size) if rank not in gone]
         step = ("shrink", *members)
         engine = self._shrunk(members, gone, step)
+        session.poll()
         if session.error is not None:
             session.acknowledged = session.reported = True
         return self._derived(engine, members, step)

@@ -80,6 +80,8 @@ def build(name: str, sanitizer: Sanitizer) -> Path:
         shutil.rmtree(tree / folder, ignore_errors=True)
         shutil.copytree(ROOT / folder, tree / folder, ignore=shutil.ignore_patterns("*.so"))
     shutil.copy(ROOT / "pyproject.toml", tree)
+    # glibc frees an ended thread's variables under a lock of its own, which the sanitizer misses.
+    (tree / "suppressions").write_text("race:_dl_deallocate_tls\n")
     variables = {
         "PYTHON": sys.executable,
         "OBJECTS": "objects",
@@ -113,7 +115,7 @@ def run_python(
         # Python never frees some things. The test of 1,000 cycles looks for leaks instead.
         "ASAN_OPTIONS": f"{common}:detect_leaks=0:quarantine_size_mb=16:malloc_context_size=8",
         "UBSAN_OPTIONS": f"{common}:print_stacktrace=1",
-        "TSAN_OPTIONS": common,
+        "TSAN_OPTIONS": f'{common}:suppressions="{tree}/suppressions"',
         "PYTHONPATH": str(tree),
         "OPENBLAS_NUM_THREADS": "1",
         "PYNCCL_TEST_BACKENDS": "host",
@@ -154,7 +156,8 @@ def check(name: str, pytest_arguments: list[str]) -> bool:
     prove_armed(tree, sanitizer)
     print(f"{name}: the copy in {tree} is armed", flush=True)
     chosen = pytest_arguments or sanitizer.tests
-    done, report = run_python(tree, sanitizer, "-m", "pytest", "-q", "-m", "not slow", *chosen)
+    pytest = ["-m", "pytest", "-q", "-rfE", "-m", "not slow"]
+    done, report = run_python(tree, sanitizer, *pytest, *chosen)
     passed = not done.returncode and not report
     verdict = "no reports" if passed else "FAILED"
     print(f"{report}{name}: {verdict}, in {time.monotonic() - began:.0f} s", flush=True)

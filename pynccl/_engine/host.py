@@ -238,6 +238,9 @@ class HostEngine(LibraryEngine):
 
     def shrink(self, exclude: Sequence[int], *, failed: bool) -> Engine:
         key = tuple(exclude)
+        # A survivor that is waiting for this rank in a call would otherwise never get here.
+        for rank in () if failed else key:
+            self._c.pyncclHostNoteLoss(ctypes.c_void_p(self.port.comm), rank)
         members = [rank for rank in range(self.size) if rank not in key]
         child = self._derive("shrink", members, key, self._shrinks[key])
         self._shrinks[key] += 1

@@ -84,6 +84,9 @@ enum failure engine_run(struct comm *comm, const struct op *ops, size_t count,
 /* Ends the call in progress, and all later ones. Any thread may call it. */
 void engine_abort(struct comm *comm);
 
+/* If `rank` has died or given up, fails as a call that needed it would. Not during a call. */
+void engine_note_loss(struct comm *comm, int rank);
+
 /* Leaves and frees the communicator. No other thread may be using it. */
 void engine_destroy(struct comm *comm);
 

@@ -118,6 +118,8 @@ EXPORT void pyncclHostLabel(ncclComm_t handle, const struct label *label, uint64
     handle->sequence = sequence;
 }
 
+EXPORT void pyncclHostNoteLoss(ncclComm_t handle, int rank) { engine_note_loss(handle->comm, rank); }
+
 EXPORT void pyncclHostReportFailure(ncclComm_t handle, struct failure_report *report)
 {
     engine_report_failure(handle->comm, report);

@@ -1,5 +1,6 @@
 """Many rounds, many ranks, many elements."""
 
+import contextlib
 import gc
 import os
 import random
@@ -78,6 +79,7 @@ def test_a_rank_killed_at_a_random_moment_causes_no_hang_and_no_wrong_result(job
 
 def holdings(job):
     gc.collect()
+    pynccl.Stream()  # dropped streams are destroyed when the next one is made
     kinds = {"descriptors": "fd", "threads": "task"}
     counts = {name: len(os.listdir(f"/proc/self/{kind}")) for name, kind in kinds.items()}
     if job.on_gpu:
@@ -110,7 +112,13 @@ def test_init_and_close_leave_memory_descriptors_and_threads_flat(job, cycles):
     before, memory = holdings(job), resident_bytes()
     for number in range(cycles):
         cycle(number)
-    eventually(lambda: all(count <= before[name] for name, count in holdings(job).items()))
+
+    def growth():
+        return {name: n - before[name] for name, n in holdings(job).items() if n > before[name]}
+
+    with contextlib.suppress(AssertionError):  # threads take a moment to end
+        eventually(lambda: not growth())
+    assert growth() == {}
     assert threading.active_count() == 1
     if "san.so" not in os.getenv("LD_PRELOAD", ""):  # a sanitizer holds freed memory back
         assert resident_bytes() - memory < 2 << 20

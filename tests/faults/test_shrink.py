@@ -81,6 +81,16 @@ def test_only_some_survivors_may_have_noticed(job):
     carry_on(job, comm)
 
 
+@on(host())
+def test_a_survivor_that_waits_for_one_that_is_shrinking_is_told_of_the_loss(job):
+    comm = job.init()
+    twin = comm.split(0)
+    job.lose_last_rank()
+    with raises_within(2, pynccl.PeerLostError, "rank 2 .* was killed"):
+        comm.recv(np.empty(1), 0) if job.rank else twin.barrier()
+    carry_on(job, comm)
+
+
 @on(host(), gpus(3, remote_errors=True))
 def test_shrinking_settles_a_failure_that_nobody_waited_for(job):
     comm, x = job.init(), ones("array")

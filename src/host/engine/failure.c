@@ -69,6 +69,12 @@ enum failure fail_for_want_of(struct comm *comm, int rank)
     return stop(comm, &report);
 }
 
+void engine_note_loss(struct comm *comm, int rank)
+{
+    if (presence_of(comm, rank) > CLOSED)
+        fail_for_want_of(comm, rank);
+}
+
 enum presence presence_of(struct comm *comm, int rank)
 {
     _Atomic int *presence = &comm->members[rank].presence;

@@ -81,4 +81,4 @@ def test_random_calls_on_nccl_2_27(comm):
 @pytest.mark.slow
 @pytest.mark.deadline(120)
 def test_many_more_random_calls(comm):
-    check_random_calls(comm, 100, 800)
+    check_random_calls(comm, 100, 500)

@@ -13,6 +13,8 @@ from .._plan import Native
 from .._runtime.base import Runtime
 from .base import Batch, Engine, Operation
 
+_TwoPointers = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+
 
 class Port(ctypes.Structure):
     """`struct port` of src/glue/launch.c."""
@@ -41,6 +43,9 @@ class LibraryEngine(Engine):
         self.port = Port(
             get_async_error=library.address("ncclCommGetAsyncError"), **runtime.entry_points()
         )
+        # Bare, because the binding converts arguments in Python, where ctypes would turn a Ctrl-C
+        # into an ArgumentError, and every wait polls this.
+        self._get_async_error = _TwoPointers(self.port.get_async_error)
         self.handle_lock = threading.RLock()  # the handle is not freed while someone asks about it
 
     def take_handle(self) -> int | None:
@@ -53,8 +58,9 @@ class LibraryEngine(Engine):
     def async_error(self) -> int:
         result = ctypes.c_int()
         with self.handle_lock:
-            if self.port.comm:
-                self.library.ncclCommGetAsyncError(self.port.comm, ctypes.byref(result))
+            handle = self.port.comm
+            if handle and (code := self._get_async_error(handle, ctypes.addressof(result))):
+                raise self.library.error("ncclCommGetAsyncError", code)
         return result.value
 
     def error_for(self, function: str, code: int) -> Error:

@@ -18,6 +18,8 @@ from pathlib import Path
 from faults.support import PATIENCE, Board, Rank
 from harness.rank import load
 
+import pynccl
+
 
 def supervise(board, size):
     """Returns a rank's number in that rank's process, and does not return in this one."""
@@ -46,7 +48,8 @@ def supervise(board, size):
 
 def serve():
     """Returns the board and the rank in each rank's process, and exits when its input ends."""
-    importlib.import_module("pynccl._launch.init")
+    for name in pynccl.__all__:  # the package imports its parts on first use
+        getattr(pynccl, name)
     if "STANDIN_DEVICES" in os.environ:
         importlib.import_module("cuda.bindings.driver")
         importlib.import_module("standin")

@@ -15,7 +15,7 @@ from faults.support import eventually, gpus, host, on, ones, segments, within
 
 import pynccl
 
-COUNTS = [1, 100, 5_000, 200_000]
+COUNTS = [1, 100, 2_000, 40_000]  # for each rank; the last takes several turns of the slots
 CALLS = ["all_reduce", "all_gather", "broadcast", "reduce_scatter", "all_to_all", "ring", "split"]
 
 

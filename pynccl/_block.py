@@ -153,7 +153,7 @@ class Block:
                 error: Error = source.failure()
                 error.add_note("This array was to hold the result; overwrite it to use it again.")
                 raise error
-        return self.sources
+        return self.sources.copy()  # another thread may be adding to it
 
     def will_hold(self, start: int, stop: int, sources: dict[Source, int]) -> None:
         """These addresses are about to be overwritten with something that depends on `sources`."""

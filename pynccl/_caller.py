@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from . import _group
+from . import _group, _state
 from ._array import Array
+from ._block import Block
 from ._call import Call
 from ._claims import overlap
 from ._dtypes import DType, Shape
 from ._interop import buffers
 from ._memory import pool_of
 from ._recipes import Recipe, rank_argument
+from ._region import Region
 from ._request import Request, dtype_of, shape_of
 from ._session import Session
 from ._signature import Signature
-from ._stream import Stream
+from ._stream import Stream, line_of
 from ._thread import current
 from ._timeline import Timeline
 from ._work import unfinished
@@ -33,6 +35,7 @@ class Caller:
         self.session = session
         self.runtime = session.runtime
         self._on_cpu = not session.runtime.is_gpu
+        self._borrowed = Block(pool_of(self.runtime), 0, 0)  # stands for all foreign memory
         self._recipes: dict[object, Recipe] = {}
         self._quick: dict[object, Recipe] = {}  # those of the default mode that can be repeated
 
@@ -83,7 +86,57 @@ class Caller:
                 and session.repeat_on(recipe, x, out, line)
             ):
                 return out
+        elif stream is not None and out is not None and kind is not Array and not self._on_cpu:
+            try:
+                if self._repeat_foreign(name, op, peer, variant, x, out, stream):
+                    return out
+            except (KeyError, TypeError, ValueError):
+                pass  # the general path knows what to say
         return self.general(name, op, peer, variant, x, out, stream)
+
+    def _repeat_foreign(
+        self, name: str, op: Any, peer: Any, variant: Any, x: Any, out: Any, stream: Any
+    ) -> bool:
+        """Another library's GPU arrays on a named stream, which need no order kept for them."""
+        if current.calls is not None or current.deterministic is not None or unfinished:
+            return False
+        runtime, line = self.runtime, line_of(stream, self.runtime)
+        if (
+            type(out) is Array
+            or not self._quick
+            or (line.exposed and runtime.capturing(line.handle))
+        ):
+            return False
+        written = buffers.on_gpu(out, line, True, False)
+        read = written if x is out else buffers.on_gpu(x, line, False, False)
+        if read is None or written is None or read[1] is not None or written[1] is not None:
+            return False
+        source, target = read[0], written[0]
+        recipe = self._quick[name, op, peer, variant, source.shape, source.dtype, type(peer)]
+        if not (
+            target.shape == recipe.out_shape
+            and target.dtype == recipe.dtype
+            and recipe.reads
+            and recipe.writes
+            and source.contiguous()
+            and target.contiguous()
+            and not target.readonly
+        ):
+            return False
+        block, pool = self._borrowed, self._borrowed.pool
+        pool.sweep_now_and_then()
+        try:
+            return self.session.repeat_on(
+                recipe,
+                Region._over(block, source.address, recipe.in_bytes, source.shape, recipe.dtype),
+                Region._over(block, target.address, recipe.out_bytes, target.shape, recipe.dtype),
+                line,
+            )
+        except BaseException:  # it may have been launched with no ticket behind it
+            _state.leaked.append((source, target))
+            raise
+        finally:
+            pool.keep((source, target), {line: line.issued})
 
     def _other_line(self, stream: Any) -> Timeline | None:
         """The stream that the user chose, if that is all that sets this call apart."""

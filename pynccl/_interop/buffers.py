@@ -15,9 +15,10 @@ from .._stream import line_of
 from .._thread import current
 from .._timeline import Timeline
 from . import cuda_array, dlpack
-from .foreign import other_device
+from .foreign import Foreign, other_device
 
 SCALARS = (bool, int, float, complex, str, bytes, np.generic)
+_CAPTURING = "the array's library is capturing a CUDA graph; pass its stream as stream="
 
 
 def _refuse_masks(value: Any) -> None:
@@ -84,14 +85,33 @@ def recognize(
 
     Also returns the stream, if any, that must wait for the work on `line` afterwards.
     """
-    runtime = line.runtime
-    if isinstance(value, np.ndarray):
+    found = None if isinstance(value, np.ndarray) else on_gpu(value, line, writing, capturing)
+    if found is None:
         return on_host(value, writing=writing), None
+    foreign, stream = found
+    region = foreign.as_region(line.runtime, kind)
+    if stream is None or capturing:
+        return region, None
+    producer = line_of(stream, line.runtime)
+    if producer.capturing():
+        raise ValueError(_CAPTURING)
+    line.after(producer, producer.mark())
+    return region, producer
+
+
+def on_gpu(
+    value: Any, line: Timeline, writing: bool, capturing: bool
+) -> tuple[Foreign, int | None] | None:
+    """Borrow another library's GPU array for `line`; None if it is no such thing.
+
+    Also returns the producer's stream, if `line` has yet to be ordered after that.
+    """
+    runtime = line.runtime
     if hasattr(value, "__dlpack_device__"):
         device, index = dlpack.device_of(value)
-        if device in (dlpack.CPU, dlpack.PINNED):
-            return on_host(value, writing=writing), None
-        if not runtime.is_gpu or (device == dlpack.CUDA and index != runtime.index):
+        if device == dlpack.CPU or device == dlpack.PINNED:
+            return None
+        if not runtime.is_gpu or (index != runtime.index and device == dlpack.CUDA):
             raise other_device(f"cuda:{index}", runtime)
         handle, chosen = dlpack.NO_SYNC if capturing else line.handle, current.device
         if chosen is not None and chosen._text == runtime.name:
@@ -101,29 +121,16 @@ def recognize(
                 foreign = dlpack.consume(value, handle, writing=writing)
         if line.implicit and not capturing and runtime.capturing(line.handle):
             line.exposed = True  # the producer has drawn it into its capture
-            raise ValueError(
-                "the array's library is capturing a CUDA graph; pass its stream as stream="
-            )
-        return foreign.as_region(runtime, kind), None
+            raise ValueError(_CAPTURING)
+        return foreign, None
 
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
-        return on_host(value, writing=writing), None
+        return None
     if not isinstance(runtime, CudaRuntime):
         raise other_device("a GPU (cuda)", runtime)
     foreign, stream = cuda_array.consume(value, interface)
-    region = foreign.as_region(runtime, kind)
-    if region._nbytes and (found := runtime.device_of(region._address)) not in (
-        None,
-        runtime.index,
-    ):
-        raise other_device(f"cuda:{found}", runtime)
-    if stream is None or stream == line.handle or capturing:
-        return region, None
-    producer = line_of(stream, runtime)
-    if producer.capturing():
-        raise ValueError(
-            "the array's library is capturing a CUDA graph; pass its stream as stream="
-        )
-    line.after(producer, producer.mark())
-    return region, producer
+    owner = None if 0 in foreign.shape else runtime.device_of(foreign.address)
+    if owner is not None and owner != runtime.index:
+        raise other_device(f"cuda:{owner}", runtime)
+    return foreign, None if stream == line.handle else stream

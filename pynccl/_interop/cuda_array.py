@@ -23,7 +23,7 @@ def consume(array: Any, interface: dict[str, Any]) -> tuple[Foreign, int | None]
         raise ValueError(f"the array's __cuda_array_interface__ lacks {error}") from None
     if version > 3:
         raise ValueError(f"the array speaks version {version} of __cuda_array_interface__, not 3")
-    if any(length < 0 for length in shape):
+    if shape and min(shape) < 0:
         raise ValueError(f"the array's __cuda_array_interface__ has the negative shape {shape}")
     if interface.get("mask") is not None:
         raise TypeError("the array has a mask, which would be lost; send data and mask apart")

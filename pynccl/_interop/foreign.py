@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
 
 from .._block import Block
 from .._dtypes import DType, NDArray, Shape
@@ -11,7 +12,8 @@ from .._region import Region, host_view
 from .._runtime.base import Runtime
 
 
-class Foreign(NamedTuple):
+@dataclass(slots=True)
+class Foreign:
     owner: object  # keeps the memory alive
     address: int
     shape: Shape
@@ -21,25 +23,31 @@ class Foreign(NamedTuple):
 
     def as_numpy(self) -> NDArray:
         """A view of host memory, in any layout."""
-        owner, address, shape, strides, dtype, readonly = self
-        return host_view(address, shape, dtype, owner, strides=strides, readonly=readonly)
+        layout = self.address, self.shape, self.dtype
+        return host_view(*layout, self.owner, strides=self.strides, readonly=self.readonly)
+
+    def contiguous(self) -> bool:
+        if self.strides is None:
+            return True
+        expected = self.dtype.itemsize
+        for length, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if length != 1 and stride != expected:
+                return False
+            expected *= length
+        return True
 
     def as_region(self, runtime: Runtime, kind: type[Region] = Region) -> Region:
         """The same memory as a region. Raises ValueError unless it is contiguous and aligned."""
-        owner, address, shape, strides, dtype, readonly = self
-        nbytes, contiguous = dtype.itemsize, True
-        for axis in range(len(shape) - 1, -1, -1):
-            if strides is not None and shape[axis] != 1 and strides[axis] != nbytes:
-                contiguous = False
-            nbytes *= shape[axis]
-        if nbytes and (not contiguous or address % dtype.alignment):
+        address, shape, dtype = self.address, self.shape, self.dtype
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes and (not self.contiguous() or address % dtype.alignment):
             raise ValueError(
-                f"the array on {runtime.name} (shape {shape}, strides {strides} bytes) is not "
+                f"the array on {runtime.name} (shape {shape}, strides {self.strides} bytes) is not "
                 "C-contiguous and aligned; copy it first, with x.contiguous() in PyTorch or "
                 "ascontiguousarray(x) in CuPy and NumPy"
             )
-        block = Block(runtime.pool or pool_of(runtime), address, nbytes, owner=owner)
-        return kind._over(block, address, nbytes, shape, dtype, readonly)
+        block = Block(pool_of(runtime), address, nbytes, owner=self.owner)
+        return kind._over(block, address, nbytes, shape, dtype, self.readonly)
 
 
 def other_device(theirs: str, runtime: Runtime) -> ValueError:

@@ -108,24 +108,20 @@ class CudaRuntime(Runtime):
             )
 
     def device_of(self, address: int) -> int | None:
-        """The GPU that owns an address; None for managed or pinned memory, which all can use."""
+        """The GPU that owns an address; None for another's managed or pinned memory."""
         attribute = self._cu.CUpointer_attribute
-        try:
-            kind = self._call(
-                "cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address
-            )
-        except CudaError as error:
-            raise ValueError(f"address {address:#x} is not memory that CUDA knows") from error
-        if int(kind) != int(self._cu.CUmemorytype.CU_MEMORYTYPE_DEVICE):
-            return None
-        index = self._call(
-            "cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
-        )
-        if index != self.index and self._call(
-            "cuPointerGetAttribute", attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED, address
-        ):
-            return None
-        return int(index)
+        with self:
+            ask = self._cu.cuPointerGetAttribute
+            unknown, index = ask(attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+            if not unknown and index == self.index:
+                return self.index
+            unknown, kind = ask(attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
+            if unknown:
+                raise ValueError(f"address {address:#x} is not memory that CUDA knows")
+            on_device = int(kind) == int(self._cu.CUmemorytype.CU_MEMORYTYPE_DEVICE)
+            if not on_device or ask(attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED, address)[1]:
+                return None
+            return int(index)
 
     def check_stream(self, stream: int) -> None:
         """Raise ValueError unless someone else's stream belongs to this device's context."""
@@ -155,7 +151,13 @@ class CudaRuntime(Runtime):
         self._call("cuStreamWaitEvent", stream, event, 0)
 
     def capturing(self, stream: int) -> bool:
-        return stream != LEGACY_STREAM and bool(self._call("cuStreamIsCapturing", stream))
+        if stream == LEGACY_STREAM:
+            return False
+        with self:
+            code, status = self._cu.cuStreamIsCapturing(stream)
+        if code:
+            raise cuda_driver.error_for("cuStreamIsCapturing", int(code))
+        return bool(status)
 
     def idle(self, stream: int) -> bool:
         try:

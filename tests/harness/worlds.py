@@ -77,8 +77,17 @@ class Place(NamedTuple):
     def launcher(self):
         """The start of a command that goes on with a script, or with -m and a module."""
         if self.backend == "mpi":
-            unbound = ["--oversubscribe", "--bind-to", "none"]
-            return [mpiexec(), *unbound, "-n", str(self.size), sys.executable]
+            hydra = os.path.exists(f"{mpiexec()}.hydra")  # MPICH's
+            flags = "-launcher fork -hosts 127.0.0.1 -iface lo" if hydra else "--oversubscribe"
+            return [
+                mpiexec(),
+                *flags.split(),
+                "--bind-to",
+                "none",
+                "-n",
+                str(self.size),
+                sys.executable,
+            ]
         return [sys.executable, "-m", "pynccl", "run", "-n", str(self.size)]
 
 

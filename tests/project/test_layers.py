@@ -17,7 +17,7 @@ LAYERS = [
     "_launch",
     "_connect _communicator _membership _prepared _registration _uneven _caller _request",
     "_group _check _executor _call _session _ledger _recipes _trace",
-    "_array _array_numpy _makers _interop _pending _work _claims _region",
+    "_array _array_numpy _indexing _makers _interop _pending _work _claims _region",
     "_stream _memory _block _timeline _device",
     "_engine",
     "_runtime _plan _planner _signature _thread _state _options",

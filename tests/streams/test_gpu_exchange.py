@@ -356,3 +356,51 @@ def test_cuda_core_buffers_and_streams(comm):
     assert (view.ptr, view.shape, view.dtype) == (result._address, (2, 3), np.int32)
     assert peek(view.ptr, 6, theirs.handle).tolist() == [2] * 6
     stream.close()
+
+
+def warm_foreign(comm, x):
+    """Repeat a call on foreign arrays until the next takes their hot path."""
+    for _ in range(3):
+        comm.all_reduce(x, "max", out=x, stream=x.stream)
+    x.read()
+
+
+@standin_only(sizes=(2,))
+@protocols
+def test_a_repeated_call_keeps_foreign_arrays_alive_until_it_is_over(comm, protocol):
+    with foreign(protocol, comm.rank + 1) as out:
+        warm_foreign(comm, out)
+        x = type(out)(out.stream)
+        address, alive = x.address, weakref.ref(x)
+        with controls().holding(out.stream):
+            x.fill(10 + comm.rank)
+            assert comm.all_reduce(x, "max", out=out, stream=out.stream) is out
+            del x
+            gc.collect()
+            assert alive() is not None
+        assert out.read() == [11] * 4
+        comm.barrier()
+        assert alive() is None
+        cuda("cuMemFree", address)
+
+
+@standin_only(sizes=(2,))
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"shape": (2,)}, ValueError, "out has shape"),
+        ({"typestr": "<u4"}, TypeError, "out has dtype"),
+        ({"strides": (0,)}, ValueError, "not C-contiguous"),
+        ({"readonly": True}, ValueError, "read-only"),
+    ],
+)
+def test_a_repeated_call_still_refuses_a_bad_foreign_out(comm, changes, error, message):
+    with foreign("Described", 5) as x:
+        warm_foreign(comm, x)
+        out = Described(x.stream, readonly="readonly" in changes)
+        out.fill(7)
+        out.changes = changes
+        with pytest.raises(error, match=f"all_reduce on rank {comm.rank}: .*{message}"):
+            comm.all_reduce(x, "max", out=out, stream=x.stream)
+        assert out.read() == [7] * 4
+        cuda("cuMemFree", out.address)

@@ -181,6 +181,7 @@ def test_a_rank_that_dies_half_way_through_a_split_is_noticed(job):
     with raises_within(2, pynccl.PeerLostError, f"split on rank {job.rank}: rank 2 left") as lost:
         comm.split(0, -job.rank)
     assert lost.value.ranks == [2]
+    job.meet_survivors()  # or the first to exit would be gone too
 
 
 @on(host(), gpus(3))
@@ -235,7 +236,11 @@ def test_a_bad_exclusion_list_changes_nothing(comm):
     assert comm.all_reduce(np.ones(1)) == 2
 
 
-@pytest.mark.parametrize("place", host(4) + gpus(4, remote_errors=True), ids=str)
+@pytest.mark.parametrize(
+    "place",
+    host(4) + [pytest.param(each, marks=pytest.mark.slow) for each in gpus(4, remote_errors=True)],
+    ids=str,
+)
 def test_the_example_loses_a_rank_and_finishes(place):
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / "shrink.py"],

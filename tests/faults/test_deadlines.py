@@ -1,6 +1,7 @@
 """Every wait ends at the deadline, with a message that says where, and none ends before it."""
 
 import contextlib
+import threading
 import time
 import warnings
 
@@ -167,7 +168,9 @@ def test_a_stall_inside_nccl_meets_the_deadline_and_is_cleaned_up_if_it_ends(job
         assert job.gpu.stalled_threads() == 1
     job.meet()
     job.gpu.clear_faults()
-    eventually(lambda: job.gpu.usage().communicators == 0)
+    eventually(lambda: threading.active_count() == 1)  # the workers have done all they were given
+    assert job.gpu.usage().communicators == 0
+    job.meet()
 
 
 @on(gpus(), non_blocking())

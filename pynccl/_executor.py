@@ -17,13 +17,14 @@ from . import _region, _state
 from ._call import Call
 from ._claims import Buffer
 from ._dtypes import has_gaps
-from ._engine.base import Batch, Operation, Stalled
+from ._engine.base import Batch, Stalled
 from ._errors import Error
 from ._ledger import LOG
 from ._memory import pool_of
-from ._plan import Copy, Fill, Local, Place, Round
+from ._plan import Local, Round
+from ._recipes import NEVER
 from ._region import Region
-from ._runtime.base import FoldJob
+from ._replay import Replay, operations, run_local
 from ._runtime.cuda import LEGACY_STREAM, PER_THREAD_STREAM
 from ._session import Session
 from ._timeline import Source, Stamp, Timeline, foreign_line
@@ -72,10 +73,6 @@ class _Bound:
             return _region.borrow(out, runtime)
         self.staged_out = out
         return Region._new(runtime, out.shape, dtype, line)
-
-    def address(self, place: Place | None) -> int:
-        base = self.bases[place.buffer] if place else 0
-        return base + place.offset if base and place else 0
 
 
 def _usable(array: np.ndarray) -> bool:
@@ -184,29 +181,13 @@ class _Track:
                 out._block.will_hold(out._address, out._address + out._nbytes, sources)
 
     def run_local(self, bound: _Bound, steps: list[Local]) -> None:
-        runtime = self.line.runtime
-        for step in steps:
-            target = bound.address(step.target)
-            if isinstance(step, Copy):
-                if target != (source := bound.address(step.source)):
-                    runtime.copy(target, source, step.nbytes, self.stream)
-            elif isinstance(step, Fill):
-                _region.repeat_pattern(runtime, target, step.pattern, step.repeats, self.stream)
-            else:
-                source = bound.address(step.source)
-                sizes = step.elements, step.stride, step.scale, step.rows
-                runtime.fold(
-                    FoldJob(target, source, *sizes, step.type, step.op, step.prefixes), self.stream
-                )
+        run_local(self.line.runtime, steps, bound.bases, self.stream)
 
     def batch(self, index: int) -> Batch:
-        operations = []
+        calls = []
         for bound, step in self.rounds[index]:
-            label = bound.call.recipe.label
-            for native in step.natives:
-                source, target = bound.address(native.source), bound.address(native.target)
-                operations.append(Operation(native, source, target, label, bound.sequence))
-        return Batch(self.session.engine, self.stream, operations, (self.bound, self.scratch))
+            calls += operations(step.natives, bound.bases, bound.call.recipe.label, bound.sequence)
+        return Batch(self.session.engine, self.stream, calls, (self.bound, self.scratch))
 
     def record(self, work: Work) -> None:
         """Put a ticket behind the calls, and tell the buffers and the other streams of it."""
@@ -246,14 +227,17 @@ class _Track:
     def remember(self) -> None:
         """Give the recipes their shortcuts, now that the engine has connected for them."""
         session = self.session
-        if session.tracer is None and not session.exchanges_checks:
-            for call in self.calls:
-                recipe = call.recipe
-                if recipe.repeat is None and (native := recipe.bare_call) is not None:
-                    # NCCL cannot do an all-to-all in place.
-                    in_place = recipe.in_place if native.function != "ncclAlltoAll" else 1 << 62
-                    layout = recipe.in_bytes, recipe.out_bytes, recipe.dtype.alignment, in_place
-                    recipe.repeat = session.engine.repeater(native, recipe.label, *layout)
+        if session.tracer is not None or session.exchanges_checks:
+            return
+        engine, runtime = session.engine, session.runtime
+        for recipe in (call.recipe for call in self.calls if call.recipe.repeat is None):
+            # An all-to-all in place needs a copy first, which the shortcuts do not make.
+            in_place = NEVER if recipe.signature.name == "all_to_all" else recipe.in_place
+            layout = recipe.in_bytes, recipe.out_bytes, recipe.dtype.alignment, in_place
+            if (native := recipe.bare_call) is not None:
+                recipe.repeat = engine.repeater(native, recipe.label, *layout)
+            if recipe.repeat is None and not (runtime.is_gpu or has_gaps(recipe.dtype)):
+                recipe.repeat = Replay(engine, runtime, recipe.plan, recipe.label, layout)
 
 
 def launch(calls: Sequence[Call], work: Work, *, will_wait: bool) -> None:

@@ -19,6 +19,7 @@ from ._dtypes import COMPLEX_PARTS, FLOATS, Type
 from ._ops import Op, Reduction
 
 SHORT_BYTES = 64 << 10  # up to this much over all ranks, every rank folds everything itself
+FEW_RANKS = 3  # up to this many, a scan that does not divide its work moves no more bytes
 
 
 @dataclass(frozen=True)
@@ -244,11 +245,14 @@ class Planner:
         if self.route != "ordered":
             op = Op.SUM if reduction.op is Op.AVG and self.size == 1 else reduction.op
             target, peer = (OUT if receives else None), (root if name == "reduce" else None)
-            call = Native(
-                FUNCTIONS[name], X, target, count, self.element, op, peer, reduction.scale
+            # The largest of the bytes 2 and 0 is 2, and a true result should be 1. An engine that
+            # can read a uint8 as 0 or 1 saves the pass that puts it right.
+            fused = reduction.truth and (Type.BOOL, op) in self.can.reductions
+            kind = Type.BOOL if fused else self.element
+            self.launch(
+                [Native(FUNCTIONS[name], X, target, count, kind, op, peer, reduction.scale)]
             )
-            self.launch([call])
-            if reduction.truth and receives and count:  # the largest of 2 and 0 is 2, not 1
+            if reduction.truth and not fused and receives and count:
                 self.local(Fold(OUT, OUT, 1, 0, count, Type.BOOL, Op.OR))
         elif name == "reduce_scatter":
             self.reduce_uneven([count] * self.size, reduction)
@@ -276,13 +280,17 @@ class Planner:
         return target
 
     def _fold(
-        self, target: Place, rows: int, count: int, reduction: Reduction, *, prefixes: bool = False
+        self,
+        target: Place,
+        rows: int,
+        count: int,
+        reduction: Reduction,
+        source: Place = SCRATCH,
+        *,
+        prefixes: bool = False,
     ) -> None:
-        code, op = reduction.type, reduction.op
-        if reduction.truth:
-            code, op = Type.BOOL, Op.OR if op is Op.MAX else Op.AND
+        code, op = Type.BOOL if reduction.truth else reduction.type, reduction.op
         if count:
-            source = target if prefixes else SCRATCH  # prefixes replace the rows they come from
             self.local(
                 Fold(target, source, rows, count * self.width, count, code, op, 1.0, prefixes)
             )
@@ -334,7 +342,29 @@ class Planner:
     def scan(self, count: int, reduction: Reduction, identity: bytes | None) -> None:
         """A prefix over the ranks: an exclusive one if `identity` is given."""
         self.route = "ordered"
-        n, shift = self.size, identity is not None
+        if self.size <= FEW_RANKS:
+            self._scan_directly(count, reduction, exclusive=identity is not None)
+        else:
+            self._scan_divided(count, reduction, shift=identity is not None)
+        if identity is not None and self.rank == 0 and count:
+            self.local(Fill(OUT, identity, count * self.width // len(identity)))
+
+    def _scan_directly(self, count: int, reduction: Reduction, *, exclusive: bool) -> None:
+        """Each rank sends its terms to all that need them."""
+        piece, rows = self._size_areas(count), self.rank + 1 - exclusive
+        for done in range(0, max(count, 1), piece):
+            length, offset = min(piece, count - done), done * self.width
+            terms = self._terms(X.plus(offset), length, reduction)
+            alone = rows == 1 and not exclusive  # then its terms need not be gathered
+            sends = dict.fromkeys(
+                range(self.rank + (exclusive or alone), self.size), (terms, length)
+            )
+            self.transfer(sends, self.blocks(self._scratch(0, rows * length), [length] * rows))
+            if rows:
+                self._fold(OUT.plus(offset), rows, length, reduction, terms if alone else SCRATCH)
+
+    def _scan_divided(self, count: int, reduction: Reduction, *, shift: bool) -> None:
+        n = self.size
         for offset, length, divided in self._chunks(count):
             terms = self._terms(X.plus(offset), length * n if divided else length, reduction)
             rows, out = self._scratch(0, (n + 1) * length), OUT.plus(offset)
@@ -346,10 +376,8 @@ class Planner:
             # The rows arrive one place late for an exclusive scan, so that row r goes to rank r+1.
             first = rows.plus(shift * length * self.width)
             self.move("all_to_all", terms, first, length)
-            self._fold(first, n, length, reduction, prefixes=True)
+            self._fold(first, n, length, reduction, first, prefixes=True)
             self.move("all_to_all", rows, out, length)
-        if identity is not None and self.rank == 0 and count:
-            self.local(Fill(OUT, identity, count * self.width // len(identity)))
 
 
 FUNCTIONS = {

@@ -15,6 +15,7 @@ from ._dtypes import COMPLEX_PARTS, FLOATS, DType, Shape, carrier, has_gaps
 from ._glue import Launch
 from ._ledger import Entry
 from ._plan import OUT, Capabilities, Native, Plan, Planner, X
+from ._replay import Replay
 from ._signature import Signature
 
 REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter", "scan", "reduce_scatter_v"})
@@ -60,7 +61,7 @@ class Recipe:
         self.out_bytes = math.prod(out_shape) * dtype.itemsize
         self.reads, self.writes = reads, writes  # whether this rank uses `x`, and `out`
         self.in_place = in_place  # where `out` may begin, counted from `x`, if the two overlap
-        self.repeat: Launch | None = None  # set after the first launch, if it is one bare call
+        self.repeat: Launch | Replay | None = None  # a shortcut, set after the first launch
 
     @property
     def bare_call(self) -> Native | None:

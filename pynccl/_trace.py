@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 _MOST_STEPS = 12  # shown of one call
 _MOST_EVENTS = 200_000  # kept by one process
 _OPENING = b'{"traceEvents":'
-_NCCL_TYPES = {Type.FLOAT8_E4M3FN: "ncclFloat8e4m3", Type.FLOAT8_E5M2: "ncclFloat8e5m2"}
+_NCCL_TYPES = {
+    Type.BOOL: "ncclUint8",
+    Type.FLOAT8_E4M3FN: "ncclFloat8e4m3",
+    Type.FLOAT8_E5M2: "ncclFloat8e5m2",
+}
 
 
 def _native_text(step: Native) -> str:
@@ -36,7 +40,8 @@ def _native_text(step: Native) -> str:
         parts.append(f"nccl{step.op.name.title()}" if step.op <= 4 else step.op.name.lower())
     word = "peer" if step.function in ("ncclSend", "ncclRecv") else "root"
     peer = "" if step.peer is None else f" {word}={step.peer}"
-    return f"{step.function}({', '.join(parts)}) count={step.elements}{peer}"
+    truth = ", reading each byte as 0 or 1" if step.type is Type.BOOL else ""
+    return f"{step.function}({', '.join(parts)}) count={step.elements}{peer}{truth}"
 
 
 def _local_text(step: Local) -> str:

@@ -73,6 +73,9 @@ class MpiEngine(Engine):
         comm.Set_errhandler(MPI.ERRORS_RETURN)
 
     def launch(self, batches: Sequence[Batch], check: Callable[[], None]) -> None:
+        if len(batches) == 1 and not batches[0].stream:
+            self._run(batches, self.timeout)
+            return
         # Batches that one thread runs are started together, since they may wait for each other.
         by_stream: dict[int, list[Batch]] = {}
         for batch in batches:
@@ -106,7 +109,7 @@ class MpiEngine(Engine):
                 first = min(operation.sequence for operation in batch.operations)
                 _engine(batch)._failure = Failure(known, first)
 
-    def _run(self, batches: list[Batch], seconds: float) -> None:
+    def _run(self, batches: Sequence[Batch], seconds: float) -> None:
         engines = [_engine(batch) for batch in batches]
         work = [(_engine(batch), each) for batch in batches for each in batch.operations]
         transfers: list[Started] = []

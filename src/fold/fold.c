@@ -20,8 +20,8 @@
 /* The operations that each kind of type has loops for. Signed sums, products and bitwise
  * operations give the same bits as unsigned ones, and borrow their loops. */
 #define SIGNED_OPS(X, T) X(T, FOLD_MAX) X(T, FOLD_MIN)
-#define BOOL_OPS(X, T) X(T, FOLD_AND) X(T, FOLD_OR) X(T, FOLD_XOR)
-#define UNSIGNED_OPS(X, T) X(T, FOLD_SUM) X(T, FOLD_PROD) SIGNED_OPS(X, T) BOOL_OPS(X, T)
+#define BOOL_OPS(X, T) SIGNED_OPS(X, T) X(T, FOLD_AND) X(T, FOLD_OR) X(T, FOLD_XOR)
+#define UNSIGNED_OPS(X, T) X(T, FOLD_SUM) X(T, FOLD_PROD) BOOL_OPS(X, T)
 #define FLOAT_OPS(X, T)                                                                       \
     X(T, FOLD_SUM) X(T, FOLD_PROD) X(T, FOLD_AVG) X(T, FOLD_SCALE) SIGNED_OPS(X, T)           \
     X(T, FOLD_MAXIMUM) X(T, FOLD_MINIMUM)
@@ -85,24 +85,61 @@ struct vector_code {
 #define LIST_LOOP(SET, T, OPS) [FOLD_##T] = SET##_##T,
 #define DEFINE_VECTOR_CODE(SET)                                                               \
     EACH_LOOP(DEFINE_LOOP, SET)                                                               \
-    static const struct vector_code SET = {#SET, {EACH_LOOP(LIST_LOOP, SET)}};
+    static struct vector_code SET = {#SET, {EACH_LOOP(LIST_LOOP, SET)}};
 
 #define TARGET_baseline /* SSE2 on x86-64, NEON on aarch64 */
 DEFINE_VECTOR_CODE(baseline)
 static const struct vector_code *chosen = &baseline;
 
 #ifdef __x86_64__
-#define TARGET_avx2 __attribute__((target("avx2")))
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define TARGET_avx2 __attribute__((target("avx2,f16c")))
 #define TARGET_avx512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
 DEFINE_VECTOR_CODE(avx2)
 DEFINE_VECTOR_CODE(avx512)
+
+/* These processors convert float16 in one instruction, with the rounding of arithmetic.h. Sums
+ * and averages of whole vectors use it, and the loop above does the rest. */
+#define WIDEN_avx2(from) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from)))
+#define WIDEN_avx512(from) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(from)))
+#define NARROW_avx2(to, v) _mm_storeu_si128((void *)(to), _mm256_cvtps_ph(v, NEAREST))
+#define NARROW_avx512(to, v) _mm256_storeu_si256((void *)(to), _mm512_cvtps_ph(v, NEAREST))
+#define NEAREST (_MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
+
+#define DEFINE_HALF_SUM(SET, VECTOR)                                                          \
+    TARGET_##SET static void SET##_half(int op, void *out, const void *const *rows, int n,    \
+                                        size_t count, double scale)                           \
+    {                                                                                         \
+        const size_t lanes = sizeof(VECTOR) / sizeof(float);                                  \
+        size_t i = 0;                                                                         \
+        for (; (op == FOLD_SUM || op == FOLD_AVG) && i + lanes <= count; i += lanes) {        \
+            VECTOR total = WIDEN_##SET((const F16_stored *)rows[0] + i);                      \
+            for (int k = 1; k < n; k++)                                                       \
+                total += WIDEN_##SET((const F16_stored *)rows[k] + i);                        \
+            if (op == FOLD_AVG)                                                               \
+                total /= (float)n;                                                            \
+            NARROW_##SET((F16_stored *)out + i, total);                                       \
+        }                                                                                     \
+        const void *rest[n];                                                                  \
+        for (int k = 0; k < n; k++)                                                           \
+            rest[k] = (const F16_stored *)rows[k] + i;                                        \
+        SET##_F16(op, (F16_stored *)out + i, rest, n, count - i, scale);                      \
+    }
+DEFINE_HALF_SUM(avx2, __m256)
+DEFINE_HALF_SUM(avx512, __m512)
 
 __attribute__((constructor)) static void choose_vector_code(void)
 {
     const char *limit = getenv("PYNCCL_VECTOR");
     __builtin_cpu_init();
-    if ((limit && !strcmp(limit, "baseline")) || !__builtin_cpu_supports("avx2"))
+    unsigned a, b, features, d;
+    bool f16c = __get_cpuid(1, &a, &b, &features, &d) && features & bit_F16C;
+    if ((limit && !strcmp(limit, "baseline")) || !__builtin_cpu_supports("avx2") || !f16c)
         return;
+    avx2.loops[FOLD_F16] = avx2_half;
+    avx512.loops[FOLD_F16] = avx512_half;
     chosen = &avx2;
     if (limit && !strcmp(limit, "avx2"))
         return;

@@ -8,7 +8,7 @@ enum fold_type {
     FOLD_I8, FOLD_U8, FOLD_I32, FOLD_U32, FOLD_I64, FOLD_U64,
     FOLD_F16, FOLD_F32, FOLD_F64, FOLD_BF16, FOLD_E4M3, FOLD_E5M2,
     FOLD_I16, FOLD_U16, FOLD_C64, FOLD_C128,
-    FOLD_BOOL, /* a byte that is read as 0 or 1 */
+    FOLD_BOOL, /* a uint8 that is read as 0 or 1 */
     FOLD_TYPES
 };
 

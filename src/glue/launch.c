@@ -20,18 +20,24 @@ struct port {
     int (*pop_context)(void **context);
 };
 
+/* What the buffers of a call must be like. */
+struct layout {
+    size_t in_bytes, out_bytes, alignment;
+    Py_ssize_t in_place; /* the one value of out - in at which they may overlap */
+};
+
 typedef struct {
     PyObject_HEAD
     PyObject *keep; /* owns `port` and `label` */
     const struct port *port;
     const void *label;
     void *function;
-    size_t count, in_bytes, out_bytes, alignment;
-    Py_ssize_t in_place; /* the one value of out - in at which the buffers may overlap */
+    size_t count;
+    struct layout layout;
     int buffers, type, extras, extra[2]; /* the operation and the root or peer, where there are any */
 } Launch;
 
-static bool fits(const Launch *self, const char *in, const char *out)
+static bool fits(const struct layout *self, const char *in, const char *out)
 {
     uintptr_t from = (uintptr_t)in, to = (uintptr_t)out;
     if ((from | to) & (self->alignment - 1))
@@ -72,6 +78,33 @@ static bool borrow(PyObject *object, Py_buffer *view, int flags, size_t bytes)
     return false;
 }
 
+static bool borrow_both(const struct layout *layout, PyObject *const *args, Py_buffer *in,
+                        Py_buffer *out)
+{
+    return borrow(args[0], in, 0, layout->in_bytes) &&
+           borrow(args[1], out, PyBUF_WRITABLE, layout->out_bytes) &&
+           fits(layout, in->buf, out->buf);
+}
+
+/* addresses(x, out, in_bytes, out_bytes, alignment, in_place): the same checks, for Python. */
+static PyObject *addresses(PyObject *unused, PyObject *const *args, Py_ssize_t count)
+{
+    (void)unused;
+    if (count != 6)
+        return PyErr_Format(PyExc_TypeError, "addresses() takes 6 arguments");
+    struct layout layout = {PyLong_AsSize_t(args[2]), PyLong_AsSize_t(args[3]),
+                            PyLong_AsSize_t(args[4]), PyLong_AsSsize_t(args[5])};
+    if (PyErr_Occurred())
+        return NULL;
+    Py_buffer in = {0}, out = {0};
+    PyObject *result = borrow_both(&layout, args, &in, &out)
+                           ? Py_BuildValue("NN", PyLong_FromVoidPtr(in.buf), PyLong_FromVoidPtr(out.buf))
+                           : Py_NewRef(Py_None);
+    PyBuffer_Release(&in);
+    PyBuffer_Release(&out);
+    return result;
+}
+
 /* now(x, out, sequence): runs on this thread, on two host buffers. Either may be None. */
 static PyObject *launch_now(PyObject *object, PyObject *const *args, Py_ssize_t count)
 {
@@ -81,8 +114,7 @@ static PyObject *launch_now(PyObject *object, PyObject *const *args, Py_ssize_t 
     uint64_t sequence = PyLong_AsUnsignedLongLongMask(args[2]);
     Py_buffer in = {0}, out = {0};
     int result = DECLINED;
-    if (self->port->comm && borrow(args[0], &in, 0, self->in_bytes) &&
-        borrow(args[1], &out, PyBUF_WRITABLE, self->out_bytes) && fits(self, in.buf, out.buf)) {
+    if (self->port->comm && borrow_both(&self->layout, args, &in, &out)) {
         Py_BEGIN_ALLOW_THREADS
         result = call(self, in.buf, out.buf, NULL, sequence);
         Py_END_ALLOW_THREADS
@@ -125,7 +157,7 @@ static PyObject *launch_on_stream(PyObject *object, PyObject *const *args, Py_ss
         return NULL;
     void *in = (void *)value[0], *out = (void *)value[1];
     int result = DECLINED;
-    if (self->port->comm && fits(self, in, out)) {
+    if (self->port->comm && fits(&self->layout, in, out)) {
         Py_BEGIN_ALLOW_THREADS
         result = call_and_record(self, in, out, (void *)value[2], (void *)value[3], value[4]);
         Py_END_ALLOW_THREADS
@@ -142,7 +174,7 @@ static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     PyObject *keep;
     unsigned long long port, label, function, count, in_bytes, out_bytes, alignment;
     if (!PyArg_ParseTuple(args, "OKKKKKKKnii|ii", &keep, &port, &label, &function, &count, &in_bytes,
-                          &out_bytes, &alignment, &self->in_place, &self->buffers, &self->type,
+                          &out_bytes, &alignment, &self->layout.in_place, &self->buffers, &self->type,
                           &self->extra[0], &self->extra[1])) {
         Py_DECREF(self);
         return NULL;
@@ -152,9 +184,9 @@ static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     self->label = (const void *)(uintptr_t)label;
     self->function = (void *)(uintptr_t)function;
     self->count = count;
-    self->in_bytes = in_bytes;
-    self->out_bytes = out_bytes;
-    self->alignment = alignment;
+    self->layout.in_bytes = in_bytes;
+    self->layout.out_bytes = out_bytes;
+    self->layout.alignment = alignment;
     self->extras = (int)PyTuple_Size(args) - 11;
     return (PyObject *)self;
 }
@@ -168,6 +200,7 @@ static void launch_dealloc(PyObject *self)
 }
 
 static PyMethodDef methods[] = {
+    {"addresses", (PyCFunction)(void (*)(void))addresses, METH_FASTCALL | METH_STATIC, NULL},
     {"now", (PyCFunction)(void (*)(void))launch_now, METH_FASTCALL, NULL},
     {"on_stream", (PyCFunction)(void (*)(void))launch_on_stream, METH_FASTCALL, NULL},
     {0},

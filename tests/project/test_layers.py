@@ -16,7 +16,7 @@ LAYERS = [
     "algorithms",
     "_launch",
     "_connect _communicator _membership _prepared _registration _uneven _caller _request",
-    "_group _check _executor _call _session _ledger _recipes _trace",
+    "_group _check _executor _call _session _ledger _recipes _replay _trace",
     "_array _array_numpy _indexing _makers _interop _pending _work _claims _region",
     "_stream _memory _block _timeline _device",
     "_engine",

@@ -42,7 +42,7 @@ class Caller:
     def forget_shortcuts(self) -> None:
         self._quick.clear()
         for recipe in self._recipes.values():
-            recipe.repeat = None
+            recipe.repeat = recipe.now = None
 
     def fixed(
         self, name: str, op: Any, peer: Any, variant: Any, x: Any, out: Any, stream: Any
@@ -55,17 +55,17 @@ class Caller:
                 recipe = self._quick[name, op, peer, variant, x.shape, x.dtype, type(peer)]
             except (KeyError, TypeError):
                 return self.general(name, op, peer, variant, x, out, None)
-            if unfinished:
+            if unfinished or (now := recipe.now) is None:
                 pass
             elif out is None:
                 result = np.empty(recipe.out_shape, x.dtype) if recipe.writes else None
-                if self.session.repeat_now(recipe, x, result):
+                if now(x, result):
                     return result
             elif (
                 type(out) is _ndarray
                 and out.shape == recipe.out_shape
                 and out.dtype == recipe.dtype
-                and self.session.repeat_now(recipe, x if recipe.reads else None, out)
+                and now(x if recipe.reads else None, out)
             ):
                 return out if recipe.writes else None
         elif kind is Array and type(out) is Array:
@@ -218,11 +218,8 @@ class Caller:
         if self.runtime.is_gpu or on_host != (source is not None, target is not None):
             return False
         native = all(each is None or each.dtype.isnative for each in (source, target))  # type: ignore[union-attr]
-        return (
-            native
-            and line.retired == line.issued
-            and session.repeat_now(call.recipe, source, target)
-        )
+        now = call.recipe.now
+        return native and line.retired == line.issued and now is not None and now(source, target)
 
     def send_recv(self, x: Any, dest: Any, source: Any, out: Any, stream: Any) -> Any:
         session, calls = self.session, []

@@ -238,6 +238,8 @@ class _Track:
                 recipe.repeat = engine.repeater(native, recipe.label, *layout)
             if recipe.repeat is None and not (runtime.is_gpu or has_gaps(recipe.dtype)):
                 recipe.repeat = Replay(engine, runtime, recipe.plan, recipe.label, layout)
+            if recipe.repeat is not None and not runtime.is_gpu:
+                recipe.now = session.inline_repeater(recipe)
 
 
 def launch(calls: Sequence[Call], work: Work, *, will_wait: bool) -> None:

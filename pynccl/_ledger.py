@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from ._engine.base import Engine
 from ._errors import CommTimeoutError, Error
+from ._glue import Counters
 from ._signature import Record, Signature
 from ._timeline import Timeline
 
@@ -19,7 +20,7 @@ HISTORY = 64  # calls that `history()` returns
 Entry: TypeAlias = tuple[Signature, Timeline | None, int]
 
 
-class Ledger:
+class Ledger(Counters):
     """Implements `_timeline.Source`. Any thread may ask it anything."""
 
     def __init__(self, engine: Engine) -> None:

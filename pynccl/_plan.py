@@ -32,6 +32,7 @@ class Capabilities:
     compares_calls: bool = False  # it finds mismatches between collectives by itself
     personal_collectives: bool = True  # it has all-to-all, gather and scatter
     largest_count: int = 1 << 62  # of a collective that has a block for each rank
+    slow_from_bytes: int = 1 << 62  # its reduce and reduce-scatter then lose to the ordered ones
     scratch_bytes: int = 32 << 20
 
 
@@ -241,6 +242,8 @@ class Planner:
             self.route = "ordered"  # NCCL's one-rank kernel has dropped elements at some lengths
         if name == "reduce_scatter" and count > self.can.largest_count:
             self.route = "ordered"
+        if name != "all_reduce" and count * self.width >= self.can.slow_from_bytes:
+            self.route = "ordered"
         receives = name != "reduce" or self.rank == root
         if self.route != "ordered":
             op = Op.SUM if reduction.op is Op.AVG and self.size == 1 else reduction.op
@@ -295,15 +298,15 @@ class Planner:
                 Fold(target, source, rows, count * self.width, count, code, op, 1.0, prefixes)
             )
 
-    def _chunks(self, count: int) -> Iterator[tuple[int, int, bool]]:
+    def _chunks(self, count: int, *, divide: bool = True) -> Iterator[tuple[int, int, bool]]:
         """Cut into (offset in bytes, length, divided). A divided chunk has that length per rank."""
         n = self.size
         if count * n * self.width <= SHORT_BYTES and self._size_areas(count) >= count:
             yield 0, count, False
             return
-        piece, done = self._size_areas(max(count // n, count % n)), 0
+        piece, done = self._size_areas(max(count // n, count % n) if divide else count), 0
         while done < count:
-            divided = count - done >= n
+            divided = divide and count - done >= n
             length = min(piece, (count - done) // n if divided else count - done)
             yield done * self.width, length, divided
             done += length * n if divided else length
@@ -311,7 +314,8 @@ class Planner:
     def _reduce_in_order(self, count: int, reduction: Reduction, root: int | None) -> None:
         n, receives = self.size, root in (None, self.rank)
         collect = "all_gather" if root is None else "gather"
-        for offset, length, divided in self._chunks(count):
+        # With two ranks, a root would receive as many bytes if the work were divided.
+        for offset, length, divided in self._chunks(count, divide=root is None or n > 2):
             terms = self._terms(X.plus(offset), length * n if divided else length, reduction)
             rows, out = self._scratch(0, (n + 1) * length), OUT.plus(offset)
             if not divided:

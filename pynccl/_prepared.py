@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _group
+from . import _glue, _group
 from ._array import Array
 from ._call import Call
 from ._interop.buffers import SCALARS
@@ -56,20 +56,11 @@ def prepare(method: Callable[..., Any], arguments: tuple[Any, ...], options: dic
         return _on_stream(calls[0], general, returns, options.get("stream") is not None)
     plain = all(isinstance(buffer, np.ndarray) and buffer.dtype.isnative for buffer in buffers)
     if plain and calls[0].line is calls[0].session.home and not calls[0].line.runtime.is_gpu:
-        return _here(calls[0], general, returns)
+        buffers_and_result = calls[0].source, target, returns
+        return _glue.make_prepared(
+            calls[0].recipe, current, unfinished, *buffers_and_result, general
+        )
     return general
-
-
-def _here(call: Call, general: Callable[[], Any], result: Any) -> Callable[[], Any]:
-    repeat, recipe, x, out = call.session.repeat_now, call.recipe, call.source, call.target
-
-    def prepared() -> Any:
-        """Repeat the prepared call, and return its result."""
-        if current.plain and not unfinished and recipe.repeat and repeat(recipe, x, out):
-            return result
-        return general()
-
-    return prepared
 
 
 def _on_stream(

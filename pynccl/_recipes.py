@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _ops
@@ -31,6 +31,7 @@ class Recipe:
         "in_bytes",
         "in_place",
         "label",
+        "now",
         "out_bytes",
         "out_shape",
         "plan",
@@ -62,6 +63,7 @@ class Recipe:
         self.reads, self.writes = reads, writes  # whether this rank uses `x`, and `out`
         self.in_place = in_place  # where `out` may begin, counted from `x`, if the two overlap
         self.repeat: Launch | Replay | None = None  # a shortcut, set after the first launch
+        self.now: Callable[[object, object], bool] | None = None  # runs it on NumPy arrays
 
     @property
     def bare_call(self) -> Native | None:

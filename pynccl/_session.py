@@ -6,7 +6,7 @@ import contextlib
 import copy
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from . import _glue, _state
@@ -85,29 +85,21 @@ class Session(Ledger):
             self.poll()
         return self.good == self.issued and line.done(line.issued)
 
-    # The hot paths. Each repeats a bare call, or returns False and leaves it to the executor.
+    # The hot paths. Each repeats a call, or returns False and leaves it to the executor.
 
-    def repeat_now(self, recipe: Recipe, x: object, out: object) -> bool:
-        """Host buffers, on this thread."""
-        with self.lock:
-            sequence, home = self.issued, self.home
-            if self.good != sequence or home.retired != home.issued or not self.ready:
-                return False
-            try:
-                sequence += 1
-                self.log[sequence & _LOG_MASK] = recipe.entry
-                self.issued = sequence
-                code = recipe.repeat.now(x, out, sequence)  # type: ignore[union-attr]
-                if not code:
-                    self.good = sequence
-                    return True
-                if code == _DECLINED:
-                    self.issued = sequence - 1
-                    return False
-                _glue.raise_interruption()
-                raise Error(f"the engine failed with code {code}")
-            except BaseException as error:
-                self.break_off(error)
+    def inline_repeater(self, recipe: Recipe) -> Callable[[object, object], bool]:
+        """For host buffers, on the caller's thread. The function itself is in src/glue/inline.c."""
+        books = self, self.lock.acquire, self.lock.release, self.log, self.home, recipe.entry
+        return _glue.make_inline(*books, recipe.repeat, self._inline_failed)
+
+    def _inline_failed(self, what: BaseException | int) -> NoReturn:
+        try:
+            if isinstance(what, BaseException):
+                raise what
+            _glue.raise_interruption()
+            raise Error(f"the engine failed with code {what}")
+        except BaseException as error:
+            self.break_off(error)
 
     def repeat_on(
         self, recipe: Recipe, x: Region | None, out: Region | None, line: Timeline

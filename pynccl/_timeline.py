@@ -17,6 +17,7 @@ import weakref
 from typing import Any, Protocol
 
 from ._errors import CommTimeoutError, Error
+from ._glue import Counters
 from ._runtime.base import Runtime
 from ._runtime.cuda import PER_THREAD_STREAM
 from ._runtime.stream_handle import still_names
@@ -91,7 +92,7 @@ by_handle: weakref.WeakValueDictionary[tuple[Runtime, int], Timeline]
 by_handle = weakref.WeakValueDictionary()
 
 
-class Timeline:
+class Timeline(Counters):
     """One stream, ours or someone else's."""
 
     __slots__ = (
@@ -100,13 +101,11 @@ class Timeline:
         "exposed",
         "handle",
         "implicit",
-        "issued",
         "keeper",
         "limit",
         "lock",
         "number",
         "owned",
-        "retired",
         "runtime",
         "watched",
     )

@@ -33,6 +33,7 @@ CAPABILITIES = Capabilities(
         | {(code, op) for code in INTEGERS for op in (Op.AND, Op.OR, Op.XOR)}
     ),
     largest_count=1 << 26,
+    slow_from_bytes=128 << 10,  # the non-blocking ones allocate their temporaries on every call
     scratch_bytes=4 << 20,
 )
 

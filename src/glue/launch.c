@@ -5,7 +5,6 @@
  * DECLINED, and Python takes its general path, which can convert the buffer or explain. */
 #include "glue.h"
 
-#define DECLINED (-1)
 #define CUDA_FAILED 1000 /* added to a CUresult */
 
 /* What all calls of a communicator share. Python fills it in (_engine/library.py). */
@@ -105,23 +104,30 @@ static PyObject *addresses(PyObject *unused, PyObject *const *args, Py_ssize_t c
     return result;
 }
 
-/* now(x, out, sequence): runs on this thread, on two host buffers. Either may be None. */
-static PyObject *launch_now(PyObject *object, PyObject *const *args, Py_ssize_t count)
+static void launch_dealloc(PyObject *self);
+
+/* Runs on this thread, on two host buffers of which either may be None. `shortcut` is a Launch,
+ * or a Python object with a method now(x, out, sequence), which may raise. */
+long call_shortcut(PyObject *shortcut, PyObject *x, PyObject *y, PyObject *sequence)
 {
-    const Launch *self = (Launch *)object;
-    if (count != 3)
-        return PyErr_Format(PyExc_TypeError, "now() takes 3 arguments");
-    uint64_t sequence = PyLong_AsUnsignedLongLongMask(args[2]);
+    if (PyType_GetSlot(Py_TYPE(shortcut), Py_tp_dealloc) != (void *)launch_dealloc) {
+        PyObject *code = PyObject_CallMethod(shortcut, "now", "OOO", x, y, sequence);
+        long result = code ? PyLong_AsLong(code) : DECLINED;
+        Py_XDECREF(code);
+        return result;
+    }
+    const Launch *self = (Launch *)shortcut;
+    uint64_t number = PyLong_AsUnsignedLongLongMask(sequence);
     Py_buffer in = {0}, out = {0};
     int result = DECLINED;
-    if (self->port->comm && borrow_both(&self->layout, args, &in, &out)) {
+    if (self->port->comm && borrow_both(&self->layout, (PyObject *[]){x, y}, &in, &out)) {
         Py_BEGIN_ALLOW_THREADS
-        result = call(self, in.buf, out.buf, NULL, sequence);
+        result = call(self, in.buf, out.buf, NULL, number);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&in);
     PyBuffer_Release(&out);
-    return PyLong_FromLong(result);
+    return result;
 }
 
 static int call_and_record(const Launch *self, void *in, void *out, void *stream, void *event,
@@ -201,7 +207,6 @@ static void launch_dealloc(PyObject *self)
 
 static PyMethodDef methods[] = {
     {"addresses", (PyCFunction)(void (*)(void))addresses, METH_FASTCALL | METH_STATIC, NULL},
-    {"now", (PyCFunction)(void (*)(void))launch_now, METH_FASTCALL, NULL},
     {"on_stream", (PyCFunction)(void (*)(void))launch_on_stream, METH_FASTCALL, NULL},
     {0},
 };

@@ -72,6 +72,8 @@ static PyMethodDef functions[] = {
     {"raise_interruption", raise_interruption, METH_NOARGS,
      "Raise what a signal handler raised while this thread was in the host engine, if anything."},
     {"fail_at_exit", fail_at_exit, METH_NOARGS, "Make the process end with status 1."},
+    {"make_inline", make_inline, METH_VARARGS, "Make the function that repeats a blocking call."},
+    {"make_prepared", make_prepared, METH_VARARGS, "Make a prepared call on host buffers."},
     {"export_dlpack", export_dlpack, METH_VARARGS, "Make a DLPack capsule."},
     {"import_dlpack", import_dlpack, METH_O, "Consume a DLPack capsule."},
     {0},
@@ -83,13 +85,16 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__glue(void)
 {
-    PyObject *module = PyModule_Create(&definition);
+    PyObject *module = intern_inline_names() ? PyModule_Create(&definition) : NULL;
     PyObject *launch = module ? PyType_FromSpec(&launch_spec) : NULL;
-    PyObject *hook = launch ? PyLong_FromVoidPtr((void *)run_signal_handlers) : NULL;
+    PyObject *counters = launch ? PyType_FromSpec(&counters_spec) : NULL;
+    PyObject *hook = counters ? PyLong_FromVoidPtr((void *)run_signal_handlers) : NULL;
     if (!hook || PyModule_AddObjectRef(module, "Launch", launch) ||
+        PyModule_AddObjectRef(module, "Counters", counters) ||
         PyModule_AddObjectRef(module, "SIGNAL_HOOK", hook))
         Py_CLEAR(module);
     Py_XDECREF(launch);
+    Py_XDECREF(counters);
     Py_XDECREF(hook);
     return module;
 }

@@ -1,6 +1,4 @@
 from collections.abc import Callable
-
-from collections.abc import Callable
 from typing import Any
 
 SIGNAL_HOOK: int

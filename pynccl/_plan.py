@@ -19,6 +19,7 @@ from ._dtypes import COMPLEX_PARTS, FLOATS, Type
 from ._ops import Op, Reduction
 
 SHORT_BYTES = 64 << 10  # up to this much over all ranks, every rank folds everything itself
+DIRECT_RANKS = 16  # beyond this, a message between every pair is not chosen for its speed
 FEW_RANKS = 3  # up to this many, a scan that does not divide its work moves no more bytes
 
 
@@ -32,7 +33,8 @@ class Capabilities:
     compares_calls: bool = False  # it finds mismatches between collectives by itself
     personal_collectives: bool = True  # it has all-to-all, gather and scatter
     largest_count: int = 1 << 62  # of a collective that has a block for each rank
-    slow_from_bytes: int = 1 << 62  # its reduce and reduce-scatter then lose to the ordered ones
+    slow_from_bytes: int = 1 << 62  # its own reductions then lose to the ordered one
+    folds_apart: bool = False  # two rows of a fold may lie in different buffers
     scratch_bytes: int = 32 << 20
 
 
@@ -85,6 +87,7 @@ class Fold(NamedTuple):
     op: Op
     scale: float = 1.0
     prefixes: bool = False
+    second: Place | None = None  # where the second of two rows is, in place of a stride
 
 
 Local: TypeAlias = Copy | Fill | Fold
@@ -242,7 +245,7 @@ class Planner:
             self.route = "ordered"  # NCCL's one-rank kernel has dropped elements at some lengths
         if name == "reduce_scatter" and count > self.can.largest_count:
             self.route = "ordered"
-        if name != "all_reduce" and count * self.width >= self.can.slow_from_bytes:
+        if count * self.width >= self.can.slow_from_bytes and self.size <= DIRECT_RANKS:
             self.route = "ordered"
         receives = name != "reduce" or self.rank == root
         if self.route != "ordered":
@@ -291,12 +294,11 @@ class Planner:
         source: Place = SCRATCH,
         *,
         prefixes: bool = False,
+        second: Place | None = None,
     ) -> None:
-        code, op = Type.BOOL if reduction.truth else reduction.type, reduction.op
+        how = Type.BOOL if reduction.truth else reduction.type, reduction.op, 1.0, prefixes
         if count:
-            self.local(
-                Fold(target, source, rows, count * self.width, count, code, op, 1.0, prefixes)
-            )
+            self.local(Fold(target, source, rows, count * self.width, count, *how, second))
 
     def _chunks(self, count: int, *, divide: bool = True) -> Iterator[tuple[int, int, bool]]:
         """Cut into (offset in bytes, length, divided). A divided chunk has that length per rank."""
@@ -318,6 +320,9 @@ class Planner:
         for offset, length, divided in self._chunks(count, divide=root is None or n > 2):
             terms = self._terms(X.plus(offset), length * n if divided else length, reduction)
             rows, out = self._scratch(0, (n + 1) * length), OUT.plus(offset)
+            if n == 2 and self.can.folds_apart and (divided or root is not None):
+                self._fold_pair(terms, rows, out, length, reduction, root)
+                continue
             if not divided:
                 self.move(collect, terms, rows, length, root or 0)
                 if receives:
@@ -327,6 +332,20 @@ class Planner:
             self.move("all_to_all", terms, rows, length)
             self._fold(mine, n, length, reduction)
             self.move(collect, mine, out, length, root or 0)
+
+    def _fold_pair(
+        self, terms: Place, rows: Place, out: Place, length: int, how: Reduction, root: int | None
+    ) -> None:
+        """A chunk of two ranks, whose own terms are folded from where they are."""
+        me, other = self.rank, 1 - self.rank
+        half = length * self.width if root is None else 0  # with no root each owns one half
+        sends = {other: (terms.plus(other * half), length)} if root != me else {}
+        self.transfer(sends, {other: (rows, length)} if root != other else {})
+        if root != other:
+            first, second = (rows, terms.plus(half)) if me else (terms, rows)
+            self._fold(out.plus(me * half), 2, length, how, first, second=second)
+        if root is None:
+            self.move("all_gather", out.plus(me * half), out, length)
 
     def reduce_uneven(self, counts: Sequence[int], reduction: Reduction) -> None:
         """A reduce-scatter that gives rank r `counts[r]` elements."""

@@ -9,7 +9,7 @@ import numpy as np
 from . import _glue
 from ._dtypes import NDArray
 from ._engine.base import Batch, Engine, Operation
-from ._plan import Copy, Fill, Local, Native, Place, Plan
+from ._plan import Copy, Fill, Local, Native, Place, Plan, Round
 from ._region import repeat_pattern
 from ._runtime.base import FoldJob, Runtime
 
@@ -31,9 +31,11 @@ def run_local(runtime: Runtime, steps: list[Local], bases: Bases, stream: int) -
         elif isinstance(step, Fill):
             repeat_pattern(runtime, target, step.pattern, step.repeats, stream)
         else:
-            sizes = step.elements, step.stride, step.scale, step.rows
+            source = _address(bases, step.source)
+            stride = step.stride if step.second is None else _address(bases, step.second) - source
+            sizes = step.elements, stride, step.scale, step.rows
             how = step.type, step.op, step.prefixes
-            runtime.fold(FoldJob(target, _address(bases, step.source), *sizes, *how), stream)
+            runtime.fold(FoldJob(target, source, *sizes, *how), stream)
 
 
 def operations(natives: list[Native], bases: Bases, label: bytes, sequence: int) -> list[Operation]:
@@ -59,24 +61,32 @@ class Replay:
     ) -> None:
         self._engine, self._runtime = engine, runtime
         self._plan, self._label, self._layout = plan, label, layout
+        self._bases: Bases = {}  # of the latest call, which the next is likely to share
+        self._rounds: list[tuple[Round, list[Operation]]] = []
 
-    def now(self, x: object, out: object, sequence: int, /) -> int:
+    def now(self, x: object, out: object, /) -> int:
         found = _glue.Launch.addresses(x, out, *self._layout)
         if found is None:
             return DECLINED
-        engine, runtime, scratch = self._engine, self._runtime, None
-        bases = {"x": found[0], "out": found[1], "scratch": 0}
+        engine, runtime, scratch, start = self._engine, self._runtime, None, 0
         if nbytes := self._plan.scratch_bytes:
             scratch = _scratch.get(engine)
             if scratch is None or scratch.nbytes < nbytes + 64:
                 scratch = _scratch[engine] = np.empty(nbytes + 64, np.uint8)
-            bases["scratch"] = -(-_glue.address(scratch) // 64) * 64
-        for step in self._plan.rounds:
+            start = -(-_glue.address(scratch) // 64) * 64
+        bases = {"x": found[0], "out": found[1], "scratch": start}
+        if bases != self._bases:
+            # No other call is in flight, so the engine needs no number to say which one failed.
+            rounds = self._plan.rounds
+            self._rounds = [
+                (each, operations(each.natives, bases, self._label, 0)) for each in rounds
+            ]
+            self._bases = bases
+        for step, calls in self._rounds:
             if step.before:
                 run_local(runtime, step.before, bases, 0)
-            if step.natives:
-                calls = operations(step.natives, bases, self._label, sequence)
-                engine.launch([Batch(engine, 0, calls, (x, out, scratch))], _never_waits)
+            if calls:
+                engine.launch((Batch(engine, 0, calls, (x, out, scratch)),), _never_waits)
             if step.after:
                 run_local(runtime, step.after, bases, 0)
         return 0

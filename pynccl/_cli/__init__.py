@@ -1,4 +1,4 @@
-"""The `pynccl` command. Each subcommand is a module with `add_arguments(parser)` and `main(args)`."""
+"""The `pynccl` command. A subcommand is a module with `add_arguments(parser)` and `main(args)`."""
 
 from __future__ import annotations
 

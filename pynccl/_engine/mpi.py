@@ -34,6 +34,7 @@ CAPABILITIES = Capabilities(
     ),
     largest_count=1 << 26,
     slow_from_bytes=128 << 10,  # the non-blocking ones allocate their temporaries on every call
+    folds_apart=True,
     scratch_bytes=4 << 20,
 )
 
@@ -111,28 +112,30 @@ class MpiEngine(Engine):
                 _engine(batch)._failure = Failure(known, first)
 
     def _run(self, batches: Sequence[Batch], seconds: float) -> None:
-        engines = [_engine(batch) for batch in batches]
-        work = [(_engine(batch), each) for batch in batches for each in batch.operations]
+        engines: list[Any] = [batch.engine for batch in batches]
         transfers: list[Started] = []
         collectives: list[Started] = []
         expected: dict[int, int] = {}  # the bytes that each recv should get
         try:
-            if any(engine._halted for engine in engines):
-                raise _Halted
-            for engine, operation in work:
-                if operation.native.function in _TRANSFERS:
+            later = []
+            for engine, batch in zip(engines, batches, strict=True):
+                if engine._halted:
+                    raise _Halted
+                for operation in batch.operations:
+                    if operation.native.function not in _TRANSFERS:
+                        later.append(engine._requests.collective(operation))
+                        continue
                     for started in engine._requests.transfer(operation):
                         if operation.native.function == "ncclRecv":
                             expected[len(transfers)] = started.nbytes
                         transfers.append(started)
             in_flight = 0
-            for engine, operation in work:
-                if operation.native.function not in _TRANSFERS:
-                    for started in engine._requests.collective(operation):
-                        collectives.append(started)
-                        if (in_flight := in_flight + started.nbytes) >= WINDOW_BYTES:
-                            self._wait(collectives, seconds, engines)
-                            collectives, in_flight = [], 0
+            for pieces in later:  # each piece starts as it is asked for
+                for started in pieces:
+                    collectives.append(started)
+                    if (in_flight := in_flight + started.nbytes) >= WINDOW_BYTES:
+                        self._wait(collectives, seconds, engines)
+                        collectives, in_flight = [], 0
             statuses: list[Any] = []
             self._wait(transfers + collectives, seconds, engines, statuses if expected else None)
         except BaseException as error:  # a collective cannot be cancelled, and keeps its buffers
@@ -167,8 +170,9 @@ class MpiEngine(Engine):
         requests = [each.request for each in started]
         while not test(requests, statuses):
             waited = time.monotonic() - began
-            if any(engine._halted for engine in engines):
-                raise _Halted
+            for engine in engines:
+                if engine._halted:
+                    raise _Halted
             if waited > seconds:
                 raise Stalled
             if waited > 0.5:  # MPI moves data only while it is polled, so never sleep long

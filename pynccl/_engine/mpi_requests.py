@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .._dtypes import INTEGERS, Type
 from .._ops import Op
@@ -13,6 +14,7 @@ from .base import Operation
 
 TRANSFER_PIECE_BYTES = 1 << 30  # MPI before 4.0 counts in a C int
 COLLECTIVE_PIECE_BYTES = 16 << 20
+_MOST_MESSAGES = 256
 
 _OPS = {Op.SUM: "SUM", Op.PROD: "PROD", Op.MAX: "MAX", Op.MIN: "MIN"}
 _OPS |= {Op.AND: "BAND", Op.OR: "BOR", Op.XOR: "BXOR"}
@@ -21,7 +23,8 @@ _TYPES |= {code: f"{code.name}_T" for code in INTEGERS}
 _BY_SIZE = {1: "UINT8_T", 2: "UINT16_T", 4: "UINT32_T", 8: "UINT64_T"}
 
 
-class Started(NamedTuple):
+@dataclass(slots=True)
+class Started:
     request: Any
     nbytes: int
     copy: bytearray | None = None  # of the input; mpi4py does not keep a collective's buffers alive
@@ -38,13 +41,21 @@ class Requests:
     def __init__(self, mpi: Any, comm: Any) -> None:
         self._mpi, self._comm = mpi, comm
         self._rank, self._size = comm.Get_rank(), comm.Get_size()
+        self._messages: dict[
+            object, Any
+        ] = {}  # they own no memory, and cost more than a small call
 
     def _message(self, native: Native, address: int, nbytes: int) -> Any:
         """A buffer as mpi4py takes it, or None for one that this rank does not use."""
-        if nbytes and not address:
-            return None
-        kind = _BY_SIZE[native.type.size] if native.op is None else _TYPES[native.type]
-        return [self._mpi.buffer.fromaddress(address, nbytes), getattr(self._mpi, kind)]
+        key = native.type, native.op is None, address, nbytes
+        message = self._messages.get(key)
+        if message is None and (address or not nbytes):
+            if len(self._messages) >= _MOST_MESSAGES:
+                self._messages.clear()
+            kind = _BY_SIZE[native.type.size] if native.op is None else _TYPES[native.type]
+            memory = self._mpi.buffer.fromaddress(address, nbytes)
+            message = self._messages[key] = (memory, getattr(self._mpi, kind))
+        return message
 
     def transfer(self, operation: Operation) -> Iterator[Started]:
         native, address = operation.native, operation.source or operation.target

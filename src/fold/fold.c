@@ -1,6 +1,7 @@
 /* Plain loops over arithmetic.h, which the compiler vectorizes once per instruction set. */
 #include "fold.h"
 
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -193,7 +194,7 @@ void fold_run_job(const struct fold_job *job)
         return;
     }
     const void *rows[job->n];
-    for (int k = 0; k < job->n; k++)
-        rows[k] = job->rows + k * job->stride;
+    for (int k = 0; k < job->n; k++) /* as integers, because the stride may lead backwards */
+        rows[k] = (const void *)((uintptr_t)job->rows + k * job->stride);
     fold(job->type, job->op, job->out, rows, job->n, job->count, job->scale);
 }

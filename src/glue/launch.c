@@ -107,11 +107,11 @@ static PyObject *addresses(PyObject *unused, PyObject *const *args, Py_ssize_t c
 static void launch_dealloc(PyObject *self);
 
 /* Runs on this thread, on two host buffers of which either may be None. `shortcut` is a Launch,
- * or a Python object with a method now(x, out, sequence), which may raise. */
+ * or a Python object with a method now(x, out), which may raise. */
 long call_shortcut(PyObject *shortcut, PyObject *x, PyObject *y, PyObject *sequence)
 {
     if (PyType_GetSlot(Py_TYPE(shortcut), Py_tp_dealloc) != (void *)launch_dealloc) {
-        PyObject *code = PyObject_CallMethod(shortcut, "now", "OOO", x, y, sequence);
+        PyObject *code = PyObject_CallMethod(shortcut, "now", "OO", x, y);
         long result = code ? PyLong_AsLong(code) : DECLINED;
         Py_XDECREF(code);
         return result;

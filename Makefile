@@ -36,7 +36,8 @@ test-sanitizers: build
 # These two install nothing: they use $(PYTHON) and the CUDA packages that it already has.
 test-gpu:
 	@$(BUILD) PYTHON=$(PYTHON)
-	PYNCCL_TEST_GPU=1 $(PYTHON) -m pytest -q -m "not slow" tests/binding tests/conformance tests/streams tests/gpu
+	PYNCCL_TEST_GPU=1 PYNCCL_TIMEOUT=40 $(PYTHON) -m pytest -q -m "not slow" --maxfail=5 \
+		tests/binding tests/conformance tests/streams tests/gpu
 
 bench-gpu:
 	@$(BUILD) PYTHON=$(PYTHON)

@@ -59,7 +59,7 @@ SANITIZERS = {
         (b"__asan_report_", b"__ubsan_handle_"),
         OVERFLOW,
         "heap-buffer-overflow",
-        ("tests/conformance", "tests/streams", "tests/faults"),
+        ("tests/conformance", "tests/streams", "tests/faults", "tests/values/test_fold.py"),
     ),
     "thread": Sanitizer(
         "-fsanitize=thread",

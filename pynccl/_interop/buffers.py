@@ -10,7 +10,7 @@ import numpy as np
 from .._claims import Buffer
 from .._dtypes import NDArray
 from .._region import Region
-from .._runtime.cuda import CudaRuntime
+from .._runtime.cuda import LEGACY_STREAM, PER_THREAD_STREAM, CudaRuntime
 from .._stream import line_of
 from .._thread import current
 from .._timeline import Timeline
@@ -114,6 +114,8 @@ def on_gpu(
         if not runtime.is_gpu or (index != runtime.index and device == dlpack.CUDA):
             raise other_device(f"cuda:{index}", runtime)
         handle, chosen = dlpack.NO_SYNC if capturing else line.handle, current.device
+        if handle == PER_THREAD_STREAM:  # PyTorch refuses it; it waits for the legacy stream anyway
+            handle = LEGACY_STREAM
         if chosen is not None and chosen._text == runtime.name:
             foreign = dlpack.consume(value, handle, writing=writing)
         else:  # PyTorch and CuPy look for their current stream on the thread's current device

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import os
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
@@ -42,7 +41,7 @@ _EXTENSIONS: dict[str, tuple[Any, ...]] = {
 @functools.cache
 def library() -> nccl.Library:
     """The host library, behind the same binding as NCCL."""
-    loaded = nccl.load(os.path.join(os.path.dirname(_glue.__file__), "_libhost.abi3.so"))
+    loaded = nccl.load_host()
     for name, (result, *arguments) in _EXTENSIONS.items():
         function = getattr(loaded.cdll, f"pyncclHost{name}")
         function.restype, function.argtypes = result, arguments

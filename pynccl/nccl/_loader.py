@@ -6,6 +6,7 @@ import ctypes
 import os
 import sys
 
+from .. import _glue
 from .._errors import Error
 from ._library import Library
 from ._versions import OLDEST, release_text, version_text
@@ -37,6 +38,14 @@ def load(path: str | os.PathLike[str] | None = None) -> Library:
     if cdll._handle not in _libraries:
         _libraries.setdefault(cdll._handle, _identify(cdll, origin))
     return _libraries[cdll._handle]
+
+
+def load_host() -> Library:
+    """Open the built-in host library, which speaks NCCL's collectives on host memory.
+
+    It is for learning the C API without a GPU. A stream of None runs a call at once.
+    """
+    return load(os.path.join(os.path.dirname(_glue.__file__), "_libhost.abi3.so"))
 
 
 def _open(path: str, origin: str) -> ctypes.CDLL:

@@ -19,7 +19,7 @@
 
 typedef struct handle {
     struct comm *comm;
-    int size;
+    int rank, size;
     struct patience patience; /* for work on the caller's thread; a stream's waiter keeps the time */
     struct label label;       /* of the calls that follow */
     uint64_t sequence;
@@ -68,9 +68,8 @@ EXPORT ncclResult_t ncclGetUniqueId(ncclUniqueId *id) { return engine_unique_id(
 /* `hook` is asked now and then by a thread that waits. If it returns non-zero, the wait fails. */
 EXPORT void pyncclHostOnWait(int (*hook)(void)) { interrupted = hook; }
 
-/* Sets *handle even if the join fails, so that the caller can ask why before destroying it. */
-EXPORT ncclResult_t pyncclHostCommInit(ncclComm_t *handle, int size, const ncclUniqueId *id,
-                                       int rank, double seconds)
+static ncclResult_t join(ncclComm_t *handle, int size, const ncclUniqueId *id, int rank,
+                         struct patience patience)
 {
     if (!handle || rank < 0 || rank >= size)
         return ncclInvalidArgument;
@@ -80,10 +79,50 @@ EXPORT ncclResult_t pyncclHostCommInit(ncclComm_t *handle, int size, const ncclU
         return ncclSystemError;
     }
     made->size = size;
-    made->patience = (struct patience){seconds, interrupted};
+    made->rank = rank;
+    made->patience = patience;
     made->references = 1;
     *handle = made;
     return result_of(engine_join(made->comm, &made->patience));
+}
+
+/* Sets *handle even if the join fails, so that the caller can ask why before destroying it. */
+EXPORT ncclResult_t pyncclHostCommInit(ncclComm_t *handle, int size, const ncclUniqueId *id,
+                                       int rank, double seconds)
+{
+    return join(handle, size, id, rank, (struct patience){seconds, interrupted});
+}
+
+EXPORT ncclResult_t ncclCommDestroy(ncclComm_t handle);
+
+/* As in NCCL, neither this nor the communicator's calls have a deadline or hear Ctrl-C. */
+EXPORT ncclResult_t ncclCommInitRank(ncclComm_t *handle, int size, ncclUniqueId id, int rank)
+{
+    if (!handle)
+        return ncclInvalidArgument;
+    *handle = NULL;
+    ncclResult_t result = join(handle, size, &id, rank, (struct patience){INFINITY, NULL});
+    if (result) {
+        ncclCommDestroy(*handle);
+        *handle = NULL;
+    }
+    return result;
+}
+
+EXPORT ncclResult_t ncclCommCount(ncclComm_t handle, int *count)
+{
+    if (!handle || !count)
+        return ncclInvalidArgument;
+    *count = handle->size;
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommUserRank(ncclComm_t handle, int *rank)
+{
+    if (!handle || !rank)
+        return ncclInvalidArgument;
+    *rank = handle->rank;
+    return ncclSuccess;
 }
 
 EXPORT ncclResult_t ncclCommDestroy(ncclComm_t handle)

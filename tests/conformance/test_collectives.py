@@ -31,7 +31,7 @@ def test_returns_a_new_array_and_leaves_the_input(comm, call, kind):
 @kinds
 @pytest.mark.parametrize("call", FIXED)
 @pytest.mark.parametrize("form", ["new", "out", "in_place"])
-@pytest.mark.worlds(sizes=(1, 3))
+@pytest.mark.worlds(sizes=(1, 2, 3))
 def test_repeats_give_each_call_its_own_result(comm, call, kind, form):
     make, out = maker(kind), None
     for seed in range(REPEATS + 1):
@@ -81,14 +81,14 @@ def test_lengths_around_each_power_of_two(comm, call):
 
 
 @pytest.mark.parametrize("call", [call for call in CALLS if "tiled" not in call])
-@pytest.mark.worlds(sizes=(3,))
+@pytest.mark.worlds(sizes=(2, 3))
 def test_messages_longer_than_any_slot(comm, call):
     problem = Problem(comm, call, "int64", (100_003,), seed=1)
     problem.check(problem.run(problem.x))
 
 
 @pytest.mark.parametrize("call", ["all_reduce", "reduce", "reduce_scatter", "scan-exclusive"])
-@pytest.mark.worlds(sizes=(3,))
+@pytest.mark.worlds(sizes=(2, 3))
 def test_ordered_reductions_of_several_chunks(comm, call):
     with smaller_scratch(comm, 64 << 10), pynccl.deterministic():
         problem = Problem(comm, call, "float32", (40_001,), "premul_sum", ordered=True)

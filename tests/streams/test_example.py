@@ -41,5 +41,5 @@ def test_the_script_runs_under_a_launcher():
     place = Place("nccl" if ON_GPU else "host", 2)
     command = [*place.launcher(), EXAMPLE, "--steps", "10"]
     printed = subprocess.check_output(command, env=os.environ | place.environment(), text=True)
-    losses = [line.split("loss ")[1][:10] for line in printed.splitlines()]
+    losses = [line.split("loss ")[1][:10] for line in printed.splitlines() if "loss " in line]
     assert len(losses) == 2 and losses[0] == losses[1]

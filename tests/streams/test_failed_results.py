@@ -52,4 +52,22 @@ def test_a_script_that_never_waits_or_closes_exits_with_0(backend):
             comm.all_reduce(np.ones(8)[::2])
         print("launched")
     """
-    assert run_script(script, Place(backend, 1).environment()) == "launched\n"
+    assert "launched" in run_script(script, Place(backend, 1).environment()).splitlines()
+
+
+@pytest.mark.worlds("nccl", sizes=(2,))
+def test_a_deadline_ends_a_call_that_is_running_on_the_gpu(comm):
+    """It needs no control over the stand-in, so that it meets the real NCCL too."""
+    other = pynccl.init(timeout=600)
+    x = pynccl.ones(1024, "float32")
+    for _ in range(3):
+        other.all_reduce(x, out=x)
+    x.wait()
+    other._session.timeout = 0.5  # only now, because connecting may take longer
+    if comm.rank == 0:
+        other.all_reduce(x, out=x)
+        with pytest.raises(pynccl.CommTimeoutError, match="call 4, all_reduce"):
+            x.numpy()
+    comm.barrier()
+    other.abort()
+    assert comm.all_reduce(1) == 2

@@ -161,7 +161,8 @@ static enum failure reduce_long(struct comm *comm, const struct op *op, size_t b
                 else
                     fold_rows(comm, op, result + done, block);
                 if (op->kind == ALL_REDUCE)
-                    copy_out(op->out + start + done, result + done, block, written);
+                    copy_out(op->out + start + done, result + done, block, written,
+                             (uintptr_t)op->in + start + done + piece);
             }
         }
         for (int rank = 0; rank < n && round >= 2 && wants_all; rank++) {
@@ -169,7 +170,8 @@ static enum failure reduce_long(struct comm *comm, const struct op *op, size_t b
             size_t length = clip(start, piece, smaller((rank + 1) * part, total));
             const char *result = post_of(comm, (rank + 1) % n, comm->step - 1)->data + rank * piece;
             if (rank != me && length)
-                copy_out(op->out + start, result, length, written);
+                copy_out(op->out + start, result, length, written,
+                         (uintptr_t)op->in + start + 3 * piece);
         }
         if (round == last)
             return FAILURE_NONE;
@@ -207,7 +209,7 @@ static enum failure move(struct comm *comm, const struct op *op, size_t bytes, u
                 : post_of(comm, source, comm->step)->data + (personal ? me * piece : 0);
             char *to = op->out + i * bytes + start;
             if (to != from)
-                copy_out(to, from, length, sources * bytes);
+                copy_out(to, from, length, sources * bytes, 0);
         }
         if (round == rounds)
             return FAILURE_NONE;

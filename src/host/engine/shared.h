@@ -185,6 +185,6 @@ double now(void);
 enum failure meet(struct comm *comm, uint64_t hash);
 enum failure run_collective(struct comm *comm, const struct op *op);
 enum failure run_transfers(struct comm *comm, const struct op *ops, size_t count);
-void copy_out(void *to, const void *from, size_t bytes, size_t whole);
+void copy_out(void *to, const void *from, size_t bytes, size_t whole, uintptr_t soon);
 
 #endif

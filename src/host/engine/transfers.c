@@ -118,7 +118,7 @@ static bool advance_recv(struct comm *comm, struct transfer *t)
             return true;
         }
         if (length)
-            copy_out(t->op->out + t->done, parcel_data(comm, sender, index), length, t->bytes);
+            copy_out(t->op->out + t->done, parcel_data(comm, sender, index), length, t->bytes, 0);
         peer->parcels_in++;
         STORE(parcel->addressee, 0);
         ring_if_asleep(comm, sender);
@@ -148,7 +148,7 @@ static bool advance_self(struct comm *comm, struct batch *batch, struct transfer
     }
     size_t length = next_length(comm, t);
     if (length && recv->out != send->in)
-        copy_out(recv->out + t->done, send->in + t->done, length, t->bytes);
+        copy_out(recv->out + t->done, send->in + t->done, length, t->bytes, 0);
     t->done += length;
     if (t->done == t->bytes)
         t->stage = other->stage = FINISHED;

@@ -231,6 +231,9 @@ class _Track:
             return
         engine, runtime = session.engine, session.runtime
         for recipe in (call.recipe for call in self.calls if call.recipe.repeat is None):
+            signature = recipe.signature
+            if signature.internal or (signature.transfer and signature.peer == session.rank):
+                continue  # shortcuts neither hide a call from history nor look for its other half
             # An all-to-all in place needs a copy first, which the shortcuts do not make.
             in_place = NEVER if recipe.signature.name == "all_to_all" else recipe.in_place
             layout = recipe.in_bytes, recipe.out_bytes, recipe.dtype.alignment, in_place

@@ -45,9 +45,13 @@ class Ledger(Counters):
         if sequence > self.good:
             self._review(sequence)
 
+    def inside_a_call(self) -> bool:
+        """Under the lock: whether this is a signal handler, in a call on this same thread."""
+        return self.good < self.issued and self.log[self.issued % LOG][1] is None
+
     def confirm_alive(self) -> None:
         """Before a launch, under the lock: notice a failure without asking the streams anything."""
-        if self.good < self.issued and self.log[self.issued % LOG][1] is None:
+        if self.inside_a_call():
             raise Error(
                 f"{self._describe(self.issued)} on rank {self.engine.rank} is still in progress on "
                 "this thread, so a signal handler cannot make another call; set a flag in the "

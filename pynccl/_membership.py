@@ -7,6 +7,7 @@ import hashlib
 import numbers
 import os
 import socket
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -85,6 +86,7 @@ class Member:
         home.implicit = True
         self.session = session = Session(engine, runtime, home)
         self.caller = Caller(session)
+        self.family = weakref.WeakSet([session])  # all that descend from one `init`
         try:
             self.facts = self._exchange(own_facts(runtime, options)) if facts is None else facts
             if isinstance(engine, nccl.NcclEngine):  # the oldest GPU decides for all
@@ -124,9 +126,12 @@ class Member:
         lineage = self._lineage_after(step)
         self._children[step] += 1
         runtime, facts = self.session.runtime, self.facts[members]
-        return Member(
+        child = Member(
             engine, runtime, self.options, facts=facts, job_rank=self.job_rank, lineage=lineage
         )
+        child.family = self.family
+        self.family.add(child.session)
+        return child
 
     def _lineage_after(self, step: object) -> tuple[object, ...]:
         """`step` names the new communicator's ranks, and only those count how often it came up."""

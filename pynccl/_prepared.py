@@ -51,6 +51,8 @@ def prepare(method: Callable[..., Any], arguments: tuple[Any, ...], options: dic
     buffers = [each for each in (calls[0].source, target) if each is not None]
     if not all(any(buffer is each for each in given) for buffer in buffers):
         return general  # it is converted on every call: a list, or another library's array
+    if result is not None and target is None:
+        return general  # a send_recv with no source, which returns an `out` that it does not use
     returns = None if result is None else target
     if all(isinstance(buffer, Array) for buffer in buffers):
         return _on_stream(calls[0], general, returns, options.get("stream") is not None)

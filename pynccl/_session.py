@@ -34,6 +34,7 @@ class Session(Ledger):
         self.runtime, self.home = runtime, home
         self.rank, self.size = engine.rank, engine.size
         self.configure(check=False, deterministic=False)  # until the ranks have compared settings
+        self._on_cpu = not runtime.is_gpu
         self.tracer: Tracer | None = None
         self.closed = self.forked = False
         self.line: Timeline | None = None  # where its latest call went
@@ -106,7 +107,7 @@ class Session(Ledger):
     ) -> bool:
         """Device buffers, on a stream that is not being captured."""
         with self.lock:
-            if not self.ready:
+            if not self.ready or (self._on_cpu and self.inside_a_call()):
                 return False
             if self.line is not line:
                 self.move_to(line)

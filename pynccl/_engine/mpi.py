@@ -17,7 +17,7 @@ from .._ops import Op
 from .._plan import Capabilities
 from .._runtime.host import HostRuntime
 from .base import Batch, Engine, Failure, Stalled
-from .mpi_requests import Requests, Started
+from .mpi_requests import TRANSFERS, Piece, Requests
 from .worker import Worker
 
 WINDOW_BYTES = 64 << 20  # of collectives in flight, for each of which MPI allocates as much again
@@ -37,8 +37,6 @@ CAPABILITIES = Capabilities(
     folds_apart=True,
     scratch_bytes=4 << 20,
 )
-
-_TRANSFERS = ("ncclSend", "ncclRecv")
 
 
 class _Halted(Exception):
@@ -61,7 +59,7 @@ class MpiEngine(Engine):
         if duplicate:  # our messages can then never match the user's
             comm, request = comm.Idup()
             try:
-                self._wait([Started(request, 0)], timeout, [])
+                self._wait([request], timeout, [])
             except BaseException as error:
                 _state.leaked.append((request, comm))
                 _state.abandon_mpi()
@@ -112,35 +110,36 @@ class MpiEngine(Engine):
                 _engine(batch)._failure = Failure(known, first)
 
     def _run(self, batches: Sequence[Batch], seconds: float) -> None:
-        engines: list[Any] = [batch.engine for batch in batches]
-        transfers: list[Started] = []
-        collectives: list[Started] = []
+        requests: list[Any] = []  # the sends and recvs first
+        kept: list[object] = []
         expected: dict[int, int] = {}  # the bytes that each recv should get
+        statuses: list[Any] = []
         try:
-            later = []
-            for engine, batch in zip(engines, batches, strict=True):
+            collectives: list[Piece] = []
+            for engine, _, operations, _ in batches:
+                assert type(engine) is MpiEngine
                 if engine._halted:
                     raise _Halted
-                for operation in batch.operations:
-                    if operation.native.function not in _TRANSFERS:
-                        later.append(engine._requests.collective(operation))
+                for operation in operations:
+                    function, pieces = operation.native.function, engine._requests.pieces(operation)
+                    if function not in TRANSFERS:
+                        collectives += pieces
                         continue
-                    for started in engine._requests.transfer(operation):
-                        if operation.native.function == "ncclRecv":
-                            expected[len(transfers)] = started.nbytes
-                        transfers.append(started)
-            in_flight = 0
-            for pieces in later:  # each piece starts as it is asked for
-                for started in pieces:
-                    collectives.append(started)
-                    if (in_flight := in_flight + started.nbytes) >= WINDOW_BYTES:
-                        self._wait(collectives, seconds, engines)
-                        collectives, in_flight = [], 0
-            statuses: list[Any] = []
-            self._wait(transfers + collectives, seconds, engines, statuses if expected else None)
+                    for piece in pieces:
+                        if function == "ncclRecv":
+                            expected[len(requests)] = piece.nbytes
+                        requests.append(piece.start(kept))
+            transfers, in_flight = len(requests), 0
+            for piece in collectives:
+                requests.append(piece.start(kept))
+                if (in_flight := in_flight + piece.nbytes) >= WINDOW_BYTES:
+                    self._wait(requests[transfers:], seconds, batches)
+                    del requests[transfers:], kept[:]
+                    in_flight = 0
+            self._wait(requests, seconds, batches, statuses if expected else None)
         except BaseException as error:  # a collective cannot be cancelled, and keeps its buffers
-            if transfers or collectives:
-                _state.leaked.append((transfers, collectives, batches))
+            if requests:
+                _state.leaked.append((requests, kept, batches))
                 _state.abandon_mpi()
             if isinstance(error, _Halted):
                 raise Error("it was aborted.") from None
@@ -161,17 +160,16 @@ class MpiEngine(Engine):
 
     def _wait(
         self,
-        started: list[Started],
+        requests: list[Any],
         seconds: float,
-        engines: list[MpiEngine],
+        batches: Sequence[Batch],
         statuses: list[Any] | None = None,
     ) -> None:
         test, began = self._mpi.Request.Testall, time.monotonic()
-        requests = [each.request for each in started]
         while not test(requests, statuses):
             waited = time.monotonic() - began
-            for engine in engines:
-                if engine._halted:
+            for batch in batches:
+                if batch.engine._halted:  # type: ignore[attr-defined]
                     raise _Halted
             if waited > seconds:
                 raise Stalled

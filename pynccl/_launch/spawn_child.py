@@ -23,6 +23,7 @@ importing_script = False
 def main(descriptor: int) -> None:
     with socket.socket(fileno=descriptor) as channel:
         channel.set_inheritable(False)
+        channel.setblocking(True)  # the parent may have set a default timeout
         received = bytearray()
         while (task := unframe(received)) is None:
             if not (data := channel.recv(1 << 20)):

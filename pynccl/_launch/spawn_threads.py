@@ -116,8 +116,9 @@ class _Team:
         """A thread inside a long call into C cannot be stopped; it ends when that returns."""
         self._stopping = True
         for comm in list(self._comms.values()):
-            with contextlib.suppress(Error):
-                comm.abort()
+            for session in comm._member.family.copy():  # a rank may wait in one that it split off
+                with contextlib.suppress(Error):
+                    session.abort()
         self._join(_GRACE)
         for rank, thread in enumerate(self._threads):
             if thread.ident is not None and thread.is_alive() and rank not in self._failures:

@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -159,3 +160,30 @@ def test_300_thread_ranks():
 @pytest.mark.deadline(300)
 def test_256_process_ranks():
     assert pynccl.spawn(ranks.count, 256) == [256] * 256
+
+
+def test_a_default_socket_timeout_does_not_reach_the_ranks():
+    large = np.arange(1_000_000.0)
+    socket.setdefaulttimeout(5)
+    try:
+        results = pynccl.spawn(ranks.scale, 2, args=(large,), device="cpu")
+    finally:
+        socket.setdefaulttimeout(None)
+    np.testing.assert_array_equal(results, [large * 2, large * 2 + 1])
+
+
+def test_a_thread_that_waits_in_a_communicator_of_its_own_is_stopped_too():
+    threads = {}
+
+    def work(comm):
+        child = comm.split(0)
+        threads[comm.rank] = threading.current_thread()
+        comm.barrier()
+        if comm.rank == 0:
+            raise KeyError("first cause")
+        child.barrier()
+
+    with pytest.raises(KeyError, match="first cause"):
+        pynccl.spawn(work, 2, threads=True, backend="host")
+    threads[1].join(10)
+    assert not threads[1].is_alive()

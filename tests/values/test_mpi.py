@@ -88,6 +88,7 @@ def test_long_messages_go_in_pieces(comm, call):
         patch.setattr(mpi_requests, "TRANSFER_PIECE_BYTES", 64)
         patch.setattr(mpi_requests, "COLLECTIVE_PIECE_BYTES", 64)
         patch.setattr(mpi, "WINDOW_BYTES", 200)
+        patch.setattr(comm._session.engine._requests, "_known", {})  # cut at the usual sizes
         for length in (16, 32, 101):
             problem = Problem(comm, call, "int32", (length,))
             problem.check(problem.run(problem.x))
@@ -110,13 +111,13 @@ def with_few_threads():
     from mpi4py import MPI
 
     assert MPI.Query_thread() < MPI.THREAD_MULTIPLE
-    start = mpi_requests.Requests._message
+    start = mpi_requests.Piece.start
 
     def on_the_main_thread(*arguments):
         assert MPI.Is_thread_main()
         return start(*arguments)
 
-    mpi_requests.Requests._message = on_the_main_thread
+    mpi_requests.Piece.start = on_the_main_thread
     with pynccl.init(timeout=50) as comm:
         check_random_calls(comm, 40, 60)
         test_two_communicators_on_one_stream_do_not_wait_for_each_other(comm)

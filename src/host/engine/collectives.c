@@ -15,7 +15,7 @@
 /* Up to this many bytes over all ranks, it is cheaper for each rank to fold everything than to
  * divide the work and meet a second time. */
 #define FOLD_ALONE_BYTES 8192
-#define FOLD_BLOCK_BYTES 8192 /* a result is copied on while it is still in the L1 cache */
+#define FOLD_BLOCK_BYTES 32768 /* a result is copied on while it is still in a near cache */
 
 static struct post *post_of(const struct comm *comm, int rank, uint64_t step)
 {

@@ -14,7 +14,8 @@ from . import _ops
 from ._dtypes import COMPLEX_PARTS, FLOATS, DType, Shape, carrier, has_gaps
 from ._glue import Launch
 from ._ledger import Entry
-from ._plan import OUT, Capabilities, Native, Plan, Planner, X
+from ._plan import OUT, Capabilities, Native, Plan, X
+from ._planner import Planner
 from ._replay import Replay
 from ._signature import Signature
 

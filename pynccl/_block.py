@@ -12,11 +12,14 @@ from __future__ import annotations
 from typing import Any
 
 from ._errors import Error
+from ._glue import Pooled
 from ._runtime.base import MemoryKind, Runtime
 from ._timeline import Source, Timeline, advance, discard
 
 
-class Block:
+class Block(Pooled):
+    """Its finalizer, in src/glue/unbroken.c, hands the memory and its uses to the pool."""
+
     __slots__ = (
         "address",
         "damage",
@@ -43,6 +46,7 @@ class Block:
         *,
         owner: object = None,
         kind: MemoryKind | None = None,
+        uses: dict[Timeline, int] | None = None,
     ) -> None:
         self.pool = pool
         self.runtime: Runtime = pool.runtime
@@ -50,7 +54,7 @@ class Block:
         self.owner = owner  # keeps borrowed memory alive
         self.kind = kind  # set if the memory goes back to the pool instead
         self.reusable = True  # False once work that pynccl cannot follow may be using it
-        self.uses: dict[Timeline, int] = {}  # the last read or write on each stream
+        self.uses = uses or {}  # the last read or write on each stream
         self.writes: dict[Timeline, int] = {}  # the last write on each stream
         self.sources: dict[Source, int] = {}
         self.damage: list[tuple[int, int, Source]] = []  # address ranges that hold garbage
@@ -59,9 +63,6 @@ class Block:
         # The hot path's shortcut: the communicator and stream that need no further ordering.
         self.readable: object = None
         self.writable: object = None
-
-    def __del__(self) -> None:
-        self.pool.drop(self)
 
     def follow(self, line: Timeline) -> None:
         """From now on, treat whatever is queued on `line` as if it wrote to this block."""

@@ -9,6 +9,9 @@ class Counters:
     retired: int
     ready: bool
 
+class Pooled:
+    def __del__(self) -> None: ...
+
 class Launch:
     def __init__(
         self,
@@ -36,6 +39,9 @@ def raise_interruption() -> None: ...
 def fail_at_exit() -> None: ...
 def make_inline(*fields: object) -> Callable[[object, object], bool]: ...
 def make_prepared(*fields: object) -> Callable[[], Any]: ...
+def convert_pointer(
+    for_int: Callable[[int], Any], otherwise: Callable[[Any], Any], value: object, /
+) -> Any: ...
 def export_dlpack(
     owner: object,
     address: int,

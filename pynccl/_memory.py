@@ -43,7 +43,8 @@ class Pool:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._dropped: collections.deque[tuple[object, Uses, int]] = collections.deque()
+        # From finalizers: the owner, uses and size of memory that work in flight still needs.
+        self.dropped: collections.deque[tuple[object, Uses, int]] = collections.deque()
         self._held: dict[Timeline, collections.deque[tuple[object, Uses, int]]] = {}
         self._held_bytes = 0
         self._next_sweep = 0.0
@@ -58,28 +59,21 @@ class Pool:
         address = _glue.address(owner)
         return Block(self, address + -address % _ALIGNMENT, nbytes, owner=owner)
 
-    def drop(self, block: Block) -> None:
-        """Called by the block's finalizer, so it takes no lock and calls no library."""
-        for line, ticket in block.uses.items():
-            if ticket > line.retired:
-                self._dropped.append((block.owner, block.uses, block.nbytes))
-                return
-
     def keep(self, owner: object, uses: Uses) -> None:
         """Hold on to `owner` until the work is over."""
-        self._dropped.append((owner, uses, 0))
+        self.dropped.append((owner, uses, 0))
 
     def sweep(self, *, patient: bool = False) -> None:
         """Let go of whatever was held for work that is now over."""
         if self.runtime.garbage:
             self.runtime.collect()
-        if not (self._dropped or self._held) or self._sweeping.locked():
+        if not (self.dropped or self._held) or self._sweeping.locked():
             return
         # An entry joins its next queue before it leaves the last, so an interruption frees nothing.
         with self._sweeping:
-            while self._dropped:
-                self._hold(self._dropped[0])
-                self._dropped.popleft()
+            while self.dropped:
+                self._hold(self.dropped[0])
+                self.dropped.popleft()
             for line, queue in list(self._held.items()):
                 line.done(line.issued)  # usually settles the whole queue with one query
                 while queue and line.done(queue[0][1][line], 0.25 if patient else 0.0):
@@ -91,7 +85,7 @@ class Pool:
 
     def sweep_now_and_then(self) -> None:
         """For hot loops, which would spend more time asking than launching."""
-        if len(self._dropped) >= 32 or time.monotonic() > self._next_sweep:
+        if len(self.dropped) >= 32 or time.monotonic() > self._next_sweep:
             self._next_sweep = time.monotonic() + 1e-3
             self.sweep()
 
@@ -114,21 +108,13 @@ class GpuPool(Pool):
 
     def __init__(self, runtime: CudaRuntime) -> None:
         super().__init__(runtime)
-        self._returned: collections.deque[tuple[MemoryKind, int, int, Uses, bool, bool]]
-        self._returned = collections.deque()
+        # From finalizers: kind, address, size, uses, whether it was exported, and is reusable.
+        self.returned: collections.deque[tuple[MemoryKind, int, int, Uses, bool, bool]]
+        self.returned = collections.deque()
         self._cached: dict[tuple[MemoryKind, int], collections.deque[tuple[int, Uses]]] = {}
         self._unfit: list[tuple[MemoryKind, int]] = []  # to be freed rather than reused
         self._cached_bytes = 0
         self._lock = threading.RLock()
-
-    def drop(self, block: Block) -> None:
-        if block.kind is None:
-            super().drop(block)
-        else:
-            exported = bool(block.followed)
-            self._returned.append(
-                (block.kind, block.address, block.nbytes, block.uses, exported, block.reusable)
-            )
 
     def allocate(
         self, nbytes: int, line: Timeline | None = None, kind: MemoryKind = "device"
@@ -144,13 +130,11 @@ class GpuPool(Pool):
                 self.trim()
         if found is None:
             found = self._allocate_new(size, kind), {}
-        block = Block(self, found[0], nbytes, kind=kind)
-        block.uses = found[1]
-        return block
+        return Block(self, found[0], nbytes, kind=kind, uses=found[1])
 
     def _take_back(self) -> None:
-        while self._returned:
-            kind, address, nbytes, uses, exported, reusable = self._returned.popleft()
+        while self.returned:
+            kind, address, nbytes, uses, exported, reusable = self.returned.popleft()
             size = size_class(nbytes)
             self._cached_bytes += size
             if not reusable:

@@ -43,9 +43,7 @@ class LibraryEngine(Engine):
         self.port = Port(
             get_async_error=library.address("ncclCommGetAsyncError"), **runtime.entry_points()
         )
-        # Bare, because the binding converts arguments in Python, where ctypes would turn a Ctrl-C
-        # into an ArgumentError, and every wait polls this.
-        self._get_async_error = _TwoPointers(self.port.get_async_error)
+        self._get_async_error = _TwoPointers(self.port.get_async_error)  # bare: every wait polls it
         self.handle_lock = threading.RLock()  # the handle is not freed while someone asks about it
 
     def take_handle(self) -> int | None:

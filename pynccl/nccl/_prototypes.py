@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
+from functools import partial
 from typing import Any
 
+from .._glue import convert_pointer
 from . import _types
 
 
@@ -17,11 +19,8 @@ class Pointer:
 
     def __init__(self, target: Any) -> None:
         self.target = target
-
-    def from_param(self, value: Any) -> Any:
-        if isinstance(value, int):
-            return c_void_p(value)
-        return ctypes.POINTER(self.target).from_param(value)
+        # No Python runs in this, because ctypes would turn a Ctrl-C there into an ArgumentError.
+        self.from_param = partial(convert_pointer, c_void_p, ctypes.POINTER(target).from_param)
 
     def __repr__(self) -> str:
         return f"Pointer({self.target.__name__})"

@@ -13,12 +13,15 @@
 
 #define DECLINED (-1) /* a shortcut has done nothing, and leaves the call to the general path */
 
-extern PyType_Spec launch_spec, counters_spec;
+extern PyType_Spec launch_spec, counters_spec, pooled_spec;
 long call_shortcut(PyObject *shortcut, PyObject *x, PyObject *out, PyObject *sequence);
 
 bool intern_inline_names(void);
 PyObject *make_inline(PyObject *module, PyObject *args);
 PyObject *make_prepared(PyObject *module, PyObject *args);
+
+bool intern_block_names(void);
+PyObject *convert_pointer(PyObject *module, PyObject *args);
 
 PyObject *export_dlpack(PyObject *module, PyObject *args);
 PyObject *import_dlpack(PyObject *module, PyObject *capsule);

@@ -74,6 +74,7 @@ static PyMethodDef functions[] = {
     {"fail_at_exit", fail_at_exit, METH_NOARGS, "Make the process end with status 1."},
     {"make_inline", make_inline, METH_VARARGS, "Make the function that repeats a blocking call."},
     {"make_prepared", make_prepared, METH_VARARGS, "Make a prepared call on host buffers."},
+    {"convert_pointer", convert_pointer, METH_VARARGS, "Convert an argument for ctypes."},
     {"export_dlpack", export_dlpack, METH_VARARGS, "Make a DLPack capsule."},
     {"import_dlpack", import_dlpack, METH_O, "Consume a DLPack capsule."},
     {0},
@@ -83,18 +84,23 @@ static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "pynccl._glue", .m_size = -1, .m_methods = functions,
 };
 
+/* Gives up the reference to `value`, which is NULL if it could not be made. */
+static bool add(PyObject *module, const char *name, PyObject *value)
+{
+    bool added = !PyModule_AddObjectRef(module, name, value);
+    Py_XDECREF(value);
+    return added;
+}
+
 PyMODINIT_FUNC PyInit__glue(void)
 {
-    PyObject *module = intern_inline_names() ? PyModule_Create(&definition) : NULL;
-    PyObject *launch = module ? PyType_FromSpec(&launch_spec) : NULL;
-    PyObject *counters = launch ? PyType_FromSpec(&counters_spec) : NULL;
-    PyObject *hook = counters ? PyLong_FromVoidPtr((void *)run_signal_handlers) : NULL;
-    if (!hook || PyModule_AddObjectRef(module, "Launch", launch) ||
-        PyModule_AddObjectRef(module, "Counters", counters) ||
-        PyModule_AddObjectRef(module, "SIGNAL_HOOK", hook))
+    if (!intern_inline_names() || !intern_block_names())
+        return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    if (module && !(add(module, "Launch", PyType_FromSpec(&launch_spec)) &&
+                    add(module, "Counters", PyType_FromSpec(&counters_spec)) &&
+                    add(module, "Pooled", PyType_FromSpec(&pooled_spec)) &&
+                    add(module, "SIGNAL_HOOK", PyLong_FromVoidPtr((void *)run_signal_handlers))))
         Py_CLEAR(module);
-    Py_XDECREF(launch);
-    Py_XDECREF(counters);
-    Py_XDECREF(hook);
     return module;
 }

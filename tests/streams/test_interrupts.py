@@ -1,5 +1,7 @@
 """Ctrl-C at any line of the work on an array leaves no write that pynccl does not know of."""
 
+import ctypes
+import functools
 import itertools
 import signal
 import sys
@@ -24,8 +26,9 @@ def interrupted(function, at):
 
     def profile(frame, event, argument):
         code, caller = frame.f_code, frame.f_back.f_code
-        # Python swallows an exception in a finalizer, and ctypes rewraps one in a conversion.
-        lost = {"__del__", "from_param"} & {code.co_name, caller.co_name}
+        # Python swallows an exception in a finalizer. These hold no data.
+        lost = {"Stamp.__del__", "Timeline.__del__", "Communicator.__del__"}
+        lost &= {code.co_qualname, caller.co_qualname}
         ours = code.co_filename.startswith(PACKAGE) and not lost
         if event in ("call", "c_return") and ours and next(points) == at:
             raise KeyboardInterrupt
@@ -98,3 +101,24 @@ def test_an_interrupted_wait_can_be_made_again(comm, wait):
     signal.signal(signal.SIGALRM, before)
     work.wait()
     assert result.tolist() == out.tolist() == [1] * 4
+
+
+@holdable(sizes=(1,))
+def test_a_buffer_that_is_dropped_during_ctrl_c_outlives_its_work(comm):
+    arrays, out = [pynccl.arange(200, dtype="i4").wait()], pynccl.zeros(200, "i4").wait()
+    with held(pynccl.Stream()) as stream:
+        with stream:
+            out[...] = arrays[0]
+        interrupted(arrays.clear, 0)
+        assert not arrays
+        others = [pynccl.full(200, -1, "i4").wait() for _ in range(20)]
+    assert out.tolist() == list(range(200))
+    assert all((other == -1).all() for other in others)
+
+
+def test_ctrl_c_in_a_raw_call_is_not_taken_for_a_bad_argument():
+    library, version = pynccl.nccl.load_host(), ctypes.c_int()
+    for argument in (version, ctypes.byref(version), ctypes.addressof(version)):
+        call = functools.partial(library.ncclGetVersion, argument)
+        at = next(at for at in itertools.count() if not interrupted(call, at))
+        assert at > 0 and version.value == library.version

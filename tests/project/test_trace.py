@@ -10,16 +10,19 @@ from harness.worlds import Place
 import pynccl
 
 SCRIPT = """
-import numpy as np, pynccl
+import os, time, numpy as np, pynccl
 with pynccl.init() as comm:
     for _ in range(3):
         comm.all_reduce(np.array([True, False]))
     comm.all_reduce(np.arange(8.0)[::2])
     comm.all_reduce(np.arange(3, dtype="int16"), "xor")
     x = pynccl.ones(1000, "float32")
+    while comm.rank == 0 and not os.path.exists("queued"):  # so rank 1 has a call to wait for
+        time.sleep(0.001)
     with pynccl.Stream():
         comm.all_reduce(x, out=x)
     comm.all_reduce(x, out=x)
+    open("queued", "w").close()
     with comm.split(0) as child:
         child.barrier()
     assert x[0] == comm.size**2

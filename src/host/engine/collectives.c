@@ -139,11 +139,12 @@ static enum failure reduce_long(struct comm *comm, const struct op *op, size_t b
     const size_t written = op->in == op->out ? 0 : total; /* in place, `out` is in the cache */
 
     for (size_t round = 0;; round++) {
+        char *slot = post_of(comm, me, comm->step + 1)->data;
         for (int rank = 0; rank < n && round < rounds; rank++) {
             size_t start = rank * part + round * piece;
             size_t length = clip(start, piece, smaller((rank + 1) * part, total));
             if (rank != me && length)
-                memcpy(post_of(comm, me, comm->step + 1)->data + rank * piece, op->in + start, length);
+                copy_in(comm, op, slot + rank * piece, op->in + start, length);
         }
         if (round >= 1 && round <= rounds) {
             size_t start = me * part + (round - 1) * piece;
@@ -198,7 +199,7 @@ static enum failure move(struct comm *comm, const struct op *op, size_t bytes, u
         char *slot = post_of(comm, me, comm->step + 1)->data;
         for (int block = 0; posts && length && block < (personal ? n : 1); block++)
             if (personal ? block != me : n > 1)
-                memcpy(slot + block * piece, op->in + block * bytes + start, length);
+                copy_in(comm, op, slot + block * piece, op->in + block * bytes + start, length);
 
         start -= piece;
         length = round && reads ? clip(start, piece, bytes) : 0;

@@ -1,20 +1,26 @@
-/* Writing results to the caller's buffer.
+/* Copying into a slot and out of it, with ordinary stores or with streaming ones.
  *
- * An ordinary store first reads its cache line from memory. For a result too large to stay in the
- * cache that read is wasted, and streaming stores skip it. */
+ * An ordinary store first takes its cache line from memory, or from the core that last read it.
+ * A streaming store goes straight to memory, where the next reader has to fetch it. */
 #include <string.h>
 
 #include "shared.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
+#include <x86intrin.h>
 
-#define STREAM_FROM_BYTES ((size_t)16 << 20)
+#define STREAM_FROM_BYTES ((size_t)16 << 20) /* a result this large does not stay in the cache */
+#define TIMED_FROM_BYTES 4096
+#define COPIES_PER_TRIAL 256
+#define STREAMING_HANDICAP 1.5 /* for what it costs the reader */
+#define FASTEST_RISE 1.25      /* so that one copy that was held up changes little */
 
 __attribute__((target("avx2")))
-static void stream_lines(char *to, const char *from, size_t bytes, uintptr_t soon)
+static void stream(char *to, const char *from, size_t bytes, uintptr_t soon)
 {
-    for (size_t i = 0; i < bytes; i += 64) {
+    size_t head = -(uintptr_t)to % 64, end = bytes - (bytes - head) % 64;
+    memcpy(to, from, head);
+    for (size_t i = head; i < end; i += 64) {
         const __m256i *line = (const __m256i *)(from + i);
         _mm256_stream_si256((__m256i *)(to + i), _mm256_loadu_si256(line));
         _mm256_stream_si256((__m256i *)(to + i) + 1, _mm256_loadu_si256(line + 1));
@@ -22,8 +28,42 @@ static void stream_lines(char *to, const char *from, size_t bytes, uintptr_t soo
             _mm_prefetch((const void *)(soon + i), _MM_HINT_T1);
     }
     _mm_sfence(); /* streaming stores are not ordered with later ones */
+    memcpy(to + end, from + end, bytes - end);
+}
+
+/* Ordinary stores win if the reader is near, or has just written to the same lines. If it is on
+ * another die or socket they can be ten times slower. Ranks move, and a virtual machine hides where
+ * they are. So time every copy, take the cheaper way, and now and then try the other. */
+static void copy_the_cheaper_way(struct copy_costs *costs, void *to, const void *from, size_t bytes)
+{
+    bool streaming = STREAMING_HANDICAP * costs->streaming < costs->ordinary;
+    if (++costs->copies % COPIES_PER_TRIAL == 0)
+        streaming = !streaming;
+
+    uint64_t began = __rdtsc();
+    if (streaming)
+        stream(to, from, bytes, 0);
+    else
+        memcpy(to, from, bytes);
+    double took = (double)(__rdtsc() - began) / (double)bytes;
+
+    double *cost = streaming ? &costs->streaming : &costs->ordinary;
+    *cost = *cost > 0 && took > FASTEST_RISE * *cost ? FASTEST_RISE * *cost : took;
 }
 #endif
+
+/* Copies one piece of the caller's input to a slot, for other ranks to read. */
+void copy_in(struct comm *comm, const struct op *op, void *to, const void *from, size_t bytes)
+{
+#ifdef __x86_64__
+    if (bytes >= TIMED_FROM_BYTES && __builtin_cpu_supports("avx2")) {
+        copy_the_cheaper_way(&comm->copy_costs[op->kind], to, from, bytes);
+        return;
+    }
+#endif
+    (void)comm, (void)op;
+    memcpy(to, from, bytes);
+}
 
 /* Copies one piece of a result that has `whole` bytes in all. `soon`, if not 0, is the address of
  * as many bytes that will be read next: fetching them now keeps memory busy in both directions. */
@@ -31,10 +71,7 @@ void copy_out(void *to, const void *from, size_t bytes, size_t whole, uintptr_t 
 {
 #ifdef __x86_64__
     if (whole >= STREAM_FROM_BYTES && bytes >= 1024 && __builtin_cpu_supports("avx2")) {
-        size_t head = -(uintptr_t)to % 64, lines = (bytes - head) / 64 * 64;
-        memcpy(to, from, head);
-        stream_lines((char *)to + head, (const char *)from + head, lines, soon);
-        memcpy((char *)to + head + lines, (const char *)from + head + lines, bytes - head - lines);
+        stream(to, from, bytes, soon);
         return;
     }
 #endif

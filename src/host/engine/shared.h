@@ -96,6 +96,12 @@ struct peer {
     uint64_t send_pass, recv_pass;
 };
 
+/* What filling a slot has lately cost with each kind of store, in cycles per byte. 0 is untried. */
+struct copy_costs {
+    double ordinary, streaming;
+    unsigned copies;
+};
+
 struct comm {
     int rank, size;
     size_t slot_bytes;
@@ -117,6 +123,7 @@ struct comm {
 
     struct peer *peers;
     const void **rows;
+    struct copy_costs copy_costs[RECV + 1]; /* each kind of call shares lines in its own way */
     _Atomic bool attached; /* the pointers above are set */
     _Atomic bool abort;
     _Atomic int failed;
@@ -185,6 +192,7 @@ double now(void);
 enum failure meet(struct comm *comm, uint64_t hash);
 enum failure run_collective(struct comm *comm, const struct op *op);
 enum failure run_transfers(struct comm *comm, const struct op *ops, size_t count);
+void copy_in(struct comm *comm, const struct op *op, void *to, const void *from, size_t bytes);
 void copy_out(void *to, const void *from, size_t bytes, size_t whole, uintptr_t soon);
 
 #endif

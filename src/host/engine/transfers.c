@@ -83,7 +83,7 @@ static bool advance_send(struct comm *comm, struct transfer *t)
         if (refuse)
             describe(parcel_data(comm, comm->rank, index), t->op);
         else if (length)
-            memcpy(parcel_data(comm, comm->rank, index), t->op->in + t->done, length);
+            copy_in(comm, t->op, parcel_data(comm, comm->rank, index), t->op->in + t->done, length);
         parcel->refusal = refuse;
         parcel->serial = peer->parcels_out++;
         STORE(parcel->addressee, t->op->peer + 1);

@@ -87,6 +87,15 @@ def test_messages_longer_than_any_slot(comm, call):
     problem.check(problem.run(problem.x))
 
 
+@pytest.mark.parametrize("call", ["all_reduce", "broadcast", "all_to_all", "send_recv"])
+@pytest.mark.worlds("host", sizes=(2, 3))
+def test_both_kinds_of_store_deliver_every_byte(comm, call):
+    """Whichever kind the engine prefers here, it tries the other once in 256 copies."""
+    problems = [Problem(comm, call, "uint8", (20_011,), seed=seed, root=0) for seed in range(5)]
+    for problem in problems * 60:
+        problem.check(problem.run(problem.x))
+
+
 @pytest.mark.parametrize("call", ["all_reduce", "reduce", "reduce_scatter", "scan-exclusive"])
 @pytest.mark.worlds(sizes=(2, 3))
 def test_ordered_reductions_of_several_chunks(comm, call):

@@ -9,6 +9,7 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -52,6 +53,19 @@ def held(stream):
         yield stream
     finally:
         gate.set()
+
+
+def spoil_when_freed(x):
+    """Overwrite the memory of `x` when pynccl lets go of it, as malloc's next customer might.
+
+    Returns a function that says whether it has. A GPU's pool is sure to hand its memory out again.
+    """
+    memory = x._block.owner
+    if memory is None:
+        return lambda: True
+    x._block.owner = lease = memory[:]
+    finalizer = weakref.finalize(lease, memory.fill, 255)
+    return lambda: not finalizer.alive
 
 
 def warm(comm, x, **options):

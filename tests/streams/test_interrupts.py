@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from streams.support import held, holdable, warm
+from streams.support import held, holdable, spoil_when_freed, warm
 
 import pynccl
 from pynccl._thread import current
@@ -106,6 +106,7 @@ def test_an_interrupted_wait_can_be_made_again(comm, wait):
 @holdable(sizes=(1,))
 def test_a_buffer_that_is_dropped_during_ctrl_c_outlives_its_work(comm):
     arrays, out = [pynccl.arange(200, dtype="i4").wait()], pynccl.zeros(200, "i4").wait()
+    spoil_when_freed(arrays[0])
     with held(pynccl.Stream()) as stream:
         with stream:
             out[...] = arrays[0]

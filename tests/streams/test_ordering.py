@@ -7,7 +7,16 @@ import threading
 
 import numpy as np
 import pytest
-from streams.support import delay, held, holdable, in_threads, total, warm
+from streams.support import (
+    delay,
+    eventually,
+    held,
+    holdable,
+    in_threads,
+    spoil_when_freed,
+    total,
+    warm,
+)
 
 import pynccl
 from pynccl._block import Block
@@ -211,11 +220,13 @@ def test_a_dropped_buffer_is_sent_only_if_it_is_kept_alive(comm, protected):
     peer, received = 1 - comm.rank, pynccl.zeros(200, "i4")
     comm.send_recv(received.copy(), dest=peer, source=peer, out=received).wait()
     x = pynccl.arange(200, dtype="i4").wait()
+    freed = spoil_when_freed(x)
     with held(comm.stream):
         comm.send_recv(x, dest=peer, source=peer, out=received)
         if not protected:
             x._block.uses.clear()
         del x
+        eventually(lambda: protected or freed())
         others = [pynccl.full(200, -1, "i4").wait() for _ in range(20)]
     assert np.array_equal(received, np.arange(200)) == protected
     assert all((other == -1).all() for other in others)

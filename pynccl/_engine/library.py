@@ -13,8 +13,6 @@ from .._plan import Native
 from .._runtime.base import Runtime
 from .base import Batch, Engine, Operation
 
-_TwoPointers = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
-
 
 class Port(ctypes.Structure):
     """`struct port` of src/glue/launch.c."""
@@ -43,7 +41,6 @@ class LibraryEngine(Engine):
         self.port = Port(
             get_async_error=library.address("ncclCommGetAsyncError"), **runtime.entry_points()
         )
-        self._get_async_error = _TwoPointers(self.port.get_async_error)  # bare: every wait polls it
         self.handle_lock = threading.RLock()  # the handle is not freed while someone asks about it
 
     def take_handle(self) -> int | None:
@@ -56,9 +53,8 @@ class LibraryEngine(Engine):
     def async_error(self) -> int:
         result = ctypes.c_int()
         with self.handle_lock:
-            handle = self.port.comm
-            if handle and (code := self._get_async_error(handle, ctypes.addressof(result))):
-                raise self.library.error("ncclCommGetAsyncError", code)
+            if handle := self.port.comm:
+                self.library.ncclCommGetAsyncError(handle, ctypes.byref(result))
         return result.value
 
     def error_for(self, function: str, code: int) -> Error:

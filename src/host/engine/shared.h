@@ -31,7 +31,7 @@
 
 struct header {
     ncclUniqueId id;
-    int layout; /* changes whenever this file does */
+    int layout; /* changes whenever what the ranks share does */
     int size;
     _Atomic int refused; /* 1 while `refusal` is being written, then 2 */
     char refusal[256];   /* why the ranks cannot form a communicator */

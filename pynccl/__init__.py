@@ -9,23 +9,9 @@ __version__ = "0.2.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import algorithms, nccl
-    from ._array import Array
-    from ._communicator import Communicator
-    from ._device import Device, device_count
-    from ._errors import (
-        CommTimeoutError,
-        CudaError,
-        Error,
-        MismatchError,
-        NcclError,
-        PeerLostError,
-    )
-    from ._group import group
-    from ._launch.init import UniqueId, init, init_all, unique_id
-    from ._launch.spawn import spawn
-    from ._makers import (
+    from ._arrays.array import Array, asarray
+    from ._arrays.creation import (
         arange,
-        asarray,
         empty,
         empty_like,
         from_dlpack,
@@ -34,10 +20,24 @@ if TYPE_CHECKING:
         zeros,
         zeros_like,
     )
-    from ._ops import premul_sum
-    from ._stream import Event, Stream
-    from ._thread import deterministic
-    from ._work import Work
+    from ._comm.communicator import Communicator
+    from ._comm.group import group
+    from ._comm.work import Work
+    from ._devices.device import Device, device_count
+    from ._errors import (
+        CommTimeoutError,
+        CudaError,
+        Error,
+        MismatchError,
+        NcclError,
+        PeerLostError,
+    )
+    from ._launch.init import UniqueId, init, init_all, unique_id
+    from ._launch.spawn import spawn
+    from ._plans.ops import premul_sum
+    from ._plans.signature import Record
+    from ._streams.scope import deterministic
+    from ._streams.stream import Event, Stream
 
 __all__ = [
     "Array",
@@ -50,6 +50,7 @@ __all__ = [
     "MismatchError",
     "NcclError",
     "PeerLostError",
+    "Record",
     "Stream",
     "UniqueId",
     "Work",
@@ -76,18 +77,19 @@ __all__ = [
 
 # Names load on first use, so that `pynccl run` starts its ranks without importing NumPy first.
 _MODULES = {
-    "_array": "Array",
-    "_communicator": "Communicator",
-    "_device": "Device device_count",
+    "_arrays.array": "Array asarray",
+    "_comm.communicator": "Communicator",
+    "_devices.device": "Device device_count",
     "_errors": "CommTimeoutError CudaError Error MismatchError NcclError PeerLostError",
-    "_group": "group",
+    "_comm.group": "group",
     "_launch.init": "UniqueId init init_all unique_id",
     "_launch.spawn": "spawn",
-    "_makers": "arange asarray empty empty_like from_dlpack full ones zeros zeros_like",
-    "_ops": "premul_sum",
-    "_stream": "Event Stream",
-    "_thread": "deterministic",
-    "_work": "Work",
+    "_arrays.creation": "arange empty empty_like from_dlpack full ones zeros zeros_like",
+    "_plans.ops": "premul_sum",
+    "_plans.signature": "Record",
+    "_streams.stream": "Event Stream",
+    "_streams.scope": "deterministic",
+    "_comm.work": "Work",
 }
 
 if not TYPE_CHECKING:

@@ -1,44 +1,195 @@
+"""The module that src/glue builds. core.h there describes the classes and their fields."""
+
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self, TypeVar
+
+_H = TypeVar("_H", bound=Handle)
 
 SIGNAL_HOOK: int
+LAUNCH_COST: int
+BUDGET: int
+OTHER_DEVICE: int
+OTHER_SHAPE: int
+OTHER_DTYPE: int
+READ_ONLY: int
+STRIDED: int
+OVERLAP: int
+STAGED: int
 
-class Counters:
-    issued: int
-    good: int
-    retired: int
-    ready: bool
+class Runtime:
+    busy: set[Any]
+    context: int
+    fold_kernel: int
+    forked: bool
+    pyncclHostFold: int
+    def gpu_of(self, address: int, /) -> int | None: ...
 
-class Pooled:
-    def __del__(self) -> None: ...
+class Engine:
+    connected: set[int] | None
+    comm: int
+    troubled: bool
+    blocking: bool
+    pyncclHostLabel: int
+    def address_of_comm(self) -> int: ...
 
-class Launch:
+class Queue:
+    runtime: Any
+    failure: Any
+    stream: int
+    exposed: bool
+    implicit: bool
+    load: int
+    oldest: Task | None
+    tasks: list[Task]
+    def poll(self) -> bool: ...
+    def capturing(self) -> bool: ...
+
+class Allocation:
+    damage: tuple[tuple[int, int, Any], ...] | None
+    followed: tuple[Any, ...] | None
+    address: int
+    nbytes: int
+    lent: bool
+    uses: tuple[Task, ...]
+    writers: tuple[Task, ...]
+    def review(self) -> None: ...
+    def free_for(self, queue: Queue | None, /) -> bool: ...
+    def lease(self, nbytes: int, shelf: deque[Self], cached: bool, /) -> object: ...
+
+class Buffer:
+    runtime: Any
+    address: int
+    nbytes: int
+    shape: tuple[int, ...]
+    dtype: Any
+    owner: object
+    allocation: Any
+    readonly: bool
+    producer: Any
+    blocks: bool
     def __init__(
         self,
-        keep: object,
-        port: int,
-        label: int,
-        function: int,
-        count: int,
-        in_bytes: int,
-        out_bytes: int,
-        alignment: int,
-        in_place: int,
-        buffers: int,
-        type: int,
+        runtime: Runtime,
+        address: int,
+        nbytes: int,
+        shape: tuple[int, ...] | None,
+        dtype: Any,
+        owner: object,
+        allocation: Allocation | None,
+        readonly: bool,
         /,
-        *extras: int,
     ) -> None: ...
-    @staticmethod
-    def addresses(x: object, out: object, /, *layout: int) -> tuple[int, int] | None: ...
-    def on_stream(self, x: int, out: int, stream: int, event: int, sequence: int, /) -> int: ...
 
+class Handle:
+    _buffer: Buffer
+
+class Steps:
+    packed: bytes
+    flat: list[Any]
+    round_count: int
+    cost: int
+    scratch_bytes: int
+    fusable: bool
+
+class Plan:
+    steps: Any
+    runtime: Any
+    shape: tuple[int, ...]
+    out_shape: tuple[int, ...]
+    dtype: Any
+    label: bytes | None
+    repeats: int
+    in_bytes: int
+    out_bytes: int
+    in_place: int
+    serial: int
+    reads: bool
+    writes: bool
+    transfer: bool
+    to_self: bool
+    blocks: bool
+    has_gaps: bool
+    hidden: bool
+
+class Call:
+    plan: Any
+    source: Any
+    target: Any
+    source_doubts: int
+    target_doubts: int
+    blocks: bool
+    snapshot: bool
+    def __init__(self, plan: Plan, x: object, out: object, /) -> None: ...
+
+class Member:
+    engine: Any
+    log: list[Any]
+    failure: Any
+    tracer: Any
+    scratch: Buffer | None
+    holder: Task | None
+    last: Task | None
+    issued: int
+    good: int
+    hidden: int
+    inside: int
+    open: bool
+
+class Task:
+    member: Any
+    queue: Any
+    calls: tuple[Call, ...]
+    failure: Any
+    behind: Any
+    waits: tuple[Task, ...]
+    inputs: tuple[Task, ...]
+    event: int
+    serial: int
+    ticket: int
+    sequence: int
+    cost: int
+    kind: int
+    here: bool
+    capturing: bool
+    blocks: bool
+    chores: bool
+    launching: bool
+    done: bool
+    def __init__(self, member: Member | None, queue: Queue, calls: tuple[Call, ...], /) -> None: ...
+    def poll(self) -> bool: ...
+    def spoil(self, failure: object, /) -> None: ...
+
+class Spans:
+    def add(self, start: int, stop: int, item: object, /) -> None: ...
+    def find(self, start: int, stop: int, /) -> list[Any]: ...
+    def claim(self, reads: Spans, calls: tuple[Call, ...], /) -> bool: ...
+
+def commit(tasks: tuple[Task, ...], will_wait: bool, /) -> bool: ...
+def run(tasks: tuple[Task, ...], /) -> None: ...
+def mark(queue: Queue, after: tuple[Task, ...], /) -> Task: ...
+def exclusively(member: Member, queue: Queue, job: Callable[[], None], /) -> Task: ...
+def is_launching(what: Task | Member, /) -> bool: ...
+def latest_serial() -> int: ...
+def unwrap(x: object, /) -> Any: ...
+def wrap(kind: type[_H], buffer: Buffer, /) -> _H: ...
+def may_overlap(first: Call, second: Call, /) -> bool: ...
+def fill_envelopes(
+    box: object, digest: int, room: int, counts: list[int], row_bytes: int, data: object, /
+) -> None: ...
+def read_envelopes(
+    box: object, digest: int, column: int, counts: object, /
+) -> tuple[int, bool, bool] | None: ...
+def empty_envelopes(
+    box: object, columns: int, column: int, row_bytes: int, out: object, /
+) -> None: ...
+def use_numpy(ndarray: type, /) -> Any: ...
+def unguard(array: object, /) -> None: ...
 def address(buffer: object, /) -> int: ...
+def copy_bytes(array: object, address: int, into_array: bool, /) -> None: ...
 def swap_watcher(function: Callable[[], None] | None, /) -> Callable[[], None] | None: ...
 def raise_interruption() -> None: ...
 def fail_at_exit() -> None: ...
-def make_inline(*fields: object) -> Callable[[object, object], bool]: ...
-def make_prepared(*fields: object) -> Callable[[], Any]: ...
 def convert_pointer(
     for_int: Callable[[int], Any], otherwise: Callable[[Any], Any], value: object, /
 ) -> Any: ...

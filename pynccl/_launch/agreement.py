@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import __version__
-from .._connect import make_id, preflight
-from .._device import Device
+from .._comm.connect import make_id, preflight
+from .._devices.device import Device
 from .._errors import Error, MismatchError, PeerLostError, name_ranks
 from . import choice, mpi_world
 from .launchers import Job

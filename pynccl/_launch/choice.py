@@ -7,7 +7,7 @@ import socket
 from collections.abc import Sequence
 
 from .. import nccl
-from .._device import Device, device_count
+from .._devices.device import Device, device_count
 from .._errors import Error, name_ranks
 from .settings import Settings
 

@@ -11,7 +11,7 @@ import socket
 import sys
 
 from .._errors import PeerLostError
-from .._state import on_abandon
+from .._process import on_abandon
 from . import notices
 from .launchers import Job
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 
-from .._connect import id_backend, make_id
-from .._device import device_count
+from .._comm.connect import id_backend, make_id
+from .._devices.device import device_count
 from .settings import read_backend
 
 _ID_BYTES = 128

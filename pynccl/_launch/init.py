@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._connect import connect, connect_all, id_backend, preflight
-from .._device import Device
+from .._comm.connect import connect, connect_all, id_backend, preflight
+from .._devices.device import Device
 from . import choice, exits, launchers, mpi_world, rendezvous
 from .agreement import agree
 from .identity import UniqueId, unique_id
@@ -18,7 +18,7 @@ from .launchers import Job
 from .settings import Settings, read_settings, whole_number
 
 if TYPE_CHECKING:
-    from .._communicator import Communicator
+    from .._comm.communicator import Communicator
 
 __all__ = ["UniqueId", "init", "init_all", "unique_id"]
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .._connect import Options
-from .._device import Device
+from .._comm.connect import Options
+from .._devices.device import Device
 from .._errors import Error
 
 BACKENDS = ("nccl", "host", "mpi")

@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._connect import connect, make_id
-from .._device import Device
+from .._comm.communicator import abort_family
+from .._comm.connect import connect, make_id
+from .._devices.device import Device
 from .._errors import Error
 from . import choice
 from .exits import lost_ranks
@@ -18,7 +19,7 @@ from .init import backend_in_one_process, prepare_in_one_process
 from .settings import Settings
 
 if TYPE_CHECKING:
-    from .._communicator import Communicator
+    from .._comm.communicator import Communicator
 
 _TICK = 0.05
 _GRACE = 0.2  # for ranks to notice the abort, and again for them to notice _Stopped
@@ -116,9 +117,7 @@ class _Team:
         """A thread inside a long call into C cannot be stopped; it ends when that returns."""
         self._stopping = True
         for comm in list(self._comms.values()):
-            for session in comm._member.family.copy():  # a rank may wait in one that it split off
-                with contextlib.suppress(Error):
-                    session.abort()
+            abort_family(comm)  # a rank may wait in one that it split off
         self._join(_GRACE)
         for rank, thread in enumerate(self._threads):
             if thread.ident is not None and thread.is_alive() and rank not in self._failures:

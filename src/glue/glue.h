@@ -1,4 +1,4 @@
-/* pynccl._glue: the few things that are too slow, or not safe, through ctypes. */
+/* pynccl._glue: the few things that are too slow, or not safe, in Python or through ctypes. */
 #ifndef PYNCCL_GLUE_H
 #define PYNCCL_GLUE_H
 
@@ -6,22 +6,51 @@
 #include <Python.h>
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <structmember.h>
 
-#define DECLINED (-1) /* a shortcut has done nothing, and leaves the call to the general path */
+/* Python's way to take a function that gets its arguments as a C array. */
+#define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
+#define FAST_ARGUMENTS PyObject *module __attribute__((unused)), PyObject *const *args, Py_ssize_t n
 
-extern PyType_Spec launch_spec, counters_spec, pooled_spec;
-long call_shortcut(PyObject *shortcut, PyObject *x, PyObject *out, PyObject *sequence);
+static inline bool expect(Py_ssize_t given, Py_ssize_t wanted)
+{
+    if (given != wanted)
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
+    return given == wanted;
+}
 
-bool intern_inline_names(void);
-PyObject *make_inline(PyObject *module, PyObject *args);
-PyObject *make_prepared(PyObject *module, PyObject *args);
+/* Points a field at `value`. Dropping the old object can run any Python code, so that comes last. */
+static inline void assign(void *field, void *value)
+{
+    PyObject *before;
+    memcpy(&before, field, sizeof before);
+    Py_XINCREF((PyObject *)value);
+    memcpy(field, &value, sizeof value);
+    Py_XDECREF(before);
+}
 
-bool intern_block_names(void);
-PyObject *convert_pointer(PyObject *module, PyObject *args);
+/* The start of NumPy's PyArrayObject. Its layout is part of NumPy's binary interface. */
+typedef struct {
+    PyObject_HEAD
+    char *data;
+    int ndim;
+    Py_ssize_t *shape, *strides;
+    PyObject *base, *dtype;
+    int flags;
+} NumpyArray;
+enum { NUMPY_CONTIGUOUS = 0x1, NUMPY_ALIGNED = 0x100, NUMPY_WRITABLE = 0x400 };
+extern PyTypeObject *NumpyType;
+
+bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type);
+bool add_objects(PyObject *module);
+bool add_tasks(PyObject *module);
+bool add_spans(PyObject *module);
+extern PyMethodDef call_functions[], launch_functions[], envelope_functions[];
 
 PyObject *export_dlpack(PyObject *module, PyObject *args);
 PyObject *import_dlpack(PyObject *module, PyObject *capsule);

@@ -1,218 +1,303 @@
-/* Launch: one NCCL call that Python has checked and made before, ready to be made again.
+/* commit: the one way by which work reaches a stream. Read it from the bottom up.
  *
- * It holds the function and all arguments but the buffers and the stream, and checks only what
- * can differ from one time to the next. If that is not in order it does nothing and returns
- * DECLINED, and Python takes its general path, which can convert the buffer or explain. */
-#include "glue.h"
+ * A launch has a task for each communicator in it; nearly always that is one. */
+#include "core.h"
 
-#define CUDA_FAILED 1000 /* added to a CUresult */
+/* The launches that this thread is in. There are several only in a signal handler or finalizer. */
+static _Thread_local struct frame {
+    PyObject *tasks;
+    struct frame *outer;
+} *innermost;
 
-/* What all calls of a communicator share. Python fills it in (_engine/library.py). */
-struct port {
-    void *comm;    /* NULL once it is destroyed */
-    void *context; /* NULL on the CPU */
-    int (*get_async_error)(void *comm, int *error);
-    void (*label)(void *comm, const void *label, uint64_t sequence); /* NULL in real NCCL */
-    int (*record)(void *event, void *stream);
-    int (*get_context)(void **context);
-    int (*push_context)(void *context);
-    int (*pop_context)(void **context);
-};
+#define EACH_TASK(task, tasks) \
+    for (Py_ssize_t i_ = 0, n_ = PyTuple_Size(tasks); i_ < n_ && (task = TASK_OF(tasks, i_)); i_++)
 
-/* What the buffers of a call must be like. */
-struct layout {
-    size_t in_bytes, out_bytes, alignment;
-    Py_ssize_t in_place; /* the one value of out - in at which they may overlap */
-};
+/* ---- Before anything is noted, an error does no harm ---- */
 
-typedef struct {
-    PyObject_HEAD
-    PyObject *keep; /* owns `port` and `label` */
-    const struct port *port;
-    const void *label;
-    void *function;
-    size_t count;
-    struct layout layout;
-    int buffers, type, extras, extra[2]; /* the operation and the root or peer, where there are any */
-} Launch;
-
-static bool fits(const struct layout *self, const char *in, const char *out)
+static bool admit(Task *task, bool may_run_here)
 {
-    uintptr_t from = (uintptr_t)in, to = (uintptr_t)out;
-    if ((from | to) & (self->alignment - 1))
+    Member *member = task->member;
+    Queue *queue = task->queue;
+    if (task->state != NEW)
+        return PyErr_Format(PyExc_ValueError, "a task is launched only once");
+    if (member && !(member->open && is_healthy(member)) && !ask(member, "admit", task, NULL))
         return false;
-    return !in || !out || (Py_ssize_t)(to - from) == self->in_place ||
-           to >= from + self->in_bytes || from >= to + self->out_bytes;
+    if (queue->runtime->forked)
+        return check(queue->runtime, "", -1);
+    if (task->capturing || task->here)
+        return true;
+    if (may_run_here && member && is_set(member->last) && poll_task(member->last) < 0)
+        return false;
+    /* Borrowed memory should go back soon. Other tasks are retired when their room is needed. */
+    if (queue->oldest && (may_run_here || task->borrows) && !poll_queue(queue))
+        return false;
+    return !queue->load || queue->load + task->cost <= BUDGET || ask(queue, "make_room", task, NULL);
 }
 
-/* NCCL's ten calls have four shapes between them. */
-static int call(const Launch *self, void *in, void *out, void *stream, uint64_t sequence)
+static Task *first_launching(const Task *task)
 {
-    typedef int transfer(void *, size_t, int, int, void *, void *);
-    typedef int plain(void *, void *, size_t, int, void *, void *);
-    typedef int with_one(void *, void *, size_t, int, int, void *, void *);
-    typedef int with_two(void *, void *, size_t, int, int, int, void *, void *);
-    void *f = self->function, *comm = self->port->comm;
-    const int *extra = self->extra;
-
-    if (self->port->label)
-        self->port->label(comm, self->label, sequence);
-    if (self->buffers == 1)
-        return ((transfer *)f)(in ? in : out, self->count, self->type, extra[0], comm, stream);
-    if (self->extras == 0)
-        return ((plain *)f)(in, out, self->count, self->type, comm, stream);
-    if (self->extras == 1)
-        return ((with_one *)f)(in, out, self->count, self->type, extra[0], comm, stream);
-    return ((with_two *)f)(in, out, self->count, self->type, extra[0], extra[1], comm, stream);
+    EACH(other, task->waits)
+        if (launching(other))
+            return other;
+    return NULL;
 }
 
-static bool borrow(PyObject *object, Py_buffer *view, int flags, size_t bytes)
+static bool look_ahead(Task *task, bool may_run_here)
 {
-    if (object == Py_None)
+    Member *member = task->member;
+    if (member && is_set(member->holder) && launching(member->holder) &&
+        !add_task(&task->waits, member->holder))
+        return false;
+    if (!task->capturing && !find_predecessors(task))
+        return false;
+    /* A signal handler would wait for ever for the launch that it has interrupted. */
+    if (innermost && first_launching(task))
+        return ask(member ? (void *)member : task->queue, "refuse_nested", first_launching(task), NULL);
+    /* A call on the CPU that will be waited for skips the stream, if nothing is ahead of it. */
+    task->here |= may_run_here && !task->waits.count && !task->queue->oldest &&
+                  !(member && is_set(member->last) && member->last->state != DONE);
+    return task->here || task->capturing || take_event(task);
+}
+
+/* ---- From here on the task must be sealed, come what may ---- */
+
+static bool note(Task *task, Py_ssize_t serial)
+{
+    Member *member = task->member;
+    task->state = NOTED;
+    task->serial = serial;
+    if (member) {
+        assign(&member->holder, task);
+        member->inside++;
+    }
+    if (task->capturing) /* nothing runs now, and pynccl will not hear when it does */
         return true;
-    if (PyObject_GetBuffer(object, view, PyBUF_C_CONTIGUOUS | flags))
-        PyErr_Clear();
-    else if ((size_t)view->len == bytes)
+    for (Py_ssize_t i = 0, count = member ? PyTuple_Size(task->calls) : 0; i < count; i++) {
+        Plan *plan = CALL_OF(task, i)->plan;
+        task->sequence = ++member->issued;
+        member->hidden += plan->hidden;
+        PyList_SetItem(member->log, task->sequence & (PyList_Size(member->log) - 1),
+                       Py_NewRef((PyObject *)plan));
+        if (plan->steps->scratch_bytes && is_set(member->scratch))
+            assign(&task->scratch, member->scratch);
+    }
+    return note_on_buffers(task);
+}
+
+/* Waits on the CPU for predecessors that other threads are still launching, since those have no
+ * event yet. They were all noted earlier, so such waits can never form a circle. */
+static bool take_turn(Task *task)
+{
+    for (Task *other; (other = first_launching(task));)
+        if (!ask(task->queue, "await_launch", other, task))
+            return false;
+    return true;
+}
+
+static bool order_stream(Task *task)
+{
+    Member *member = task->member;
+    if (!task->event)
         return true;
+    /* A communicator runs its calls in order, also when it moves to another stream. */
+    if (member && is_set(member->last) && !wait_for(task, member->last))
+        return false;
+    EACH(other, task->waits)
+        if (other->state == QUEUED && other->queue != task->queue && !wait_for_event(task->queue, other))
+            return false;
+    return true;
+}
+
+/* A launch has broken off, and the other ranks are now out of step. Python fails what it touched,
+ * and may return a better exception. Only then are the tasks that are in `state` sealed. */
+static bool give_up(PyObject *tasks, int state)
+{
+    PyObject *type, *error, *traceback, *better = NULL;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback)
+        PyException_SetTraceback(error, traceback);
+    Task *task;
+    EACH_TASK(task, tasks) {
+        PyObject *owner = Py_XNewRef(task->member ? (PyObject *)task->member : (PyObject *)task->queue);
+        PyObject *answer = NULL;
+        for (int attempt = 0; owner && !answer && attempt < 8; attempt++) { /* Ctrl-C, again */
+            answer = PyObject_CallMethod(owner, "break_off", "OO", task, error);
+            PyErr_Clear();
+        }
+        if (!better)
+            better = Py_XNewRef(answer);
+        Py_XDECREF(answer);
+        Py_XDECREF(owner);
+    }
+    EACH_TASK(task, tasks)
+        if (task->state == state) {
+            clear_tasks(&task->waits); /* its stream may not have been told to wait for them */
+            seal(task);
+            PyErr_Clear();
+        }
+    if (better && better != error) {
+        PyErr_SetObject((PyObject *)Py_TYPE(better), better);
+        Py_DECREF(type);
+        Py_DECREF(error);
+        Py_XDECREF(traceback);
+    } else {
+        PyErr_Restore(type, error, traceback);
+    }
+    Py_XDECREF(better);
     return false;
 }
 
-static bool borrow_both(const struct layout *layout, PyObject *const *args, Py_buffer *in,
-                        Py_buffer *out)
+/* Issues the steps, and seals the tasks. An engine may call this on its worker thread. */
+static bool run(PyObject *tasks)
 {
-    return borrow(args[0], in, 0, layout->in_bytes) &&
-           borrow(args[1], out, PyBUF_WRITABLE, layout->out_bytes) &&
-           fits(layout, in->buf, out->buf);
-}
-
-/* addresses(x, out, in_bytes, out_bytes, alignment, in_place): the same checks, for Python. */
-static PyObject *addresses(PyObject *unused, PyObject *const *args, Py_ssize_t count)
-{
-    (void)unused;
-    if (count != 6)
-        return PyErr_Format(PyExc_TypeError, "addresses() takes 6 arguments");
-    struct layout layout = {PyLong_AsSize_t(args[2]), PyLong_AsSize_t(args[3]),
-                            PyLong_AsSize_t(args[4]), PyLong_AsSsize_t(args[5])};
-    if (PyErr_Occurred())
-        return NULL;
-    Py_buffer in = {0}, out = {0};
-    PyObject *result = borrow_both(&layout, args, &in, &out)
-                           ? Py_BuildValue("NN", PyLong_FromVoidPtr(in.buf), PyLong_FromVoidPtr(out.buf))
-                           : Py_NewRef(Py_None);
-    PyBuffer_Release(&in);
-    PyBuffer_Release(&out);
-    return result;
-}
-
-static void launch_dealloc(PyObject *self);
-
-/* Runs on this thread, on two host buffers of which either may be None. `shortcut` is a Launch,
- * or a Python object with a method now(x, out), which may raise. */
-long call_shortcut(PyObject *shortcut, PyObject *x, PyObject *y, PyObject *sequence)
-{
-    if (PyType_GetSlot(Py_TYPE(shortcut), Py_tp_dealloc) != (void *)launch_dealloc) {
-        PyObject *code = PyObject_CallMethod(shortcut, "now", "OO", x, y);
-        long result = code ? PyLong_AsLong(code) : DECLINED;
-        Py_XDECREF(code);
-        return result;
+    Task *task;
+    EACH_TASK(task, tasks) {
+        if (task->state != NOTED) /* the caller gave up before the worker came to it */
+            return true;
+        task->state = RUNNING;
     }
-    const Launch *self = (Launch *)shortcut;
-    uint64_t number = PyLong_AsUnsignedLongLongMask(sequence);
-    Py_buffer in = {0}, out = {0};
-    int result = DECLINED;
-    if (self->port->comm && borrow_both(&self->layout, (PyObject *[]){x, y}, &in, &out)) {
-        Py_BEGIN_ALLOW_THREADS
-        result = call(self, in.buf, out.buf, NULL, number);
-        Py_END_ALLOW_THREADS
+    bool ok = run_steps(tasks);
+    EACH_TASK(task, tasks)
+        ok = ok && seal(task);
+    return ok || give_up(tasks, RUNNING);
+}
+
+/* Whether Python wants to stand around `run`: to trace it, or to keep a deadline while it blocks. */
+static bool needs_escort(Task *task)
+{
+    if (!task->member)
+        return false;
+    PyObject *connected = task->member->engine->connected;
+    if (is_set(task->member->tracer) || !is_set(connected))
+        return is_set(task->member->tracer);
+    PyObject *kind = PyLong_FromUnsignedLongLong(task->kind);
+    bool known = kind && PySet_Contains(connected, kind) > 0;
+    Py_XDECREF(kind);
+    PyErr_Clear();
+    return !known;
+}
+
+static Py_ssize_t serials;
+
+/* `job`, if any, runs in place of the steps, as the only thing that the communicator does. */
+static bool commit(PyObject *tasks, bool will_wait, PyObject *job)
+{
+    Task *task = TASK_OF(tasks, 0);
+    Py_ssize_t count = PyTuple_Size(tasks);
+    bool may_run_here = will_wait && count == 1 && task->blocks && !task->queue->runtime->context;
+    EACH_TASK(task, tasks)
+        if (!job && !admit(task, may_run_here))
+            return false;
+    EACH_TASK(task, tasks)
+        if (!look_ahead(task, may_run_here))
+            return false;
+
+    bool ok = true;
+    Member *members[count], *escort = NULL;
+    serials++;
+    EACH_TASK(task, tasks) {
+        members[i_] = (Member *)Py_XNewRef((PyObject *)task->member);
+        ok &= note(task, serials);
     }
-    PyBuffer_Release(&in);
-    PyBuffer_Release(&out);
-    return result;
-}
+    struct frame frame = {tasks, innermost};
+    innermost = &frame;
+    EACH_TASK(task, tasks)
+        ok = ok && take_turn(task) && order_stream(task);
+    EACH_TASK(task, tasks)
+        if (ok && !job && !escort && needs_escort(task))
+            escort = task->member;
 
-static int call_and_record(const Launch *self, void *in, void *out, void *stream, void *event,
-                           uint64_t sequence)
-{
-    const struct port *port = self->port;
-    int error = 0, result = 0;
-    void *current = port->context;
-    if (port->context && (error = port->get_context(&current)))
-        return CUDA_FAILED + error;
-    bool switched = current != port->context;
-    if (switched && (error = port->push_context(port->context)))
-        return CUDA_FAILED + error;
-    if (port->get_async_error(port->comm, &result) || result)
-        result = DECLINED;
-    else if (!(result = call(self, in, out, stream, sequence)))
-        error = port->record(event, stream);
-    if (switched)
-        port->pop_context(&current);
-    return error ? CUDA_FAILED + error : result;
-}
-
-/* on_stream(in, out, stream, event, sequence): queues the call, and then the event. */
-static PyObject *launch_on_stream(PyObject *object, PyObject *const *args, Py_ssize_t count)
-{
-    const Launch *self = (Launch *)object;
-    if (count != 5)
-        return PyErr_Format(PyExc_TypeError, "on_stream() takes 5 arguments");
-    uintptr_t value[5];
-    for (int i = 0; i < 5; i++)
-        value[i] = PyLong_AsUnsignedLongLongMask(args[i]);
-    if (PyErr_Occurred())
-        return NULL;
-    void *in = (void *)value[0], *out = (void *)value[1];
-    int result = DECLINED;
-    if (self->port->comm && fits(&self->layout, in, out)) {
-        Py_BEGIN_ALLOW_THREADS
-        result = call_and_record(self, in, out, (void *)value[2], (void *)value[3], value[4]);
-        Py_END_ALLOW_THREADS
+    if (ok && job) { /* it has its own idea of which errors are final */
+        ok = succeeded(PyObject_CallNoArgs(job));
+        seal(TASK_OF(tasks, 0));
+    } else if (ok && !escort) {
+        ok = run(tasks);
+    } else if (!ok || !ask(escort, "escort", tasks, NULL)) {
+        ok = give_up(tasks, NOTED);
     }
-    return PyLong_FromLong(result);
+    innermost = frame.outer;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (members[i]) {
+            members[i]->inside--;
+            Py_DECREF(members[i]);
+        }
+    return ok;
 }
 
-static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+/* ---- What Python sees ---- */
+
+/* commit(tasks, will_wait): returns whether there is something to wait for, or to raise. */
+static PyObject *py_commit(FAST_ARGUMENTS)
 {
-    (void)keywords;
-    Launch *self = (Launch *)PyType_GenericAlloc(type, 0);
-    if (!self)
+    if (!expect(n, 2) || PyTuple_Size(args[0]) < 1 || !commit(args[0], args[1] == Py_True, NULL))
         return NULL;
-    PyObject *keep;
-    unsigned long long port, label, function, count, in_bytes, out_bytes, alignment;
-    if (!PyArg_ParseTuple(args, "OKKKKKKKnii|ii", &keep, &port, &label, &function, &count, &in_bytes,
-                          &out_bytes, &alignment, &self->layout.in_place, &self->buffers, &self->type,
-                          &self->extra[0], &self->extra[1])) {
-        Py_DECREF(self);
-        return NULL;
-    }
-    self->keep = Py_NewRef(keep);
-    self->port = (const struct port *)(uintptr_t)port;
-    self->label = (const void *)(uintptr_t)label;
-    self->function = (void *)(uintptr_t)function;
-    self->count = count;
-    self->layout.in_bytes = in_bytes;
-    self->layout.out_bytes = out_bytes;
-    self->layout.alignment = alignment;
-    self->extras = (int)PyTuple_Size(args) - 11;
-    return (PyObject *)self;
+    Task *task;
+    EACH_TASK(task, args[0])
+        if (task->blocks && (task->state != DONE || task->failure))
+            Py_RETURN_TRUE;
+    Py_RETURN_FALSE;
 }
 
-static void launch_dealloc(PyObject *self)
+static PyObject *py_run(PyObject *module, PyObject *tasks)
 {
-    PyTypeObject *type = Py_TYPE(self);
-    Py_XDECREF(((Launch *)self)->keep);
-    PyObject_Free(self);
-    Py_DECREF(type);
+    (void)module;
+    return run(tasks) ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyMethodDef methods[] = {
-    {"addresses", (PyCFunction)(void (*)(void))addresses, METH_FASTCALL | METH_STATIC, NULL},
-    {"on_stream", (PyCFunction)(void (*)(void))launch_on_stream, METH_FASTCALL, NULL},
+static PyObject *commit_empty(PyObject *member, PyObject *queue, PyObject *after, PyObject *job)
+{
+    PyObject *nothing = PyTuple_New(0);
+    Task *task = nothing ? new_task(member, queue, nothing) : NULL;
+    PyObject *tasks = task ? PyTuple_Pack(1, task) : NULL;
+    bool ok = tasks != NULL;
+    for (Py_ssize_t i = 0; ok && after && i < PyTuple_Size(after); i++)
+        ok = add_task(&task->waits, TASK_OF(after, i));
+    if (ok)
+        task->here = job != NULL;
+    if (!ok || !commit(tasks, false, job))
+        Py_CLEAR(task);
+    Py_XDECREF(tasks);
+    Py_XDECREF(nothing);
+    return (PyObject *)task;
+}
+
+/* mark(queue, after): a task that is over when the queue's earlier work and those tasks are. */
+static PyObject *py_mark(FAST_ARGUMENTS)
+{
+    return expect(n, 2) ? commit_empty(NULL, args[0], args[1], NULL) : NULL;
+}
+
+/* exclusively(member, queue, job): calls `job` while no other thread launches on the member. */
+static PyObject *py_exclusively(FAST_ARGUMENTS)
+{
+    return expect(n, 3) ? commit_empty(args[0], args[1], NULL, args[2]) : NULL;
+}
+
+/* is_launching(task or member): whether this thread is in the middle of that, or of one of its. */
+static PyObject *py_is_launching(PyObject *module, PyObject *what)
+{
+    (void)module;
+    Task *task;
+    for (struct frame *frame = innermost; frame; frame = frame->outer)
+        EACH_TASK(task, frame->tasks)
+            if ((PyObject *)task == what || (PyObject *)task->member == what)
+                Py_RETURN_TRUE;
+    Py_RETURN_FALSE;
+}
+
+static PyObject *py_latest_serial(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return PyLong_FromSsize_t(serials);
+}
+
+PyMethodDef launch_functions[] = {
+    {"commit", FAST(py_commit), NULL},
+    {"run", py_run, METH_O, NULL},
+    {"mark", FAST(py_mark), NULL},
+    {"exclusively", FAST(py_exclusively), NULL},
+    {"is_launching", py_is_launching, METH_O, NULL},
+    {"latest_serial", py_latest_serial, METH_NOARGS, NULL},
     {0},
 };
-
-static PyType_Slot slots[] = {
-    {Py_tp_new, launch_new}, {Py_tp_dealloc, launch_dealloc}, {Py_tp_methods, methods}, {0},
-};
-
-PyType_Spec launch_spec = {"pynccl._glue.Launch", sizeof(Launch), 0, Py_TPFLAGS_DEFAULT, slots};

@@ -1,7 +1,9 @@
-/* The module itself: buffer addresses, Ctrl-C inside the host engine, and the exit status. */
+/* The module itself, and small things: NumPy's memory, Ctrl-C, and the exit status. */
 #include "glue.h"
 
 #include <unistd.h>
+
+PyTypeObject *NumpyType;
 
 static PyObject *address(PyObject *module, PyObject *object)
 {
@@ -12,6 +14,48 @@ static PyObject *address(PyObject *module, PyObject *object)
     PyObject *result = PyLong_FromVoidPtr(view.buf);
     PyBuffer_Release(&view);
     return result;
+}
+
+/* copy_bytes(array, address, into_array): between a contiguous NumPy array and CPU memory. */
+static PyObject *copy_bytes(FAST_ARGUMENTS)
+{
+    Py_buffer view;
+    bool into_array = expect(n, 3) && args[2] == Py_True;
+    void *memory = PyErr_Occurred() ? NULL : PyLong_AsVoidPtr(args[1]);
+    if (PyErr_Occurred() || PyObject_GetBuffer(args[0], &view, into_array ? PyBUF_WRITABLE : 0))
+        return NULL;
+    PyThreadState *state = view.len > 1 << 16 ? PyEval_SaveThread() : NULL;
+    if (view.len)
+        memcpy(into_array ? view.buf : memory, into_array ? memory : view.buf, (size_t)view.len);
+    if (state)
+        PyEval_RestoreThread(state);
+    PyBuffer_Release(&view);
+    Py_RETURN_NONE;
+}
+
+/* Guarded is a subclass of ndarray that adds nothing to its layout, so that an instance can become
+ * a plain ndarray in place (_arrays/pending.py). Assigning to __class__ would do just this, but
+ * Python allows that only between classes that were written in Python. */
+static PyTypeObject *GuardedType;
+
+static PyObject *unguard(PyObject *module, PyObject *array)
+{
+    (void)module;
+    if (Py_TYPE(array) == GuardedType) {
+        Py_SET_TYPE(array, NumpyType);
+        Py_DECREF(GuardedType);
+    }
+    Py_RETURN_NONE;
+}
+
+/* Python runs signal handlers between bytecodes, and ctypes turns an exception in a converter into
+ * ArgumentError. This converter runs no bytecode, so Ctrl-C waits until it is over.
+ * (for_int, otherwise, value) -> (for_int if isinstance(value, int) else otherwise)(value) */
+static PyObject *convert_pointer(FAST_ARGUMENTS)
+{
+    if (!expect(n, 3))
+        return NULL;
+    return PyObject_CallFunctionObjArgs(args[PyLong_Check(args[2]) ? 0 : 1], args[2], NULL);
 }
 
 /* Python runs signal handlers only when asked to. The host engine asks through this function
@@ -65,6 +109,19 @@ static PyObject *fail_at_exit(PyObject *module, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+/* The module does not import NumPy itself, because the C binding works without it. */
+static PyObject *use_numpy(PyObject *module, PyObject *ndarray)
+{
+    (void)module;
+    static PyType_Slot slots[] = {{0}};
+    static PyType_Spec spec = {"pynccl._glue.Guarded", 0, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+    if (!GuardedType) {
+        NumpyType = (PyTypeObject *)Py_NewRef(ndarray);
+        GuardedType = (PyTypeObject *)PyType_FromSpecWithBases(&spec, ndarray);
+    }
+    return Py_XNewRef((PyObject *)GuardedType);
+}
+
 static PyMethodDef functions[] = {
     {"address", address, METH_O, "The address of a buffer's first element."},
     {"swap_watcher", swap_watcher, METH_O,
@@ -72,9 +129,10 @@ static PyMethodDef functions[] = {
     {"raise_interruption", raise_interruption, METH_NOARGS,
      "Raise what a signal handler raised while this thread was in the host engine, if anything."},
     {"fail_at_exit", fail_at_exit, METH_NOARGS, "Make the process end with status 1."},
-    {"make_inline", make_inline, METH_VARARGS, "Make the function that repeats a blocking call."},
-    {"make_prepared", make_prepared, METH_VARARGS, "Make a prepared call on host buffers."},
-    {"convert_pointer", convert_pointer, METH_VARARGS, "Convert an argument for ctypes."},
+    {"copy_bytes", FAST(copy_bytes), "Copy between a NumPy array and an address."},
+    {"unguard", unguard, METH_O, "Turn a Guarded into a plain NumPy array."},
+    {"convert_pointer", FAST(convert_pointer), "Convert an argument for ctypes."},
+    {"use_numpy", use_numpy, METH_O, "Name NumPy's array type, and return the subclass Guarded."},
     {"export_dlpack", export_dlpack, METH_VARARGS, "Make a DLPack capsule."},
     {"import_dlpack", import_dlpack, METH_O, "Consume a DLPack capsule."},
     {0},
@@ -84,23 +142,20 @@ static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "pynccl._glue", .m_size = -1, .m_methods = functions,
 };
 
-/* Gives up the reference to `value`, which is NULL if it could not be made. */
-static bool add(PyObject *module, const char *name, PyObject *value)
+bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 {
-    bool added = !PyModule_AddObjectRef(module, name, value);
-    Py_XDECREF(value);
-    return added;
+    *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return *type && !PyModule_AddType(module, *type);
 }
 
 PyMODINIT_FUNC PyInit__glue(void)
 {
-    if (!intern_inline_names() || !intern_block_names())
-        return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && !(add(module, "Launch", PyType_FromSpec(&launch_spec)) &&
-                    add(module, "Counters", PyType_FromSpec(&counters_spec)) &&
-                    add(module, "Pooled", PyType_FromSpec(&pooled_spec)) &&
-                    add(module, "SIGNAL_HOOK", PyLong_FromVoidPtr((void *)run_signal_handlers))))
+    if (module && (!add_objects(module) || !add_tasks(module) || !add_spans(module) ||
+                   PyModule_AddFunctions(module, call_functions) ||
+                   PyModule_AddFunctions(module, launch_functions) ||
+                   PyModule_AddFunctions(module, envelope_functions) ||
+                   PyModule_AddIntConstant(module, "SIGNAL_HOOK", (long)run_signal_handlers)))
         Py_CLEAR(module);
     return module;
 }

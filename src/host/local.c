@@ -36,7 +36,8 @@ static void run_copy(struct task *task)
     memmove(work->to, work->from, work->bytes);
 }
 
-EXPORT ncclResult_t pyncclHostCopy(void *to, const void *from, size_t bytes, struct stream *stream)
+EXPORT ncclResult_t pyncclHostMemcpyAsync(void *to, const void *from, size_t bytes,
+                                          struct stream *stream)
 {
     return submit(stream, run_copy, (struct local_task){.to = to, .from = from, .bytes = bytes});
 }
@@ -54,15 +55,17 @@ static void run_fill(struct task *task)
         memcpy(work->to + done, work->to, done < work->bytes - done ? done : work->bytes - done);
 }
 
-EXPORT ncclResult_t pyncclHostFill(void *to, const char *pattern, size_t width, size_t count,
-                                   struct stream *stream)
-{
-    struct local_task work = {.to = to, .bytes = width * count, .width = width};
-    if (!width || width > sizeof work.pattern || !count)
-        return ncclInvalidArgument;
-    memcpy(work.pattern, pattern, width);
-    return submit(stream, run_fill, work);
-}
+#define MEMSET(name, type)                                                                       \
+    EXPORT ncclResult_t name(void *to, type value, size_t count, struct stream *stream)          \
+    {                                                                                            \
+        struct local_task work = {.to = to, .bytes = sizeof value * count, .width = sizeof value}; \
+        memcpy(work.pattern, &value, sizeof value);                                              \
+        return count ? submit(stream, run_fill, work) : ncclSuccess;                             \
+    }
+
+MEMSET(pyncclHostMemsetD8Async, unsigned char)
+MEMSET(pyncclHostMemsetD16Async, unsigned short)
+MEMSET(pyncclHostMemsetD32Async, unsigned)
 
 static void run_fold(struct task *task) { fold_run_job(&((struct local_task *)task)->job); }
 

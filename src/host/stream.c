@@ -157,19 +157,14 @@ static struct position borrow(struct event *event)
     return position;
 }
 
-EXPORT struct event *pyncclHostEventCreate(void)
+/* pynccl uses its events again and again, so there is no call that destroys one. */
+EXPORT ncclResult_t pyncclHostEventCreate(struct event **event, unsigned flags)
 {
-    struct event *event = calloc(1, sizeof *event);
-    if (event)
-        pthread_mutex_init(&event->lock, NULL);
-    return event;
-}
-
-EXPORT void pyncclHostEventDestroy(struct event *event)
-{
-    release(event->position.stream);
-    pthread_mutex_destroy(&event->lock);
-    free(event);
+    (void)flags;
+    if (!(*event = calloc(1, sizeof **event)))
+        return ncclSystemError;
+    pthread_mutex_init(&(*event)->lock, NULL);
+    return ncclSuccess;
 }
 
 EXPORT int pyncclHostEventRecord(struct event *event, struct stream *stream)
@@ -204,6 +199,12 @@ EXPORT int pyncclHostEventWait(struct event *event, double seconds)
     return done;
 }
 
+EXPORT int pyncclHostEventQuery(struct event *event)
+{
+    enum { NOT_READY = 600 }; /* as in CUDA */
+    return pyncclHostEventWait(event, 0) ? 0 : NOT_READY;
+}
+
 struct wait_task {
     struct task task;
     struct position position;
@@ -217,8 +218,10 @@ static void run_wait(struct task *task)
 }
 
 /* Later work on `stream` starts only after the event, as it is recorded now. */
-EXPORT ncclResult_t pyncclHostStreamWaitEvent(struct stream *stream, struct event *event)
+EXPORT ncclResult_t pyncclHostStreamWaitEvent(struct stream *stream, struct event *event,
+                                              unsigned flags)
 {
+    (void)flags;
     struct wait_task *wait = malloc(sizeof *wait);
     if (!wait)
         return ncclSystemError;

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import Communicator, Event
-from ..._dtypes import NDArray
+from ..._plans.dtypes import NDArray
 from .collectives import gigabytes_per_second
 from .flags import Settings
 from .trial import Trial, Work

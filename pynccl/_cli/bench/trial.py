@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ... import Communicator, Stream, empty, premul_sum
-from ..._dtypes import DType, NDArray
+from ..._plans.dtypes import DType, NDArray
 from . import values
 from .collectives import Collective
 from .values import PERIOD

@@ -12,7 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..._dtypes import DType, NDArray
+from ..._plans.dtypes import DType, NDArray
 
 PERIOD = 1021  # a prime, so that data which lands a chunk or a block away looks wrong
 

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ... import nccl
-from ..._device import Device, device_count, driver_version
+from ..._devices.device import Device, device_count, driver_version
 from ..._errors import Error
 from ..._launch import choice, launchers, rendezvous
 from ..._launch.launchers import Job

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..._device import device_count
+from ..._devices.device import device_count
 from ..._errors import Error
 from ..._launch.init import init
 from ..._launch.launchers import Job
@@ -16,7 +16,7 @@ from ..._launch.spawn import spawn
 from .findings import Finding
 
 if TYPE_CHECKING:
-    from ..._communicator import Communicator
+    from ..._comm.communicator import Communicator
 
 _TIMEOUT = 60.0
 _REMEDIES = {

@@ -1,0 +1,102 @@
+"""Which memory a set of calls reads and writes, to find those that would race."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from .._glue import Buffer, Call, Spans
+from .._plans.dtypes import NDArray
+from .._plans.overlap import Operand, bounds, overlap
+
+
+def _pattern(array: NDArray) -> tuple[int, int]:
+    """(period, width): the array lies in the first `width` bytes of every `period`."""
+    axes = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
+    best, width = (1, 1), array.itemsize
+    for index, (stride, length) in enumerate(axes):
+        period = math.gcd(*(outer for outer, _ in axes[index:]))
+        if width * best[0] < best[1] * period:
+            best = period, width
+        width += stride * (length - 1)
+    return best
+
+
+class _Columns:
+    """Strided arrays that lie among each other, as the columns of a matrix do.
+
+    Their bounds all overlap, so they are told apart by where they lie within their period.
+    """
+
+    def __init__(self, period: int) -> None:
+        self.period, self._calls = period, Spans()
+
+    def _arcs(self, start: int, width: int) -> list[tuple[int, int]]:
+        start, stop = start % self.period, start % self.period + min(width, self.period)
+        return [(start, stop), (0, max(0, stop - self.period))]
+
+    def add(self, start: int, width: int, call: Call) -> None:
+        for arc in self._arcs(start, width):
+            self._calls.add(*arc, call)
+
+    def near(self, operand: Operand) -> list[Call]:
+        start, stop = bounds(operand)
+        period, width = (1, 1) if isinstance(operand, Buffer) else _pattern(operand)
+        width = width if period % self.period == 0 else stop - start
+        return [call for arc in self._arcs(start, width) for call in self._calls.find(*arc)]
+
+
+class Claims:
+    def __init__(self) -> None:
+        self._reads, self._writes = Spans(), Spans()  # of calls, and of _Columns of them
+        self._columns: dict[object, _Columns] = {}
+
+    def take(self, calls: tuple[Call, ...]) -> None:
+        """Add the parts of one call, or raise ValueError if they race with an earlier one."""
+        if not self._writes.claim(self._reads, calls):  # so they need a closer look
+            for _, operand, writes in operands(calls):
+                self.refuse_conflict(operand, writes=writes)
+            for call, operand, writes in operands(calls):
+                self.add(call, operand, writes=writes)
+
+    def add(self, call: Call, operand: Operand, *, writes: bool) -> None:
+        spans, (start, stop) = self._writes if writes else self._reads, bounds(operand)
+        period, width = (1, 1) if isinstance(operand, Buffer) else _pattern(operand)
+        if period == 1 or start >= stop:
+            spans.add(start, stop, call)
+            return
+        reach = 1 << (stop - start).bit_length()
+        key = writes, period, reach, start // reach
+        if key not in self._columns:
+            self._columns[key] = _Columns(period)
+            spans.add(start // reach * reach, (start // reach + 2) * reach, self._columns[key])
+        self._columns[key].add(start, width, call)
+
+    def conflict(self, operand: Operand, *, writes: bool) -> tuple[Call, bool] | None:
+        """A call that a read of `operand`, or a write to it, would race with, and if it writes."""
+        for spans in (self._writes, self._reads) if writes else (self._writes,):
+            written = spans is self._writes
+            for found in spans.find(*bounds(operand)):
+                for call in found.near(operand) if isinstance(found, _Columns) else (found,):
+                    if overlap(call.target if written else call.source, operand):
+                        return call, written
+        return None
+
+    def refuse_conflict(self, operand: Operand, *, writes: bool) -> None:
+        """Raise ValueError if an open group has not yet done something that must come first."""
+        if found := self.conflict(operand, writes=writes):
+            call, written = found
+            raise ValueError(
+                f"this array is {'written' if written else 'read'} by {call.plan.signature.name} "
+                "in the same group, and nothing in a group runs before the group is left; use it "
+                "after the `with` block"
+            )
+
+
+def operands(calls: Sequence[Call]) -> Iterator[tuple[Call, Operand, bool]]:
+    """Each buffer that the calls use, and whether it is written."""
+    for call in calls:
+        if call.source is not None:
+            yield call, call.source, False
+        if call.target is not None:
+            yield call, call.target, True

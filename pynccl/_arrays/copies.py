@@ -1,0 +1,123 @@
+"""Local work on buffers: copies, fills, and the way to and from CPU memory.
+
+That way leads through pinned memory, because a copy from or to pageable memory can block behind
+its stream.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from .. import _glue
+from .._glue import Buffer, Task
+from .._plans.dtypes import DType, NDArray, Shape
+from .._plans.plan import Plan
+from .._plans.steps import OUT, Copy, Fill, Round, Steps, X, doublings, memset_width
+from .._streams.allocation import launch_local
+from .._streams.pool import pool_of
+from .._streams.queue import Queue
+from .._streams.stream import spare_queue
+from .._streams.task import raise_if_failed, wait
+from .foreign import numpy_view
+
+_COPY = Plan(Steps([Round([Copy(OUT, X, 1)])]), repeats=-1)
+_LONGEST_PATTERN = 16  # bytes; a longer record takes one upload, not many tiny writes
+
+
+def view(buffer: Buffer, shape: Shape, dtype: DType, offset: int = 0) -> Buffer:
+    address, nbytes = buffer.address + offset, math.prod(shape) * dtype.itemsize
+    shared = buffer.owner, buffer.allocation, buffer.readonly
+    return Buffer(buffer.runtime, address, nbytes, shape, dtype, *shared)
+
+
+def copy(target: Buffer, source: Buffer, queue: Queue) -> None:
+    """Queue a copy between buffers of equal size that do not overlap."""
+    if target.nbytes:
+        launch_local(_COPY, source, target, queue)
+
+
+def duplicate(source: Buffer, queue: Queue) -> Buffer:
+    target = pool_of(queue.runtime).allocate(source.shape, source.dtype, queue)
+    copy(target, source, queue)
+    return target
+
+
+@functools.lru_cache(256)
+def _filling(pattern: bytes, count: int, alignment: int) -> Plan:
+    return Plan(Steps([Round([Fill(OUT, pattern, count, alignment)])]))
+
+
+def fill(target: Buffer, value: NDArray, queue: Queue) -> None:
+    """Queue a fill with one element of the buffer's dtype."""
+    if not target.nbytes:
+        return
+    pattern, alignment = value.tobytes(), math.gcd(target.address, 4)
+    if len(pattern) <= _LONGEST_PATTERN or memset_width(pattern, alignment):
+        plan = _filling(pattern, target.nbytes // len(pattern), alignment)
+        launch_local(plan, None, target, queue)
+        return
+    first = pool_of(queue.runtime).allocate((), target.dtype, None, "pinned")
+    store(first, value)
+    steps = Round([Copy(OUT, X, len(pattern)), *doublings(OUT, len(pattern), target.nbytes)])
+    launch_local(Plan(Steps([steps])), first, target, queue)
+
+
+def _is_like(array: NDArray, buffer: Buffer) -> bool:
+    """Whether the array's bytes are just the buffer's. A record's padding may not be."""
+    same = array.dtype == buffer.dtype and array.dtype.names is None
+    return same and array.flags.c_contiguous and array.shape == buffer.shape
+
+
+def store(target: Buffer, values: NDArray) -> None:
+    """Write to new CPU memory, now."""
+    if _is_like(values, target):
+        _glue.copy_bytes(values, target.address, False)
+    else:
+        numpy_view(target)[...] = values
+
+
+def load(out: NDArray, source: Buffer) -> None:
+    """Read CPU memory that no task is writing, now."""
+    if _is_like(out, source):
+        _glue.copy_bytes(out, source.address, True)
+    else:
+        out[...] = numpy_view(source)
+
+
+def upload(target: Buffer, values: NDArray, queue: Queue) -> None:
+    """Take a snapshot of `values` now, and queue its copy into the buffer."""
+    staging = pool_of(queue.runtime).allocate(target.shape, target.dtype, None, "pinned")
+    store(staging, values)
+    copy(target, staging, queue)
+
+
+def download(source: Buffer, queue: Queue) -> tuple[Task, Buffer]:
+    """Queue a copy to pinned memory, which can be loaded once the task is done."""
+    staging = pool_of(queue.runtime).allocate(source.shape, source.dtype, None, "pinned")
+    return launch_local(_COPY, source, staging, queue), staging
+
+
+def read(source: Buffer) -> NDArray:
+    """The values, when they are there. The copy is a task, so that later writers wait for it."""
+    runtime, allocation = source.runtime, source.allocation
+    for writer in allocation.writers:
+        wait(writer)
+    allocation.refuse_garbage(source)
+    out = np.ndarray(source.shape, source.dtype)  # np.empty would turn S0 into S1
+    if not source.nbytes or (runtime.forked and not runtime.is_gpu):
+        load(out, source)
+        return out
+    queue = spare_queue(runtime, allocation.writers, bool(allocation.followed))
+    if runtime.is_gpu:
+        task, staging = download(source, queue)
+        wait(task)
+        raise_if_failed(task)
+        load(out, staging)
+    else:
+        target = Buffer(runtime, _glue.address(out), source.nbytes, None, None, out, None, False)
+        target.blocks = True
+        launch_local(_COPY, source, target, queue)
+    return out

@@ -1,0 +1,116 @@
+"""DLPack, versioned and old. The consumer names its stream, and the producer makes that wait."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import _glue
+from .._glue import Buffer
+from .._plans.dtypes import TYPES, DType, Type
+from .foreign import Foreign
+
+CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
+NO_SYNC = -1
+_READ_ONLY, _COPIED = 1, 2
+_KINDS = {"FLOAT8_E4M3FN": 10, "FLOAT8_E5M2": 12, "BFLOAT": 4, "FLOAT": 2}
+_KINDS |= {"INT": 0, "UINT": 1, "COMPLEX": 5, "BOOL": 6}
+
+
+def _element(code: Type) -> tuple[int, int, int]:
+    """DLPack's code, bits and lanes. It goes by the name, so that ml_dtypes is not imported."""
+    kind = next(number for start, number in _KINDS.items() if code.name.startswith(start))
+    return kind, 8 * code.size, 1
+
+
+_ELEMENTS = {code: _element(code) for code in Type}
+_TYPES = {element: code for code, element in _ELEMENTS.items()}
+_DTYPES: dict[tuple[int, int, int], DType] = {}  # those that have been met
+
+
+def _dtype(element: tuple[int, int, int]) -> DType:
+    if element not in _TYPES:
+        raise TypeError(
+            f"the array's DLPack type (code, bits, lanes) = {element} is not one that pynccl "
+            "knows; view it as uint8 to move its bytes"
+        )
+    return _DTYPES.setdefault(element, _TYPES[element].dtype)
+
+
+def device_of(array: Any) -> tuple[int, int]:
+    """The DLPack device type and number. Raises ValueError for a device that is not ours to use."""
+    kind, index = array.__dlpack_device__()
+    if kind not in (CPU, CUDA, PINNED, MANAGED):
+        raise ValueError(
+            f"the array is on DLPack device type {int(kind)}, which is neither the CPU nor an "
+            "NVIDIA GPU; copy it to one of those"
+        )
+    return kind, index
+
+
+def consume(array: Any, stream: int | None, *, writing: bool) -> Foreign:
+    """Borrow an array. Its producer makes `stream` wait for the work on it. None: host data."""
+    if hasattr(array, "resolve_neg") and array.is_neg():  # PyTorch would export the wrong sign
+        raise ValueError("the tensor is negated lazily; pass x.resolve_neg()")
+    try:
+        try:
+            capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = array.__dlpack__() if stream is None else array.__dlpack__(stream=stream)
+    except (BufferError, RuntimeError) as error:
+        if type(error).__module__ == "pynccl":
+            raise
+        raise ValueError(f"the {type(array).__name__} cannot be shared: {error}") from error
+    owner, address, shape, strides, element, device, _, flags = _glue.import_dlpack(capsule)
+    if stream is None and device != CPU and device != PINNED:
+        raise ValueError(
+            f"the {type(array).__name__} is on DLPack device type {device}, where host data is "
+            "needed; copy it to the host first"
+        )
+    dtype = _DTYPES.get(element)
+    if dtype is None:
+        dtype = _dtype(element)
+    if strides is not None:
+        itemsize = dtype.itemsize
+        strides = tuple([stride * itemsize for stride in strides])
+    # What is written into the producer's private copy would be lost, so that is read-only too.
+    readonly = writing and _says_readonly(array) if flags < 0 else flags & (_READ_ONLY | _COPIED)
+    return Foreign(owner, address, shape, strides, dtype, bool(readonly))
+
+
+def _says_readonly(array: Any) -> bool:
+    """The old capsule has no flags, so ask the array's other protocols."""
+    for protocol in ("__cuda_array_interface__", "__array_interface__"):
+        try:
+            return bool(getattr(array, protocol)["data"][1])
+        except Exception:  # absent, or refused for this dtype or device
+            continue
+    try:
+        with memoryview(array) as view:
+            return view.readonly
+    except (TypeError, ValueError, BufferError):
+        pass
+    # JAX offers neither of those for every dtype. Its arrays are updated through `at` instead.
+    return hasattr(type(array), "at") and hasattr(type(array), "block_until_ready")
+
+
+def device_pair(buffer: Buffer) -> tuple[int, int]:
+    runtime = buffer.runtime
+    return (CUDA, runtime.index) if runtime.is_gpu else (CPU, 0)
+
+
+def produce(buffer: Buffer, *, versioned: bool, copied: bool) -> object:
+    """A capsule that keeps the buffer alive. The caller has done the ordering."""
+    code = TYPES.get(buffer.dtype)
+    if code is None:
+        raise BufferError(f"DLPack has no type for dtype {buffer.dtype}; view it as uint8")
+    if buffer.readonly and not versioned:
+        raise BufferError("the array is read-only, which only DLPack 1.0 and later can say")
+    return _glue.export_dlpack(
+        buffer,
+        buffer.address if buffer.nbytes else 0,
+        buffer.shape,
+        *_ELEMENTS[code][:2],
+        *device_pair(buffer),
+        versioned,
+        _READ_ONLY * buffer.readonly | _COPIED * copied,
+    )

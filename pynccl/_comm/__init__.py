@@ -1,0 +1,1 @@
+"""Communicators: the public calls, and the one path that all of them take."""

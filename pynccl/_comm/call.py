@@ -1,0 +1,238 @@
+"""From a call's arguments to its launch: recognize the buffers, find the plan, make the result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._arrays import recognize
+from .._arrays.array import Array
+from .._arrays.pending import guarded
+from .._errors import Error
+from .._glue import Buffer, Call, Task, may_overlap, unwrap, wrap
+from .._plans.arguments import rank_argument
+from .._plans.dtypes import plain
+from .._plans.overlap import Operand, overlap
+from .._plans.plan import Plan
+from .._plans.signature import Signature
+from .._streams.pool import pool_of
+from .._streams.queue import Queue
+from .._streams.scope import Scope, current_scope
+from .._streams.stream import queue_of
+from .._streams.task import Failure
+from . import graphs
+from .group import launch_recorded
+from .launch import launch
+from .member import Member
+from .work import Results
+
+_NEVER_LAUNCHED = Failure(Error("the group that was to write this array has not been launched"))
+
+
+def call(
+    member: Member, name: str, op: Any, peer: Any, flag: Any, x: Any, out: Any, stream: Any
+) -> Any:
+    """Every call of fixed size on one array. `flag` is its `tiled` or `exclusive`."""
+    scope = current_scope()
+    try:
+        queue = member.queue
+        if stream is not None or scope.queues or not member.open:
+            queue = begin(member, name, stream, scope)
+        source = unwrap(x)
+        if source is None:
+            source = convert(x, queue, stream, writing=x is out)
+
+        # The type of `peer` is in the key because True and 1.0 equal 1, and are no ranks.
+        key = name, op, peer, type(peer), flag, source.shape, source.dtype, scope.deterministic
+        try:
+            plan = member.plans.known[key]
+        except (KeyError, TypeError):
+            mode = member.deterministic if scope.deterministic is None else scope.deterministic
+            plan = member.plans.fixed(name, op, peer, flag, source.shape, source.dtype, mode)
+            member.plans.remember(key, plan)
+
+        if out is None:
+            target, result = new_result(plan, x, source, queue, scope)
+        else:
+            target, result = source if out is x else unwrap(out), out if plan.writes else None
+            if target is None:
+                target = convert(out, queue, stream, writing=True)
+        submit(member, queue, (Call(plan, source, target),), scope)
+    except (TypeError, ValueError) as error:
+        blame(error, name, member)
+        raise
+    if out is None and not plan.out_shape:
+        return as_given(result, x, scope)
+    return result
+
+
+def submit(member: Member, queue: Queue, calls: tuple[Call, ...], scope: Scope) -> None:
+    """Record the parts of one call in the open group, or else launch them."""
+    capturing = queue.exposed and queue.capturing()
+    if capturing:
+        graphs.refuse_uncapturable(member, queue, calls)
+    if scope.group is not None:
+        scope.group.add(member, queue, calls, capturing)
+    elif member.exchanges_checks:
+        launch_recorded([(member, queue, calls)], Results(), wait=True)
+    else:
+        launch((Task(member, queue, calls),))
+
+
+def begin(member: Member, name: str, stream: Any, scope: Scope, resuming: bool = False) -> Queue:
+    """Raise if the communicator has stopped. Returns the queue that the call is to run on."""
+    if not member.open and not resuming:
+        member.ensure_ready(name)
+    if stream is not None:
+        return queue_of(stream, member.runtime)
+    return (scope.queues and scope.queue_on(member.runtime)) or member.queue
+
+
+def blame(error: Exception, name: str, member: Member) -> None:
+    """Make a complaint about an argument say which call and rank it is about."""
+    prefix = f"{name} on rank {member.rank}: "
+    if type(error) in (TypeError, ValueError) and not str(error).startswith(prefix):
+        error.args = (prefix + str(error),)
+
+
+def convert(value: Any, queue: Queue, stream: Any, *, writing: bool) -> Operand:
+    """Anything but an `Array` or a plain NumPy array, as a buffer or a NumPy array."""
+    if value is None:
+        raise TypeError("x is None; pass an array")
+    if not isinstance(value, recognize.PLAIN):
+        buffer = recognize.borrow(value, queue, writing=writing)
+        if buffer is not None:
+            # Whoever names a stream orders the array's other uses after it themselves.
+            buffer.blocks = stream is None and not queue.capturing()
+            return buffer
+    return recognize.in_cpu_memory(value, writing=writing)
+
+
+def operand(value: Any, queue: Queue, stream: Any, *, writing: bool) -> Operand:
+    found = unwrap(value)
+    return convert(value, queue, stream, writing=writing) if found is None else found
+
+
+def new_result(plan: Plan, x: Any, source: Operand, queue: Queue, scope: Scope) -> tuple[Any, Any]:
+    """Where the result goes on this rank, and what to return. It is of the input's kind."""
+    if not plan.writes:
+        return None, None
+    if queue.exposed and queue.capturing():
+        graphs.cannot_capture("it would allocate its result; pass out=")
+    if type(source) is Buffer:
+        target = pool_of(queue.runtime).allocate(plan.out_shape, plan.dtype, queue)
+        if scope.group is not None:  # until it is launched, if it ever is
+            garbage = target.address, target.address + target.nbytes, _NEVER_LAUNCHED
+            target.allocation.damage = (garbage,)
+        return target, wrap(Array, target)
+    if scope.group is None:
+        values = np.ndarray(plan.out_shape, source.dtype)  # np.empty would turn S0 into S1
+        return values, values
+    results, scalar = scope.group.results, isinstance(x, recognize.SCALARS)
+    result = guarded(plan.out_shape, source.dtype, results.wait, scalar=scalar)
+    results.guarded.append(result)
+    return np.asarray(result), result
+
+
+def as_given(result: Any, x: Any, scope: Scope) -> Any:
+    """A new result without axes is a scalar if the input was one."""
+    scalar = result is not None and scope.group is None and isinstance(x, recognize.SCALARS)
+    return result[()] if scalar else result
+
+
+def barrier(member: Member) -> None:
+    scope = current_scope()
+    try:
+        queue = begin(member, "barrier", None, scope)
+        calls = member.plans.known.get("barrier")
+        if calls is None:
+            calls = member.plans.remember("barrier", (Call(member.plans.barrier(), None, None),))
+        submit(member, queue, calls, scope)
+    except (TypeError, ValueError) as error:
+        blame(error, "barrier", member)
+        raise
+
+
+def scatter_into(member: Member, root: Any, tiled: Any, out: Any, stream: Any) -> Any:
+    """A scatter that was given no `x`, so that `out` tells the shape."""
+    scope = current_scope()
+    try:
+        queue = begin(member, "scatter", stream, scope)
+        if out is None or root == member.rank:
+            raise TypeError("x is None; pass an array, or off the root an out")
+        target, plans = operand(out, queue, stream, writing=True), member.plans
+        key = "scatter into", rank_argument("root", root, member.size), target.shape, target.dtype
+        shape = plans.joined(target.shape, tiled=tiled)
+        plan = plans.known.get((key, shape)) or plans.remember(
+            (key, shape), plans.fixed("scatter", None, root, tiled, shape, target.dtype)
+        )
+        submit(member, queue, (Call(plan, None, target),), scope)
+    except (TypeError, ValueError) as error:
+        blame(error, "scatter", member)
+        raise
+    return out
+
+
+def send_recv(member: Member, x: Any, dest: Any, source: Any, out: Any, stream: Any) -> Any:
+    """Two calls that are launched together, of which either may be missing."""
+    scope = current_scope()
+    try:
+        queue = begin(member, "send_recv", stream, scope)
+        sent = unwrap(x)
+        if sent is None and (x is not None or dest is not None or out is None):
+            sent = convert(x, queue, stream, writing=False)
+        target = sent if out is None else unwrap(out)
+        if target is None:
+            target = convert(out, queue, stream, writing=True)
+        like = target if sent is None else sent
+        key = dest, source, type(dest), type(source), like.shape, like.dtype, target.shape
+        try:
+            send, recv = member.plans.known[key]
+        except (KeyError, TypeError):
+            send, recv = member.plans.remember(key, _halves(member, dest, source, like, target))
+        if like.dtype is not target.dtype and plain(like.dtype) != plain(target.dtype):
+            raise TypeError(
+                f"out has dtype {plain(target.dtype)}, but x has {plain(like.dtype)}; convert one"
+            )
+        calls, result = () if send is None else (Call(send, sent, None),), out
+        if recv is not None:
+            if out is None:
+                target, result = new_result(recv, x, like, queue, scope)
+            calls += (Call(recv, None, target),)
+            if send is not None and may_overlap(*calls) and overlap(like, target):
+                calls[0].snapshot = True
+        if calls:
+            submit(member, queue, calls, scope)
+    except (TypeError, ValueError) as error:
+        blame(error, "send_recv", member)
+        raise
+    return as_given(result, x, scope) if out is None else result
+
+
+def _halves(
+    member: Member, dest: Any, source: Any, sent: Operand, target: Operand
+) -> list[Plan | None]:
+    plans: list[Plan | None] = []
+    for side, word, peer, like in (
+        ("send", "dest", dest, sent),
+        ("recv", "source", source, target),
+    ):
+        if peer is None:
+            plans.append(None)
+            continue
+        peer, dtype = rank_argument(word, peer, member.size), plain(sent.dtype)
+        hidden = side == "send" and source is not None
+        shown = Signature("send_recv", like.shape, dtype, None, peer, side, internal=hidden)
+        plans.append(member.plans.fixed(side, None, peer, False, like.shape, dtype, shown=shown))
+    return plans
+
+
+def gather_own(member: Member, mine: Any, shown: Signature) -> Any:
+    """An all-gather of a NumPy array that pynccl makes for itself, as a part of `shown`."""
+    scope = current_scope()
+    queue = begin(member, shown.name, None, scope)
+    plan = member.plans.fixed("all_gather", None, None, False, mine.shape, mine.dtype, shown=shown)
+    table = np.empty(plan.out_shape, mine.dtype)
+    submit(member, queue, (Call(plan, mine, table),), scope)
+    return table

@@ -1,0 +1,155 @@
+"""`check=True` on engines that do not compare calls themselves: exchange them first."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._errors import MismatchError, side_by_side
+from .._glue import Call
+from .._plans.dtypes import NDArray
+from .._plans.signature import Signature
+from .._streams.queue import Queue
+from .chores import refuse_lone_halves
+from .launch import Entry, launch_entries
+from .member import Member
+from .work import Results
+
+_NOTE = np.dtype([("digest", np.int64), ("text", "S248")])
+
+
+class _Part(NamedTuple):
+    """An entry with one call."""
+
+    member: Member
+    queue: Queue
+    calls: tuple[Call]
+
+    @property
+    def signature(self) -> Signature:
+        signature: Signature = self.calls[0].plan.signature
+        return signature
+
+
+_Halves: TypeAlias = tuple[deque[_Part], deque[_Part]]  # the sends to a peer, and the recvs
+
+
+def _note(part: _Part | None) -> NDArray:
+    if part is None:
+        return np.zeros((), _NOTE)
+    signature = part.signature
+    return np.array((signature.digest(with_shape=True), str(signature).encode()[:248]), _NOTE)
+
+
+def _text(note: NDArray) -> str:
+    return str(note["text"].item().decode(errors="replace"))
+
+
+def _errand(
+    about: _Part, name: str, peer: int | None, x: NDArray | None, out: NDArray | None
+) -> Entry:
+    """A call that carries notes. If it hangs, the message names the call that it is about."""
+    shown = about.signature._replace(internal=not about.signature.continues)
+    if peer is not None:
+        shown = shown._replace(transfer=name)
+    plans, shape = about.member.plans, () if peer is None else (2,)
+    key = "note", name, peer, shown
+    plan = plans.known.get(key) or plans.remember(
+        key, plans.fixed(name, None, peer, False, shape, _NOTE, shown=shown)
+    )
+    return about.member, about.queue, (Call(plan, x, out),)
+
+
+def _exchange(errands: list[Entry]) -> None:
+    if errands:
+        results = Results()
+        launch_entries(errands, results, will_wait=True)
+        results.state = "launched"
+        results.wait()
+
+
+def _refuse(failures: dict[Member, tuple[_Part, str]]) -> None:
+    for member, (part, text) in failures.items():
+        # Nothing is in flight, and halting could cut off a rank that is still reading our note.
+        member.fail(MismatchError(text), halt=False, call=str(part.signature))
+    for member in failures:
+        raise member.failure.exception()
+
+
+def _check_collectives(parts: Sequence[_Part]) -> None:
+    notes = {p: np.empty(p.member.size, _NOTE) for p in parts if p.member.exchanges_checks}
+    _exchange([_errand(part, "all_gather", None, _note(part), out) for part, out in notes.items()])
+    failures = {}
+    for part, found in notes.items():
+        if len(set(found["digest"].tolist())) > 1:
+            table = side_by_side([_text(found[rank, ...]) for rank in range(len(found))])
+            advice = "Every rank must make the same collectives, in the same order."
+            failures[part.member] = part, f"the ranks made different calls\n{table}\n{advice}"
+    _refuse(failures)
+
+
+def _check_transfers(waiting: dict[tuple[Member, int], _Halves]) -> list[_Part]:
+    """Tell each peer the next send and the next recv for it. Takes out those that it has matched."""
+    pairs = {key: [side[0] if side else None for side in halves] for key, halves in waiting.items()}
+    theirs = {key: np.empty(2, _NOTE) for key in pairs}
+    errands = []
+    for key, (send, recv) in pairs.items():
+        about = send or recv
+        assert about is not None
+        errands.append(_errand(about, "send", key[1], np.stack([_note(send), _note(recv)]), None))
+        errands.append(_errand(about, "recv", key[1], None, theirs[key]))
+    _exchange(errands)
+
+    cleared, failures = [], {}
+    for (member, peer), mine in pairs.items():
+        notes, halves = theirs[member, peer], waiting[member, peer]
+        met = [(side, part, notes[1 - side, ...]) for side, part in enumerate(mine) if part]
+        matched = [(side, part, note) for side, part, note in met if _text(note)]
+        cleared += [halves[side].popleft() for side, _, _ in matched]
+        if not any(halves):
+            del waiting[member, peer]
+        wrong = [each for each in matched if each[2]["digest"] != _note(each[1])["digest"]]
+        if wrong or not matched:
+            _, part, note = (wrong or met)[0]
+            other = _text(note) or _text(notes[0, ...]) or _text(notes[1, ...])
+            table = side_by_side({member.rank: str(part.signature), peer: other})
+            what = "a send and its recv differ" if wrong else "each rank is waiting for the other"
+            failures[member] = part, f"{what}\n{table}"
+    _refuse(failures)
+    return cleared
+
+
+def checked(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
+    """The entries in batches, each to be launched before the next is asked for.
+
+    Those that are checked go one call at a time, so that ranks may group their calls differently.
+    """
+    if not any(member.exchanges_checks for member, _, _ in entries):
+        yield from [entries] if entries else []
+        return
+    collectives: dict[Member, list[_Part]] = {}
+    waiting: dict[tuple[Member, int], _Halves] = {}
+    unchecked = []
+    for member, queue, calls in entries:
+        for call in calls:
+            part = _Part(member, queue, (call,))
+            if not call.plan.transfer:
+                collectives.setdefault(member, []).append(part)
+            elif call.plan.to_self or not member.exchanges_checks:
+                unchecked.append(part)
+            else:
+                halves = waiting.setdefault((member, part.signature.peer or 0), (deque(), deque()))
+                halves[part.signature.transfer == "recv"].append(part)
+    for member in {part.member for part in unchecked}:
+        refuse_lone_halves([part.calls[0] for part in unchecked if part.member is member])
+    for row in itertools.zip_longest(*collectives.values()):
+        batch = [part for part in row if part is not None]
+        _check_collectives(batch)
+        yield batch
+    while waiting or unchecked:
+        yield unchecked + _check_transfers(waiting)
+        unchecked = []

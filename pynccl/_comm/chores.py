@@ -1,0 +1,139 @@
+"""What a launch needs before and after, beyond its own steps: staging, scratch, and other streams."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .. import _glue
+from .._arrays import copies
+from .._arrays.claims import operands
+from .._devices.cuda import PER_THREAD_STREAM
+from .._glue import Buffer, Call, Task
+from .._plans.dtypes import NDArray, Type
+from .._plans.signature import Signature
+from .._streams.allocation import Sharing
+from .._streams.pool import pool_of
+from .._streams.queue import Queue
+from . import graphs
+from .member import Member
+from .work import finish_all, settled, unfinished
+
+
+class StagedCall(Call):
+    """Stands in for a call whose buffers the engine cannot use as they are."""
+
+    __slots__ = ("original",)
+    original: Call
+
+
+class Chores:
+    """Making it does all that comes before the launch. Nothing has been sent if that fails."""
+
+    __slots__ = ("_after", "_staged", "deliveries", "downloads", "tasks")
+
+    def __init__(
+        self, tasks: tuple[Task, ...], joins: Mapping[Member, Sequence[Queue]] | None
+    ) -> None:
+        self.downloads: list[Task] = []
+        self.deliveries: list[Callable[[], None]] = []
+        self._staged: list[tuple[NDArray, Buffer, Queue]] = []  # results that will be on a GPU
+        self._after: list[Callable[[], None]] = []
+        if unfinished and not tasks[0].capturing:
+            _await_unfinished(tasks)
+        self.tasks = tuple(
+            [self._prepare(task, joins.get(task.member, ()) if joins else ()) for task in tasks]
+        )
+
+    def _prepare(self, task: Task, joins: Sequence[Queue]) -> Task:
+        member, queue, calls = task.member, task.queue, task.calls
+        staging, scratch_bytes, to_self = False, 0, False
+        for call in calls:
+            plan = call.plan
+            staging |= call.snapshot or (call.source_doubts | call.target_doubts) >= _glue.STAGED
+            to_self |= plan.to_self
+            if plan.steps.scratch_bytes > scratch_bytes:
+                scratch_bytes = plan.steps.scratch_bytes
+        if to_self:
+            refuse_lone_halves(calls)
+        if task.capturing:
+            graphs.order_replays(task)
+            self._after.append(partial(graphs.keep_buffers, member, queue, calls))
+            return task
+        if not member.open:
+            member.admit(task)
+        if scratch_bytes:
+            _reserve_scratch(member, scratch_bytes)
+        if queue.stream == PER_THREAD_STREAM:  # on the worker thread, that means another stream
+            queue, joins = member.queue, [queue, *joins]
+        if staging:
+            calls = tuple([self._stage(call, queue) for call in calls])
+        if staging or queue is not task.queue:
+            task = Task(member, queue, calls)
+        if task.chores or joins:
+            self._after.append(partial(Sharing(task, joins).after, task))
+        return task
+
+    def _stage(self, call: Call, queue: Queue) -> Call:
+        plan, x, out = call.plan, call.source, call.target
+        allocate, on_gpu = pool_of(queue.runtime).allocate, queue.runtime.is_gpu
+        source: Any = x
+        target: Any = out
+        if type(x) is Buffer:
+            source = copies.duplicate(x, queue) if call.snapshot else x
+        elif x is not None and on_gpu:
+            source = allocate(plan.shape, plan.dtype, queue)
+            copies.upload(source, x, queue)
+        elif x is not None and (call.snapshot or call.source_doubts):
+            source = np.array(x, plan.dtype, order="C")
+        if call.target_doubts & _glue.STAGED and on_gpu:
+            target = allocate(plan.out_shape, plan.dtype, queue)
+            self._staged.append((out, target, queue))
+        elif call.target_doubts & _glue.STAGED:
+            target = np.ndarray(plan.out_shape, plan.dtype)
+            self.deliveries.append(partial(np.copyto, out, target))
+        if source is x and target is out:
+            return call
+        staged = StagedCall(plan, source, target)
+        staged.original, staged.blocks = call, call.blocks
+        return staged
+
+    def follow_up(self) -> None:
+        for job in self._after:
+            job()
+        for out, target, queue in self._staged:
+            task, pinned = copies.download(target, queue)
+            self.downloads.append(task)
+            self.deliveries.append(partial(copies.load, out, pinned))
+
+
+def _await_unfinished(tasks: Sequence[Task]) -> None:
+    finish_all()
+    for task in tasks:
+        for _, operand, writes in operands(task.calls):
+            if not isinstance(operand, Buffer) or operand.allocation is None:
+                settled(operand, writes)
+
+
+def _reserve_scratch(member: Member, nbytes: int) -> None:
+    if member.scratch is None or member.scratch.nbytes < nbytes:
+        larger = pool_of(member.runtime).allocate((nbytes,), Type.UINT8.dtype)
+        if member.scratch is None or member.scratch.nbytes < nbytes:  # another thread may have come
+            member.scratch = larger
+
+
+def refuse_lone_halves(calls: Sequence[Call]) -> None:
+    halves: dict[str | None, list[Signature]] = {"send": [], "recv": []}
+    for call in calls:
+        if call.plan.to_self:
+            halves[call.plan.signature.transfer].append(call.plan.signature)
+    sends, recvs = ([each.digest(with_shape=False) for each in side] for side in halves.values())
+    if sends != recvs:
+        listed = ", ".join(str(signature) for side in halves.values() for signature in side)
+        raise ValueError(
+            f"{listed}: a send to this same rank needs a recv of equal count and dtype in the "
+            "same group; use send_recv or a group"
+        )

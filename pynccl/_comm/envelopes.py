@@ -1,0 +1,136 @@
+"""The first exchange of a call whose sizes the receivers do not know.
+
+Each rank sends an envelope with its counts, and with its data too if that is short and in CPU
+memory. If every envelope holds its data, the call is over. Otherwise all ranks go on to a second
+exchange, of the whole data. src/glue/envelopes.c has an envelope's layout.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from .. import _glue
+from .._errors import CudaError, MismatchError, name_ranks
+from .._glue import Call
+from .._plans.dtypes import NDArray
+from .._plans.plan import Plan
+from .._plans.signature import Signature
+from .._streams.queue import Queue
+from .._streams.scope import Scope
+from .call import submit
+from .member import Member
+
+_HEADER_WORDS = 3
+_ROOM_BYTES = 1216  # a kilobyte, and what a pickle adds to it
+_ALL_ROOM_BYTES = 64 << 10  # of all the envelopes that one rank receives
+_WORD = np.dtype(np.int64)
+
+
+class HalfDone(NamedTuple):
+    """A call that had no memory for its result. Making it again skips the first exchange."""
+
+    name: str
+    digest: int
+    counts: list[int]
+    inbox: NDArray
+
+
+class Envelopes:
+    """The first exchange of one kind of call."""
+
+    __slots__ = ("column", "columns", "digest", "name", "plan", "senders", "shape")
+
+    def __init__(self, member: Member, collective: str, root: int | None, shown: Signature) -> None:
+        """`collective` is "all_gather", "all_to_all" or "broadcast"."""
+        personal = collective == "all_to_all"
+        self.name, self.digest = shown.name, shown.digest(with_shape=False)
+        self.senders = 1 if collective == "broadcast" else member.size
+        # An envelope has a count for each receiver, or one for all. `column` is this rank's.
+        self.columns, self.column = (member.size, member.rank) if personal else (1, 0)
+        words = (
+            _HEADER_WORDS + self.columns + min(_ROOM_BYTES, _ALL_ROOM_BYTES // self.senders) // 8
+        )
+        self.shape = self.columns, words
+        tiled = collective == "all_gather"
+        self.plan: Plan = member.plans.fixed(
+            collective, None, root, tiled, self.shape, _WORD, shown=shown
+        )
+
+    def exchange(
+        self,
+        member: Member,
+        queue: Queue,
+        scope: Scope,
+        counts: list[int],
+        row_bytes: int,
+        data: Any,
+        room: int = -1,
+    ) -> tuple[NDArray, NDArray, int, bool]:
+        """Returns the envelopes, each sender's count, their sum, and whether all data is enclosed.
+
+        `data` is contiguous CPU memory, or None. `room` is the rows of this rank's `out`, if any.
+        """
+        if member.half_done is None:
+            # Zeros, so that no leftovers of this process's memory go to other ranks.
+            outbox, inbox = np.zeros(self.shape, _WORD), np.empty(self.plan.out_shape, _WORD)
+            _glue.fill_envelopes(outbox, self.digest, room, counts, row_bytes, data)
+            submit(member, queue, (Call(self.plan, outbox, inbox),), scope)
+        else:
+            inbox = self._resume(member, counts)
+        received = np.empty(self.senders, _WORD)
+        found = _glue.read_envelopes(inbox, self.digest, self.column, received)
+        if found is None:
+            self._refuse_strangers(member, inbox)
+        total, enclosed, rooms = found
+        if rooms:
+            self._refuse_misfits(inbox)
+        return inbox, received, total, enclosed
+
+    def open(self, inbox: NDArray, row_bytes: int, out: Any) -> None:
+        """Join the enclosed data in `out`."""
+        _glue.empty_envelopes(inbox, self.columns, self.column, row_bytes, out)
+
+    def break_off(
+        self, member: Member, error: BaseException, counts: list[int], inbox: NDArray, issued: int
+    ) -> None:
+        """The call has raised after its first exchange, when `issued` calls had been made."""
+        no_memory = isinstance(error, MemoryError) or (
+            isinstance(error, CudaError) and error.code == 2
+        )
+        if no_memory and member.issued == issued and member.ready:
+            member.half_done, member.open = HalfDone(self.name, self.digest, counts, inbox), False
+        else:
+            member.give_up(error)
+            member.failure.reported = True
+
+    def _resume(self, member: Member, counts: list[int]) -> NDArray:
+        half: HalfDone = member.half_done
+        if not member.ready or (half.digest, half.counts) != (self.digest, counts):
+            member.ensure_ready(self.name)
+        member.half_done, member.open = None, True
+        if not member.ready:  # another thread has just stopped it
+            member.open = False
+        return half.inbox
+
+    def _refuse_strangers(self, member: Member, inbox: NDArray) -> NoReturn:
+        others = np.flatnonzero(inbox[:, 0] != self.digest).tolist()
+        who = "the root" if self.senders == 1 else name_ranks(others)
+        text = (
+            f"the ranks made different calls: {who} had another call, dtype or shape of a row. "
+            "init(check=True) shows them side by side."
+        )
+        member.fail(MismatchError(text), halt=False, call=str(self.plan.signature))
+        raise member.failure.exception()
+
+    def _refuse_misfits(self, inbox: NDArray) -> None:
+        """Every rank learns if another's `out` does not fit, so that all raise together."""
+        rooms, needs = inbox[:, 1].tolist(), inbox[:, _HEADER_WORDS:][:, : self.columns].tolist()
+        totals = [sum(column) for column in zip(*needs, strict=True)]
+        for rank, room in enumerate(rooms):
+            if 0 <= room != (need := totals[rank % self.columns]):
+                raise ValueError(
+                    f"out on rank {rank} has {room} rows, but is to receive {need}; "
+                    "omit out=, and the result is made to fit"
+                )

@@ -1,0 +1,305 @@
+"""One rank's state in a communicator: its engine and plans, why it has failed, and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from .. import _glue, _process
+from .._devices.base import Runtime
+from .._engines.base import Engine, Stalled
+from .._errors import CommTimeoutError, Error
+from .._glue import Task
+from .._plans.collectives import Plans
+from .._plans.dtypes import NDArray
+from .._streams.pool import pool_of
+from .._streams.queue import Queue
+from .._streams.stream import Stream, queue_of
+from .._streams.task import GRACE, Failure, spread_failure, wait
+from . import history
+from .options import Options
+from .work import finish_all
+
+
+class Member(_glue.Member):
+    """What a `Communicator` stands for. Any thread may ask it anything.
+
+    Its numbers are in src/glue/core.h. The methods that take tasks are called by
+    src/glue/launch.c, in the middle of a launch.
+    """
+
+    engine: Engine
+
+    def __init__(self, engine: Engine, runtime: Runtime, options: Options) -> None:
+        """Takes over an engine that has joined."""
+        try:
+            self.stream = Stream(runtime.name, priority="high" if options.high_priority else 0)
+        except BaseException:
+            engine.close(clean=False)
+            raise
+        self.queue: Queue = queue_of(self.stream, runtime)  # of calls that name no stream
+        self.queue.implicit = True
+        self.engine, self.runtime, self.options = engine, runtime, options
+        self.rank, self.size, self.timeout = engine.rank, engine.size, engine.timeout
+        self.configure(check=False, deterministic=False)  # until the ranks have compared settings
+        self.log = [None] * history.LOG
+        self.open, self.closed, self.forked = True, False, False
+        self.half_done: Any = None  # an uneven call that must be made again; see envelopes.py
+        self.captured: dict[object, object] = {}  # buffers that a CUDA graph may use at any time
+        self.registered: dict[object, object] = {}
+        # membership.py fills these in.
+        self.local_rank = self.job_rank = engine.rank
+        self.facts: NDArray
+        self.lineage: tuple[object, ...] = ()  # the splits and shrinks that made it
+        self.children: Counter[object] = Counter()
+        self.family = weakref.WeakSet([self])  # all that descend from one `init`
+        _process.residents[self] = None
+
+    def configure(self, *, check: bool, deterministic: bool) -> None:
+        can = self.engine.capabilities
+        self.plans = Plans(can, self.rank, self.size, self.runtime, check)
+        self.deterministic = deterministic
+        self.exchanges_checks = check and not can.compares_calls
+
+    @property
+    def ready(self) -> bool:
+        """Neither failed nor closed."""
+        return self.failure is None and not (self.closed or self.forked)
+
+    def ensure_open(self, name: str) -> None:
+        if self.forked:
+            raise Error(
+                f"{name}: this communicator belongs to the process that this one was forked from; "
+                "use it there, or start workers with multiprocessing's 'spawn' method"
+            )
+        if self.closed:
+            raise ValueError(
+                f"{name} on rank {self.rank}: the communicator is closed; make a new one with init"
+            ) from (self.failure and self.failure.error)
+
+    def ensure_ready(self, name: str) -> None:
+        self.ensure_open(name)
+        if self.failure is not None:
+            error = self.failure.exception()
+            error.add_note(f"{name} was not started: a communicator that has failed stays failed.")
+            raise error
+        if self.half_done is not None:
+            raise Error(
+                f"{name} on rank {self.rank}: the other ranks are still in {self.half_done.name}, "
+                "for whose result this one had no memory; make that same call again, or abort"
+            )
+
+    # A launch
+
+    def admit(self, task: Task) -> None:
+        """It may have stopped. Raise if it has."""
+        if self.ready:
+            self.review()
+        if task.launching and self.failure is not None:
+            raise self.failure.exception()
+        self.ensure_ready(task.calls[0].plan.signature.name)
+
+    def refuse_nested(self, other: Task) -> NoReturn:
+        if other.member is not self:
+            self.queue.refuse_nested(other)
+        raise Error(
+            f"{history.describe(self, self.issued)} on rank {self.rank} is still in progress on "
+            "this thread, so a signal handler cannot make another call; set a flag in the "
+            "handler, or call abort()"
+        )
+
+    def escort(self, tasks: tuple[Task, ...]) -> None:
+        """Run tasks that are traced, or that may block inside NCCL."""
+        members: list[Member] = [task.member for task in tasks]
+        live = not tasks[0].capturing
+
+        def check() -> None:
+            for member in members:
+                if live:
+                    member.poll()
+                if member.failure is not None:
+                    raise member.failure.exception()
+
+        engine, ends = self.engine, []
+        for member, task in zip(members, tasks, strict=True):
+            if member.engine.connected is not None:
+                engine = member.engine
+            if member.tracer is not None:
+                ends.append(member.tracer.begin(task))
+        engine.run(tasks, check)
+        for end in ends:
+            end()
+
+    def break_off(self, task: Task, error: BaseException) -> BaseException:
+        """The launch cannot be finished. Returns what to raise."""
+        self.give_up(error)
+        task.spoil(self.failure)
+        self.failure.reported = True
+        return self.failure.exception() if isinstance(error, Error | Stalled) else error
+
+    def alone(self, name: str, job: Callable[[], None]) -> None:
+        """Wait for the calls in flight, and keep new ones out, for something that is not a call."""
+
+        def when_quiet() -> None:
+            self.ensure_ready(name)
+            self.drain()
+            self.ensure_ready(name)
+            try:
+                job()
+            except Stalled:
+                text = f"timed out after {self.timeout:g} s, waiting for other ranks."
+                self.fail(CommTimeoutError(text), call=name)
+                raise self.failure.exception() from None
+            except (CommTimeoutError, KeyboardInterrupt) as error:
+                self.give_up(error)
+                self.failure.reported = True
+                raise
+
+        self.ensure_ready(name)
+        _glue.exclusively(self, self.queue, when_quiet)
+
+    # Failing
+
+    def review(self) -> None:
+        """Ask the engine what has gone wrong in the background."""
+        if self.failure is None and (report := self.engine.failure()) is not None:
+            self.fail(report.error, report.sequence)
+
+    def poll(self) -> None:
+        """Learn how far the streams have come, or that it has failed."""
+        self.runtime.poll()
+        self.review()
+
+    def drain(self) -> None:
+        """Wait until every call is over or has failed."""
+        if self.last is not None and self.failure is None:
+            wait(self.last)
+        self.poll()
+
+    def drained(self) -> bool:
+        return self.last is None or self.last.poll()
+
+    def expire(self) -> None:
+        self.poll()
+        self.fail(CommTimeoutError(f"timed out after {self.timeout:g} s without progress."))
+
+    def give_up(self, error: BaseException) -> None:
+        """Fail, because a call cannot be finished and the other ranks would be out of step."""
+        if isinstance(error, Error | Stalled):
+            with contextlib.suppress(Error):
+                self.poll()  # the engine may know better what went wrong
+        if isinstance(error, Stalled):
+            error = CommTimeoutError(f"timed out after {self.timeout:g} s without progress.")
+        self.fail(error if isinstance(error, Error) else Error(f"it was interrupted by {error!r}."))
+
+    def fail(
+        self, error: Error, first_bad: int | None = None, *, halt: bool = True, call: str = ""
+    ) -> None:
+        """Record the first cause, and stop the work in flight."""
+        if self.failure is not None:
+            return
+        if first_bad is not None and self.good < (good := min(first_bad - 1, self.issued)):
+            self.good = good
+        pending = self.good < self.issued
+        call = call or (history.describe(self, self.good + 1) if pending else "the communicator")
+        text = f"{call} on rank {self.rank}: {error}"
+        if isinstance(error, CommTimeoutError):
+            text = "\n".join(filter(None, [text, self.engine.awaited(), history.latest_text(self)]))
+            text += "\nIf the ranks are only slow, raise init(timeout=...) or PYNCCL_TIMEOUT."
+        error = copy.copy(error)
+        error.args = (text,)
+        failure = Failure(error)
+        # Python switches threads only at calls and loops, so one thread passes this test.
+        if self.failure is not None:
+            return
+        self.failure, self.open = failure, False
+        try:
+            spread_failure(self, self.runtime)
+        finally:
+            if halt:  # no launch begins from now on, so the count of those inside only falls
+                self.engine.halt(lambda: self.inside > 0)
+
+    # Closing
+
+    def close(self) -> None:
+        """Finish the work in flight, free everything, and raise a failure that nobody has seen."""
+
+        def finish() -> None:
+            self.drain()
+            self.closed, self.open = True, False
+
+        if self.closed or self.forked:
+            return
+        try:
+            if _glue.is_launching(self):  # a signal handler, called from within a call
+                self.poll()
+                self.fail(Error("it was closed while the call was in progress."))
+            elif self.failure is None:
+                with contextlib.suppress(Error if self.inside else ()):  # raised below
+                    _glue.exclusively(self, self.queue, finish)
+        except BaseException:
+            self.abort()
+            raise
+        self._release()
+        if self.failure is not None and not self.failure.reported:
+            raise self.failure.exception()
+
+    def abort(self) -> None:
+        """Stop the work in flight and free everything."""
+        if self.closed or self.forked:
+            return
+        self.closed, self.open, self.engine.cancelled = True, False, True
+        with contextlib.suppress(Error):
+            self.poll()
+        self.fail(Error("it was aborted."))
+        self.failure.reported = True
+        self._release()
+
+    def _others_have_left(self) -> bool:
+        """The handle is not freed under a thread that is inside the library. It may be this one."""
+        if _glue.is_launching(self):
+            return False
+        deadline = time.monotonic() + GRACE
+        while self.inside and time.monotonic() < deadline:
+            time.sleep(1e-3)
+        return not self.inside
+
+    def _release(self) -> None:
+        if _process.residents.pop(self, True):  # another thread was faster
+            return
+        self.closed, self.open = True, False
+        clean = self.failure is None
+        if not clean:
+            self.failure.acknowledge()
+        if self._others_have_left():
+            self.engine.close(clean=clean)
+        else:
+            self.engine.cancelled = True
+            _process.leaked.append(self.engine)
+        with contextlib.suppress(Error):
+            if self.last is not None:
+                wait(self.last, time.monotonic() + 0.25)
+        if self.last is not None and not self.last.done:
+            _process.leaked.append((self.captured, self.registered))
+        finish_all()
+        if self.tracer is not None:
+            self.tracer.flush()
+        self.captured, self.registered, self.scratch, self.half_done = {}, {}, None, None
+        if clean and not _process.residents:
+            pool_of(self.runtime).trim()
+        else:
+            pool_of(self.runtime).sweep()
+
+    def leave(self, *, crashed: bool) -> None:
+        if crashed or self.inside:  # a daemon thread may be in the middle of a call
+            self.abort()
+        else:
+            self.close()
+
+    def disown(self) -> None:
+        self.forked, self.open = True, False

@@ -1,0 +1,173 @@
+"""A rank's place in a communicator: what it learns of the others, and how new ones are derived."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import numbers
+import os
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import _glue
+from .._devices.base import Runtime
+from .._devices.cuda_driver import describe
+from .._devices.device import Device, runtime_of
+from .._engines import host, nccl
+from .._engines.base import Engine
+from .._engines.rejoin import rejoin
+from .._errors import MismatchError, side_by_side
+from .._plans.arguments import rank_argument
+from .._plans.dtypes import NDArray
+from .._plans.signature import Signature
+from . import trace
+from .call import blame, gather_own
+from .group import refuse_in_group
+from .member import Member
+from .options import Options
+
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
+FACTS = np.dtype(
+    [(name, np.int64) for name in ("host", "reach", "gpu", "check", "deterministic", "job")]
+)
+
+
+def _number(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
+
+
+def _reach() -> object:
+    """Equal on ranks that can meet in the host engine. Containers may share a name, and no more."""
+    reach: list[object] = [socket.gethostname(), os.geteuid()]
+    with contextlib.suppress(OSError):
+        reach += [os.readlink("/proc/self/ns/net"), Path(_BOOT_ID).read_text()]
+    return reach
+
+
+def own_facts(runtime: Runtime, options: Options) -> NDArray:
+    gpu = describe(runtime.index)["compute_capability"] if runtime.is_gpu else 0
+    place, job = (_number(socket.gethostname()), _number(_reach())), int.from_bytes(os.urandom(7))
+    return np.array((*place, gpu, options.check, options.deterministic, job), FACTS)
+
+
+def introduce(
+    member: Member, facts: NDArray | None = None, local_rank: int | None = None
+) -> Member:
+    """Settle a new member in, or abort it. Without `facts` of each rank, they exchange theirs."""
+    engine, options = member.engine, member.options
+    try:
+        member.facts = facts = _exchange_facts(member) if facts is None else facts
+        if isinstance(engine, nccl.NcclEngine):  # the oldest GPU decides for all
+            engine.capabilities = nccl.capabilities(engine.library.version, int(facts["gpu"].min()))
+        member.configure(check=options.check, deterministic=options.deterministic)
+        job = f"{facts['job'][0]:x}"
+        member.tracer = trace.tracer_from_environment(member.job_rank, job, member.queue)
+    except BaseException:
+        member.abort()
+        raise
+    hosts = facts["host"]
+    neighbours = int(np.count_nonzero(hosts[: member.rank] == hosts[member.rank]))
+    member.local_rank = neighbours if local_rank is None else local_rank
+    return member
+
+
+def _exchange_facts(member: Member) -> NDArray:
+    mine = own_facts(member.runtime, member.options)
+    if member.size == 1:
+        return mine[None]
+    facts: NDArray = gather_own(member, mine, Signature("init", internal=True))
+    settings = [
+        f"check={bool(f['check'])}, deterministic={bool(f['deterministic'])}" for f in facts
+    ]
+    if len(set(settings)) > 1:
+        member.close()
+        raise MismatchError(
+            f"init on rank {member.rank}: the ranks were given different settings\n"
+            + side_by_side(settings)
+        )
+    facts["job"] = facts["job"][0]
+    return facts
+
+
+def _lineage_after(parent: Member, step: object) -> tuple[object, ...]:
+    """`step` names the new communicator's ranks, and only those count how often it came up."""
+    return (*parent.lineage, step, parent.children[step])
+
+
+def _derive(parent: Member, engine: Engine, ranks: list[int], step: object) -> Member:
+    child = Member(engine, parent.runtime, parent.options)
+    child.job_rank, child.lineage = parent.job_rank, _lineage_after(parent, step)
+    parent.children[step] += 1
+    child.family = parent.family
+    parent.family.add(child)
+    return introduce(child, parent.facts[ranks])
+
+
+def split(member: Member, color: Any, key: Any) -> Member | None:
+    member.ensure_ready("split")
+    try:
+        refuse_in_group("it must ask the other ranks before it can return")
+        for name, value in (("color", color), ("key", key)):
+            if value is not None and not isinstance(value, numbers.Integral | np.bool_):
+                raise TypeError(f"{name} is {value!r}; pass an integer or None")
+            if value is not None and not (name == "key") * -(2**63) <= int(value) < 2**63:
+                raise ValueError(f"{name} is {value}; pass a 64-bit integer, and no negative color")
+        mine = [-1 if color is None else color, member.rank if key is None else key]
+        colors, keys = gather_own(member, np.array(mine, np.int64), Signature("split")).T.tolist()
+    except (TypeError, ValueError) as error:
+        blame(error, "split", member)
+        raise
+    ranks = [] if color is None else [r for r in range(member.size) if colors[r] == color]
+    ranks.sort(key=lambda rank: keys[rank])
+    made: list[Engine | None] = []
+    # A color's first rank stands for it, since that fits any library's integer.
+    member.alone("split", lambda: made.append(member.engine.split(min(ranks, default=None), ranks)))
+    return None if made[0] is None else _derive(member, made[0], ranks, ("split", *ranks))
+
+
+def shrink(member: Member, exclude: Iterable[int]) -> Member:
+    member.ensure_open("shrink")
+    try:
+        refuse_in_group("it must wait for the other ranks")
+        if not isinstance(exclude, Iterable):
+            raise TypeError(f"exclude is {exclude!r}; pass a list of ranks")
+        gone = sorted({rank_argument("an excluded rank", rank, member.size) for rank in exclude})
+        if not gone or member.rank in gone:
+            raise ValueError(f"exclude is {gone}; name at least one rank, and not this one")
+    except (TypeError, ValueError) as error:
+        blame(error, "shrink", member)
+        raise
+    ranks = [rank for rank in range(member.size) if rank not in gone]
+    step = ("shrink", *ranks)
+    engine = _shrunk(member, ranks, gone, step)
+    member.poll()
+    if member.failure is not None:
+        member.failure.acknowledge()
+        member.failure.reported = True
+    return _derive(member, engine, ranks, step)
+
+
+def _shrunk(member: Member, ranks: list[int], gone: list[int], step: object) -> Engine:
+    engine, made = member.engine, []
+    if engine.backend != "mpi":
+        member.drain()
+    if isinstance(engine, nccl.NcclEngine):
+        engine.await_halt()
+        # All must choose alike, so the choice cannot depend on how this rank has fared.
+        if len(set(member.facts["reach"][ranks].tolist())) == 1:
+            meeting_id = host.derived_id(int(member.facts["job"][0]), _lineage_after(member, step))
+            return rejoin(
+                engine, ranks, meeting_id, runtime_of(Device("cpu")), member.options.config
+            )
+
+    def job() -> None:
+        member.ensure_open("shrink")
+        made.append(engine.shrink(gone, failed=member.failure is not None))
+
+    _glue.exclusively(member, member.queue, job)
+    return made[0]

@@ -1,0 +1,81 @@
+"""`prepare`: check a call once, and launch it on the same buffers again and again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._arrays.claims import operands
+from .._arrays.recognize import SCALARS
+from .._glue import unguard, unwrap
+from .._streams.scope import current_scope, deterministic, set_group
+from .call import begin, submit
+from .group import Group
+from .work import Results
+
+PREPARABLE = (
+    *("all_reduce", "reduce", "broadcast", "all_gather", "gather", "reduce_scatter", "scatter"),
+    *("all_to_all", "scan", "send", "recv", "send_recv", "barrier"),
+    *("all_gather_v", "gather_v", "all_to_all_v", "scatter_v", "reduce_scatter_v"),
+)
+
+
+def _record(make: Callable[[], Any]) -> tuple[Group, Any]:
+    """Make the call in a group that is never launched, which checks it."""
+    group = Group(Results())
+    try:
+        set_group(group)
+        return group, make()
+    finally:
+        group.open = False
+        set_group(None)
+        group.results.drop()
+
+
+def prepare(
+    method: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
+) -> Callable[[], Any]:
+    if current_scope().group is not None:
+        raise ValueError("prepare: call it before the group; what it returns can be used in one")
+    name, mode = method.__name__, current_scope().deterministic
+    group, result = _record(lambda: method(*arguments, **options))
+    made, scalar = result[0] if isinstance(result, tuple) else result, False
+    if made is not None and options.get("out") is None and name != "recv":
+        # The new result is the `out` of every repeat.
+        unguard(made)
+        options = {**options, "out": np.asarray(made) if isinstance(made, np.ndarray) else made}
+        first = arguments[0] if arguments else options.get("x")
+        scalar = isinstance(first, SCALARS) and not made.shape
+        group, result = _record(lambda: method(*arguments, **options))
+
+    def remake() -> Any:
+        """Repeat the prepared call, and return its result."""
+        if mode is None:
+            returned = method(*arguments, **options)
+        else:
+            with deterministic(mode):
+                returned = method(*arguments, **options)
+        return returned[()] if scalar and current_scope().group is None else returned
+
+    # Lists, counts and other libraries' arrays are converted anew each time, as they may change.
+    if not group.entries or scalar or name.endswith("_v"):
+        return remake
+    member, _, calls = group.entries[0]
+    given = [unwrap(each) for each in (*arguments, *options.values())]
+    if not all(any(used is each for each in given) for _, used, _ in operands(calls)):
+        return remake
+    stream = options.get("stream")
+
+    def prepared() -> Any:
+        """Repeat the prepared call, and return its result."""
+        scope, queue = current_scope(), member.queue
+        if scope.deterministic is not None and mode is None:  # the plan may be another one
+            return remake()
+        if stream is not None or scope.queues or not member.open:
+            queue = begin(member, name, stream, scope)
+        submit(member, queue, calls, scope)
+        return result
+
+    return prepared

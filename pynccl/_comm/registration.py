@@ -1,0 +1,79 @@
+"""`register`: NCCL's buffer and window registration."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from .. import nccl
+from .._errors import Error, NcclError
+from .._glue import Buffer
+from .._plans.arguments import flag_argument
+from .._plans.plan import other_device
+from .._streams.scope import current_scope
+from . import graphs
+from .call import begin, blame, operand
+from .group import refuse_in_group
+from .member import Member
+
+
+class Registration:
+    """Registered from when it is made until its `with` block ends or its communicator closes."""
+
+    def __init__(self, member: Member, x: Any, *, symmetric: bool) -> None:
+        self._member, self._x = member, x
+        self._undo: Callable[[], None] | None = None
+        try:
+            symmetric = flag_argument("symmetric", symmetric)
+            buffer = _buffer_to_register(member, x, symmetric=symmetric)
+        except (TypeError, ValueError) as error:
+            blame(error, "register", member)
+            raise
+        if buffer is None or not buffer.nbytes:
+            return
+
+        def register() -> None:
+            member.registered[self] = buffer  # also if the wait for NCCL is given up
+            try:
+                self._undo = member.engine.register(
+                    buffer.address, buffer.nbytes, symmetric=symmetric
+                )
+            except NcclError:
+                del member.registered[self]
+                raise
+
+        member.alone("register", register)
+
+    def __enter__(self) -> Any:
+        return self._x
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        member, undo = self._member, self._undo
+        self._undo = self._x = None
+        # Waiting for the calls in flight could hang while an exception is on its way out, and a
+        # communicator that has stopped must not be touched. Closing deregisters in both cases.
+        if undo is None or not member.open or (error is not None and not member.drained()):
+            return
+        with contextlib.suppress(*([Error] if error else [])):
+            member.alone("register", undo)
+            member.registered.pop(self, None)
+
+
+def _buffer_to_register(member: Member, x: Any, *, symmetric: bool) -> Buffer | None:
+    queue = begin(member, "register", None, current_scope())
+    refuse_in_group("it takes effect at once")
+    buffer = operand(x, queue, None, writing=False)
+    if isinstance(buffer, Buffer) and buffer.runtime is not member.runtime:
+        raise other_device(buffer.runtime.name, member.runtime.name)
+    if not member.runtime.is_gpu:
+        return None
+    if not isinstance(buffer, Buffer):
+        raise TypeError("x is a host array; register one from empty(..., registrable=True)")
+    if queue.capturing():
+        graphs.cannot_capture("it waits for the device; register before the capture")
+    if symmetric and buffer.allocation is not None and buffer.allocation.kind == "device":
+        raise ValueError("a window needs NCCL's memory; make x with empty(..., registrable=True)")
+    if symmetric and buffer.address % nccl.NCCL_WIN_REQUIRED_ALIGNMENT:
+        raise ValueError("a window must begin at a multiple of 4096 bytes; pass the whole array")
+    return buffer

@@ -1,0 +1,210 @@
+"""The `_v` collectives, whose sizes differ between ranks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._glue import Buffer, Call
+from .._plans.arguments import counts_argument, rank_argument
+from .._plans.dtypes import NDArray, plain
+from .._plans.overlap import Operand, overlap
+from .._plans.plan import Plan, other_device, refuse_unwritable
+from .._plans.signature import Signature
+from .._streams.queue import Queue
+from .._streams.scope import Scope, current_scope
+from . import graphs
+from .call import begin, blame, new_result, operand, submit
+from .envelopes import Envelopes
+from .group import refuse_in_group
+from .member import Member
+from .work import settled
+
+
+def _rows(name: str, array: Operand) -> int:
+    if not array.shape:
+        raise ValueError(f"{name} is a scalar, which has no rows; pass an array")
+    return array.shape[0]
+
+
+def _require_total(counts: list[int], rows: int) -> None:
+    if sum(counts) != rows:
+        raise ValueError(f"counts {counts} add up to {sum(counts)}, but x has {rows} rows")
+
+
+def uneven_plan(
+    member: Member,
+    name: str,
+    op: Any,
+    root: int | None,
+    like: Operand,
+    sent: list[int],
+    received: list[int],
+    shown: Signature | None = None,
+) -> Plan:
+    plans, key = member.plans, (name, op, root, like.shape, like.dtype, shown, *sent, *received)
+    try:
+        plan: Plan = plans.known[key]
+    except (KeyError, TypeError):
+        plan = plans.uneven(name, op, root, like.shape, like.dtype, sent, received, shown)
+        plans.remember(key, plan)
+    return plan
+
+
+def scatter(
+    member: Member, name: str, op: Any, root: Any, x: Any, counts: Any, out: Any, stream: Any
+) -> Any:
+    """scatter_v and reduce_scatter_v, where every rank knows the counts."""
+    scope = current_scope()
+    try:
+        queue = begin(member, name, stream, scope)
+        root = rank_argument("root", root, member.size) if name == "scatter_v" else None
+        reads = root in (None, member.rank)
+        if x is None and (reads or out is None):
+            raise TypeError("x is None; pass an array" + ", or an out" * (not reads))
+        x = out if x is None else x
+        source = operand(x, queue, stream, writing=x is out)
+        sent, rows = counts_argument("counts", counts, member.size), _rows("x", source)
+        if reads:
+            _require_total(sent, rows)
+        plan = uneven_plan(member, name, op, root, source, sent, sent)
+        if out is None:
+            target, out = new_result(plan, x, source, queue, scope)
+        else:
+            target = source if x is out else operand(out, queue, stream, writing=True)
+        submit(member, queue, (Call(plan, source, target),), scope)
+    except (TypeError, ValueError) as error:
+        blame(error, name, member)
+        raise
+    return out
+
+
+def gather(
+    member: Member,
+    name: str,
+    root: Any,
+    x: Any,
+    counts: Any,
+    recv_counts: Any,
+    out: Any,
+    stream: Any,
+) -> tuple[Any, Any]:
+    """all_gather_v, gather_v and all_to_all_v, where the receivers may have to be told."""
+    scope, rank, size = current_scope(), member.rank, member.size
+    try:
+        resuming = member.half_done is not None and recv_counts is None
+        queue = begin(member, name, stream, scope, resuming)
+        root = rank_argument("root", root, size) if name == "gather_v" else None
+        receives = root is None or root == rank
+        if x is None:
+            raise TypeError("x is None; pass an array, which may have no rows")
+        source = operand(x, queue, stream, writing=x is out)
+        target = None  # off the root it is not written, so it need not fit the root's rows
+        if out is not None and receives:
+            target = source if x is out else operand(out, queue, stream, writing=True)
+        sent = [_rows("x", source)]
+        if name == "all_to_all_v":
+            rows, sent = sent[0], counts_argument("counts", counts, size)
+            _require_total(sent, rows)
+
+        if recv_counts is None:
+            result, told = _ask(member, name, root, source, sent, target, queue, scope)
+        else:
+            received = counts_argument("recv_counts", recv_counts, size)
+            if received[rank] != (own := sent[rank % len(sent)]):
+                raise ValueError(
+                    f"recv_counts[{rank}] is {received[rank]}, but this rank sends itself "
+                    f"{own} rows"
+                )
+            plan = uneven_plan(member, name, None, root, source, sent, received)
+            result = _move(member, plan, source, target, queue, scope)
+            told = np.array(received, np.int64)
+    except (TypeError, ValueError) as error:
+        blame(error, name, member)
+        raise
+    return (result if out is None else out, told) if receives else (None, None)
+
+
+def _move(
+    member: Member, plan: Plan, source: Operand, target: Any, queue: Queue, scope: Scope
+) -> Any:
+    """Returns the new result, if there is no target."""
+    result = None
+    if target is None:
+        target, result = new_result(plan, None, source, queue, scope)
+    submit(member, queue, (Call(plan, source, target),), scope)
+    return result
+
+
+def _ask(
+    member: Member,
+    name: str,
+    root: int | None,
+    source: Operand,
+    sent: list[int],
+    target: Operand | None,
+    queue: Queue,
+    scope: Scope,
+) -> tuple[Any, NDArray]:
+    """Exchange the counts, and the data with them or after them."""
+    if scope.group is not None:
+        refuse_in_group("without recv_counts= it must ask the other ranks before it can return")
+    if queue.exposed and queue.capturing():
+        graphs.cannot_capture("it must ask the other ranks for their counts; pass recv_counts=")
+    shape, dtype = source.shape, source.dtype
+    key = "envelopes", name, root, shape, dtype
+    envelopes, row_bytes = member.plans.known.get(key) or member.plans.remember(
+        key, _envelopes(member, name, root, source)
+    )
+    for each in (source, target):
+        if type(each) is Buffer and each.runtime is not member.runtime:
+            raise other_device(each.runtime.name, member.runtime.name)
+    room = -1 if target is None else _room(source, target)
+    # Only NumPy's arrays can be packed and unpacked without waiting for a stream.
+    data = None
+    if type(source) is not Buffer and type(target) is not Buffer:
+        data = np.ascontiguousarray(
+            settled(source, False), None if dtype.isnative else plain(dtype)
+        )
+
+    inbox, told, total, enclosed = envelopes.exchange(
+        member, queue, scope, sent, row_bytes, data, room
+    )
+    issued = member.issued
+    try:
+        if not enclosed:
+            shown = envelopes.plan.signature._replace(detail="", continues=True)
+            plan = uneven_plan(member, name, None, root, source, sent, told.tolist(), shown)
+            return _move(member, plan, source, target, queue, scope), told
+        if root is not None and root != member.rank:
+            return None, told
+        assert data is not None and not isinstance(target, Buffer)
+        result = np.ndarray((total, *shape[1:]), data.dtype)
+        envelopes.open(inbox, row_bytes, result)
+        if target is not None:
+            settled(target, True)[...] = result
+        return result if dtype.isnative else result.astype(dtype), told
+    except BaseException as error:
+        envelopes.break_off(member, error, sent, inbox, issued)
+        raise
+
+
+def _envelopes(member: Member, name: str, root: int | None, x: Operand) -> tuple[Envelopes, int]:
+    dtype = plain(x.dtype)
+    shown = Signature(name, x.shape, dtype, None, root, uneven=True, detail="exchanging counts")
+    collective = "all_to_all" if name == "all_to_all_v" else "all_gather"
+    return Envelopes(member, collective, None, shown), math.prod(x.shape[1:]) * dtype.itemsize
+
+
+def _room(source: Operand, target: Operand) -> int:
+    """The rows of `out`, once everything else about it is known to be right."""
+    refuse_unwritable(target)
+    if plain(target.dtype) != plain(source.dtype):
+        raise TypeError(f"out has dtype {plain(target.dtype)}, but x has {plain(source.dtype)}")
+    if target.shape[1:] != source.shape[1:]:
+        raise ValueError(f"out has shape {target.shape}, but x has rows of {source.shape[1:]}")
+    if overlap(source, target):
+        raise ValueError("x and out overlap, and this call has no in-place form; pass a copy of x")
+    return _rows("out", target)

@@ -1,0 +1,1 @@
+"""A GPU and the CPU behind one interface: streams, events and memory."""

@@ -1,0 +1,76 @@
+"""The interface of an engine: one rank's end of a communicator."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
+
+from .. import _glue
+from .._errors import Error
+from .._plans.steps import Capabilities
+
+
+class Report(NamedTuple):
+    """What has gone wrong in the background."""
+
+    error: Error
+    sequence: int | None  # the first call that it spoiled, if the engine knows
+
+
+class Stalled(Exception):
+    """A library did not return within the deadline."""
+
+
+class Engine(_glue.Engine, abc.ABC):
+    """It sees addresses, never arrays. Its calls are made by src/glue/run.c."""
+
+    backend: str
+    rank: int
+    size: int
+    timeout: float
+    capabilities: Capabilities
+    cancelled = False  # the user has aborted it, so a split or shrink should stop waiting
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled:
+            raise Error(f"the communicator on rank {self.rank}: it was aborted.")
+
+    def run(self, tasks: tuple[_glue.Task, ...], check: Callable[[], None]) -> None:
+        """Run tasks whose kind is not in `connected`.
+
+        If that means waiting, `check` is called now and then, and may raise to give up.
+        """
+        _glue.run(tasks)
+
+    @abc.abstractmethod
+    def failure(self) -> Report | None:
+        """What has gone wrong in the background, if anything. Cheap, and safe on any thread."""
+
+    def raise_error(self, function: str, code: int) -> NoReturn:
+        """A function that the runner has called has failed."""
+        raise Error(f"{function} failed with code {code}")
+
+    def awaited(self) -> str:
+        """What is known of the ranks that this one is waiting for."""
+        return ""
+
+    @abc.abstractmethod
+    def halt(self, launching: Callable[[], bool]) -> None:
+        """End all work, so that its streams drain. `launching()` says if a thread is still at it."""
+
+    @abc.abstractmethod
+    def close(self, *, clean: bool) -> None:
+        """Free everything, in bounded time. `clean`: all work is over, and succeeded."""
+
+    @abc.abstractmethod
+    def split(self, color: int | None, members: Sequence[int]) -> Engine | None:
+        """Every rank calls this. `members` are the ranks of this color, in their new order."""
+
+    @abc.abstractmethod
+    def shrink(self, exclude: Sequence[int], *, failed: bool) -> Engine:
+        """Only the ranks that remain call this."""
+
+    def register(self, address: int, nbytes: int, *, symmetric: bool) -> Callable[[], None]:
+        """Register memory, and return the function that undoes it."""
+        return lambda: None

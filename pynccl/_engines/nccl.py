@@ -1,0 +1,373 @@
+"""NVIDIA's NCCL.
+
+Communicators are blocking unless configured otherwise, because a non-blocking one starts a thread
+for every launch. So whatever can stall inside NCCL runs on a worker while the caller polls: init,
+split, teardown, and the first launch of each kind, which connects. Repeats run inline.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from .. import _glue, nccl
+from .._devices.cuda import CudaRuntime
+from .._errors import CommTimeoutError, Error, PeerLostError
+from .._plans.dtypes import FLOATS, FP8, Type
+from .._plans.ops import Op
+from .._plans.steps import Capabilities
+from .base import Engine, Report, Stalled
+from .connections import Connections
+from .library import LibraryEngine
+from .worker import Worker
+
+TEARDOWN_SECONDS = 30.0  # all work is over by then, so giving up loses nothing
+ABORT_SECONDS = 5.0
+
+
+def capabilities(version: int, compute_capability: int) -> Capabilities:
+    """What this NCCL does by itself on GPUs of which the oldest has this compute capability."""
+    types = {code for code in Type if code <= Type.BFLOAT16}
+    if version >= 22400 and compute_capability >= 90:
+        types |= FP8
+    pairs = {(code, op) for code in types for op in (Op.SUM, Op.PROD, Op.MAX, Op.MIN)}
+    pairs |= {(code, Op.AVG) for code in types & FLOATS}
+    return Capabilities(frozenset(pairs), premultiplies=True, personal_collectives=version >= 22803)
+
+
+class _Family:
+    """Communicators that share resources. NCCL gives them one abort flag, and no error with it."""
+
+    halted = False
+
+
+class NcclEngine(LibraryEngine):
+    backend = "nccl"
+    runtime: CudaRuntime
+
+    def __init__(self, runtime: CudaRuntime, rank: int, size: int, timeout: float) -> None:
+        super().__init__(nccl.load(), runtime, rank, size, timeout)
+        self.capabilities = capabilities(self.library.version, 0)  # until the ranks have compared
+        self._config: Mapping[str, object] = {}
+        self._family = _Family()
+        self._starting = False
+        self._worker = Worker()
+        self._slot = nccl.ncclComm_t()  # a non-blocking split writes the handle here later
+        self._connections = Connections()
+        self.connected = self._connections.tasks
+        self._running_on = self._worker  # of its latest launch, which may be another engine's
+
+    # Making communicators
+
+    @staticmethod
+    def join(
+        engines: Sequence[NcclEngine],
+        unique_id: bytes,
+        config: Mapping[str, object],
+        name: str = "init",
+        check: Callable[[], None] | None = None,
+    ) -> None:
+        """Initialize these ranks, which one thread drives. `check` may raise to give up."""
+        first = engines[0]
+        library, identifier = first.library, nccl.ncclUniqueId.from_buffer_copy(unique_id)
+
+        def job() -> None:
+            settings, result = library.config(**config), 0
+            if len(engines) > 1:
+                library.ncclGroupStart()
+            try:
+                for engine in engines:
+                    with engine.runtime:
+                        result = library.ncclCommInitRankConfig(
+                            ctypes.byref(engine._slot),
+                            engine.size,
+                            identifier,
+                            engine.rank,
+                            ctypes.byref(settings),
+                        )
+            finally:
+                if len(engines) > 1:
+                    result = library.ncclGroupEnd()
+            for engine in engines:
+                engine.blocking = result != nccl.ncclInProgress and not _asks_non_blocking(config)
+                engine.comm, engine._config = engine._slot.value or 0, config
+                engine.troubled = not engine.blocking
+            for engine in engines:
+                engine._settle(first._worker)
+
+        first._create(name, job, engines, check)
+
+    def _create(
+        self,
+        name: str,
+        job: Callable[[], None],
+        made: Sequence[NcclEngine],
+        check: Callable[[], None] | None,
+    ) -> None:
+        try:
+            self._worker.run(job, self.timeout, check)
+        except BaseException as error:
+            for engine in made:  # behind the job, in case it ever returns
+                self._worker.submit(engine._abort)
+            for engine in made:
+                engine._worker.stop()
+            if isinstance(error, Stalled):
+                raise CommTimeoutError(
+                    f"{name} on rank {self.rank}: NCCL was still waiting for other ranks after "
+                    f"{self.timeout:g} s; run with NCCL_DEBUG=INFO and read it with `pynccl log`"
+                ) from None
+            raise
+
+    def _derive(self, name: str, rank: int, size: int, call: Callable[[object], int]) -> NcclEngine:
+        child = NcclEngine(self.runtime, rank, size, self.timeout)
+        child.blocking, child._config = self.blocking, self._config
+        child.troubled = not child.blocking
+
+        def job() -> None:
+            with self._alone():
+                call(ctypes.byref(child._slot))
+            self._settle(self._worker)
+            while not child._slot.value and size and not self._worker.cancelled:
+                time.sleep(1e-4)
+            child.comm = child._slot.value or 0
+            child._settle(self._worker)
+
+        self._create(name, job, [child], self.stop_if_cancelled)
+        return child
+
+    def split(self, color: int | None, members: Sequence[int]) -> Engine | None:
+        key = members.index(self.rank) if members else 0
+        code = nccl.NCCL_SPLIT_NOCOLOR if color is None else color
+        child = self._derive(
+            "split",
+            key,
+            len(members),
+            lambda slot: self.library.ncclCommSplit(self.comm, code, key, slot, None),
+        )
+        if color is None:
+            child._worker.stop()
+            return None
+        if self._shares("splitShare", "NCCL_COMM_SPLIT_SHARE_RESOURCES"):
+            self._adopt(child)
+        return child
+
+    def shrink(self, exclude: Sequence[int], *, failed: bool) -> Engine:
+        """NCCL's own shrink, for ranks that have no other way to meet."""
+        version, obstacle = nccl.version_text(self.library.version), ""
+        if not self.library.has("ncclCommShrink"):
+            obstacle = f"it needs NCCL 2.27 or later, and this is {version}"
+        elif failed and not self.library.has("ncclCommRevoke"):
+            obstacle = f"after a failure it needs NCCL 2.28.7 or later, and this is {version}"
+        elif self._worker.stuck:
+            obstacle = "a thread is stuck inside NCCL"
+        elif not self.comm or self.async_error():
+            obstacle = "NCCL cannot use the communicator again after this failure"
+        if obstacle:
+            raise Error(
+                f"shrink on rank {self.rank}: the remaining ranks are on several machines, where "
+                f"NCCL has to do it, but {obstacle}; close it, and call init again on those ranks"
+            )
+        ranks = (ctypes.c_int * len(exclude))(*exclude)
+        flags = nccl.NCCL_SHRINK_ABORT if failed else nccl.NCCL_SHRINK_DEFAULT
+        child = self._derive(
+            "shrink",
+            self.rank - sum(rank < self.rank for rank in exclude),
+            self.size - len(exclude),
+            lambda slot: self.library.ncclCommShrink(
+                self.comm, ranks, len(ranks), slot, None, flags
+            ),
+        )
+        if not failed and self._shares("shrinkShare", "NCCL_COMM_SHRINK_SHARE_RESOURCES"):
+            self._adopt(child)
+        return child
+
+    def _adopt(self, child: NcclEngine) -> None:
+        child._family = self._family
+        child.troubled = self.troubled = True
+
+    def _shares(self, field: str, variable: str) -> bool:
+        return os.environ.get(variable, str(self._config.get(field, 0))) not in ("0", "False", "")
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Keep other threads from asking for errors while this one starts something.
+
+        On a non-blocking communicator `ncclCommGetAsyncError` also reaps the thread of the latest
+        operation, without a lock, and would do so to one that is just being set up.
+        """
+        with self.handle_lock:
+            self._starting = not self.blocking
+        try:
+            with self.runtime:
+                yield
+        finally:
+            self._starting = False
+
+    def _settle(self, worker: Worker) -> None:
+        """Wait until a non-blocking communicator has finished what it was asked to do."""
+        pause = 0.0
+        while not self.blocking and (result := self.async_error()):
+            if result != nccl.ncclInProgress:
+                raise self.error_for("an NCCL call", result)
+            if worker.cancelled:
+                raise Stalled
+            time.sleep(pause)
+            pause = min(pause + 2e-5, 1e-3)
+
+    # Launching
+
+    def run(self, tasks: tuple[_glue.Task, ...], check: Callable[[], None]) -> None:
+        ours = [task for task in tasks if isinstance(task.member.engine, NcclEngine)]
+        launches = [(task.member.engine, Connections.needs(task)) for task in ours]
+        if all(each.blocking and each._connections.has(needs) for each, needs in launches):
+            _glue.run(tasks)
+        else:
+            self._run_on_worker(tasks, [engine for engine, _ in launches], check)
+        for task, (engine, needs) in zip(ours, launches, strict=True):
+            if engine.blocking:
+                engine._connections.add(task, needs)
+
+    def _run_on_worker(
+        self, tasks: tuple[_glue.Task, ...], engines: list[NcclEngine], check: Callable[[], None]
+    ) -> None:
+        def job() -> None:
+            with contextlib.ExitStack() as guards:
+                for engine in engines:
+                    engine._running_on = self._worker
+                    guards.enter_context(engine._alone())
+                _glue.run(tasks)
+
+        try:
+            self._worker.run(job, min(engine.timeout for engine in engines), check)
+        except BaseException:
+            for engine in engines:  # their teardown must also wait for this job
+                if engine is not self:
+                    engine._worker.wait_for(self._worker)
+            raise
+
+    def settle(self) -> None:
+        """The runner calls this after each round on a non-blocking communicator."""
+        self._settle(self._running_on)
+
+    def register(self, address: int, nbytes: int, *, symmetric: bool) -> Callable[[], None]:
+        library, handle = self.library, ctypes.c_void_p()
+        add, remove, flags = (
+            (
+                library.ncclCommWindowRegister,
+                library.ncclCommWindowDeregister,
+                (nccl.NCCL_WIN_COLL_SYMMETRIC,),
+            )
+            if symmetric
+            else (library.ncclCommRegister, library.ncclCommDeregister, ())
+        )
+
+        def run(call: Callable[[], object]) -> None:
+            def job() -> None:
+                with self._alone():
+                    call()
+                self._settle(self._worker)
+
+            self._connections.clear()  # NCCL may now choose other algorithms, and connect for them
+            self._worker.run(job, self.timeout, self.stop_if_cancelled)
+
+        run(lambda: add(self.comm, address, nbytes, ctypes.byref(handle), *flags))
+        return lambda: run(lambda: handle.value and remove(self.comm, handle.value))
+
+    # Failing and closing
+
+    def error_for(self, function: str, code: int) -> Error:
+        error = self.library.error(function, code)
+        if code == nccl.ncclRemoteError:
+            return PeerLostError(f"a rank was lost, and NCCL does not say which. {error}")
+        return error
+
+    def failure(self) -> Report | None:
+        if self._family.halted:
+            text = "a communicator with which it shares resources (splitShare) has failed."
+            return Report(Error(text), None)
+        with self.handle_lock:
+            code = nccl.ncclInProgress if self._starting else self.async_error()
+        if code in (nccl.ncclSuccess, nccl.ncclInProgress):
+            return None
+        return Report(self.error_for("NCCL's work in the background", code), None)
+
+    def awaited(self) -> str:
+        return (
+            "NCCL does not say who is missing: a rank may have died, be slow, or have made another "
+            "call. init(check=True) finds calls that differ."
+        )
+
+    def _abort(self) -> None:
+        if handle := self.take_handle():
+            with self.runtime:
+                self.library.ncclCommAbort(handle)
+
+    def halt(self, launching: Callable[[], bool]) -> None:
+        def job() -> None:
+            while launching():
+                time.sleep(1e-3)
+            # Revoking keeps the handle, which shrink needs. But it waits for a launch in progress,
+            # and NCCL never forgets an error that the network has reported.
+            if self.library.has("ncclCommRevoke") and self.comm and not self.async_error():
+                with contextlib.suppress(Error):
+                    with self._alone():
+                        self.library.ncclCommRevoke(self.comm, 0)
+                    self._settle(self._worker)
+                    return
+            self._abort()
+
+        self._family.halted = True
+        self._worker.submit(job)
+
+    def await_halt(self) -> None:
+        """Give a halt the time to get the kernels off the GPU."""
+        if not self._worker.stuck:
+            with contextlib.suppress(Stalled):
+                self._worker.run(lambda: None, min(self.timeout, ABORT_SECONDS))
+
+    def _destroy(self) -> None:
+        try:
+            if not self.blocking:
+                with self._alone():
+                    self.library.ncclCommFinalize(self.comm)
+                self._settle(self._worker)
+            if not self.async_error():  # Destroy would refuse, and free nothing
+                with self.runtime:
+                    self.library.ncclCommDestroy(self.take_handle())
+        finally:
+            if self.comm:
+                self._family.halted = True
+                self._abort()
+
+    def close(self, *, clean: bool) -> None:
+        seconds = min(self.timeout, TEARDOWN_SECONDS if clean else ABORT_SECONDS)
+        self._family.halted |= not clean
+        try:
+            if self._worker.stuck:
+                self._worker.submit(self._abort)
+            else:
+                self._worker.run(self._destroy if clean else self._abort, seconds)
+        except Stalled:
+            self._worker.submit(self._abort)
+            warnings.warn(
+                f"rank {self.rank}: NCCL had not freed the communicator after {seconds:g} s, so it "
+                "was left behind. NCCL waits for the other ranks to close, and for CUDA graphs "
+                "that use the communicator to be destroyed.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        except Error as error:  # no result depends on it, and it must not hide why we are closing
+            text = f"rank {self.rank}: NCCL could not free the communicator. {error}"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+        finally:
+            self._worker.stop()
+
+
+def _asks_non_blocking(config: Mapping[str, object]) -> bool:
+    """A quick init may already be over when it returns, so its result does not always tell."""
+    variable = os.environ.get("NCCL_COMM_BLOCKING")
+    return variable == "0" if variable in ("0", "1") else config.get("blocking") == 0

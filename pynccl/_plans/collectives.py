@@ -1,0 +1,240 @@
+"""The table of collectives, and the plans that one rank makes from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from . import ops
+from .arguments import flag_argument, rank_argument
+from .dtypes import COMPLEX_PARTS, FLOATS, DType, Shape, Type, carrier, has_gaps, plain
+from .plan import NEVER, Plan
+from .planner import Planner
+from .signature import Signature
+from .steps import OUT, Capabilities, Steps, X
+
+_MOST_REMEMBERED = 1024
+
+
+class Collective(NamedTuple):
+    reduces: bool = False
+    peer: str | None = None  # the name of the argument that is a rank
+    flag: str = "tiled"  # and of the one that is True or False
+    # Which ranks read `x`, and which write `out`: "all", "root" or "none".
+    readers: str = "all"
+    writers: str = "all"
+    # Whether `x`, and `out`, has a block for each rank.
+    cuts: bool = False
+    joins: bool = False
+
+
+COLLECTIVES = {
+    "all_reduce": Collective(reduces=True),
+    "reduce": Collective(reduces=True, peer="root", writers="root"),
+    "reduce_scatter": Collective(reduces=True, cuts=True),
+    "scan": Collective(reduces=True, flag="exclusive"),
+    "broadcast": Collective(peer="root", readers="root"),
+    "all_gather": Collective(joins=True),
+    "gather": Collective(peer="root", writers="root", joins=True),
+    "scatter": Collective(peer="root", readers="root", cuts=True),
+    "all_to_all": Collective(cuts=True, joins=True),
+    "send": Collective(peer="peer", writers="none"),
+    "recv": Collective(peer="peer", readers="none"),
+}
+
+
+class _Form(NamedTuple):
+    """What is checked of a call before its shape is known."""
+
+    name: str
+    reduction: ops.Reduction | None
+    peer: int | None
+    flag: bool
+    dtype: DType
+    deterministic: bool
+    steps: Steps | None = None  # for one element, if those for any count are a multiple of them
+    most: int = -1  # up to this count
+
+
+class Plans:
+    """Makes the plans of one rank of one communicator, and remembers the latest."""
+
+    def __init__(
+        self, can: Capabilities, rank: int, size: int, runtime: object = None, check: bool = False
+    ) -> None:
+        self.can, self.rank, self.size = can, rank, size
+        self.runtime, self.check = runtime, check
+        self.known: dict[object, Any] = {}
+        self._forms: dict[object, _Form] = {}
+
+    def remember(self, key: object, value: Any, known: dict[object, Any] | None = None) -> Any:
+        known = self.known if known is None else known
+        if len(known) >= _MOST_REMEMBERED:
+            known.clear()
+        try:
+            known[key] = value
+        except TypeError:  # an argument that cannot be hashed, such as a 0-d array
+            pass
+        return value
+
+    def fixed(
+        self,
+        name: str,
+        op: Any,
+        peer: Any,
+        flag: Any,
+        shape: Shape,
+        dtype: DType,
+        deterministic: bool = False,
+        shown: Signature | None = None,
+    ) -> Plan:
+        """A call whose sizes follow from `shape`. `shown` stands for it in history and errors."""
+        key = name, op, peer, type(peer), flag, dtype, deterministic
+        try:
+            form = self._forms[key]
+        except (KeyError, TypeError):
+            form = self._form(name, op, peer, flag, dtype, deterministic)
+            self.remember(key, form, self._forms)
+        _, reduction, peer, flag, dtype, deterministic, steps, most = form
+        row = COLLECTIVES[name]
+        block = self._block(shape, tiled=flag or row.joins) if row.cuts else shape
+        out_shape = self.joined(block, tiled=flag or row.cuts) if row.joins else block
+        count = math.prod(block)
+
+        if shown is None:
+            transfer = name if row.peer == "peer" else None
+            detail = "exclusive" if flag and name == "scan" else "deterministic" * deterministic
+            op = reduction and reduction.name
+            shown = Signature(name, shape, dtype, op, peer, transfer, False, detail)
+        if steps is not None and count <= most:
+            plan = Plan(steps, count, shown)
+        else:
+            plan = Plan(self._lower(form, count), 1, shown)
+        # In place, the smaller buffer is this rank's block of the larger.
+        offset = (row.cuts - row.joins) * self.rank * count * dtype.itemsize
+        plan.in_place = NEVER if row.cuts and row.joins else offset
+        return self._complete(plan, row, peer, shape, out_shape, dtype)
+
+    def uneven(
+        self,
+        name: str,
+        op: Any,
+        root: int | None,
+        shape: Shape,
+        dtype: DType,
+        sent: Sequence[int],
+        received: Sequence[int],
+        shown: Signature | None = None,
+    ) -> Plan:
+        """A `_v` call. `sent` and `received` have a number of rows for each rank."""
+        even, dtype = name.removesuffix("_v"), plain(dtype)
+        row = COLLECTIVES[even]
+        reduction = ops.resolve(op, dtype) if row.reduces else None
+        planner = self._planner(reduction, dtype)
+        width = math.prod(shape[1:]) * dtype.itemsize // planner.width
+        outgoing, incoming = ([rows * width for rows in counts] for counts in (sent, received))
+        if reduction is None:
+            planner.move_uneven(even, X, OUT, outgoing, incoming, root or 0)
+        else:
+            planner.reduce_uneven(outgoing, reduction)
+        rows = sum(received) if row.joins else sent[self.rank]
+        if shown is None:
+            # Except in an all-to-all, every rank must have been given the same counts.
+            detail = "" if row.cuts and row.joins else f"counts={list(received)}"
+            op = reduction and reduction.name
+            shown = Signature(name, shape, dtype, op, root, uneven=True, detail=detail)
+        plan = Plan(planner.steps(), 1, shown)
+        return self._complete(plan, row, root, shape, (rows, *shape[1:]), dtype)
+
+    def barrier(self) -> Plan:
+        planner = Planner(self.can, self.rank, self.size, Type.INT32)
+        planner.barrier()
+        plan = Plan(planner.steps(), 1, Signature("barrier"))
+        plan.blocks = True
+        neither = Collective(readers="none", writers="none")
+        return self._complete(plan, neither, None, (), (), Type.INT32.dtype)
+
+    def _complete(
+        self, plan: Plan, row: Collective, peer: Any, shape: Shape, out_shape: Shape, dtype: DType
+    ) -> Plan:
+        signature, is_peer = plan.signature, peer == self.rank
+        plan.runtime, plan.shape, plan.out_shape, plan.dtype = self.runtime, shape, out_shape, dtype
+        plan.in_bytes = math.prod(shape) * dtype.itemsize
+        plan.out_bytes = math.prod(out_shape) * dtype.itemsize
+        plan.reads = row.readers == "all" or (row.readers == "root" and is_peer)
+        plan.writes = row.writers == "all" or (row.writers == "root" and is_peer)
+        plan.hidden = signature.internal or signature.continues
+        if row.peer == "peer":
+            plan.transfer, plan.to_self = True, is_peer
+        if dtype.names is not None:
+            plan.has_gaps = has_gaps(dtype)
+        if self.can.compares_calls:  # such an engine is simply given the shapes too
+            plan.label = signature.label(with_shape=self.check)
+        return plan
+
+    # Shapes
+
+    def joined(self, shape: Shape, *, tiled: bool) -> Shape:
+        """The shape of one block from each rank."""
+        if not tiled:
+            return (self.size, *shape)
+        if not shape:
+            raise ValueError("x is a scalar, which has no axis to join along; use tiled=False")
+        return (self.size * shape[0], *shape[1:])
+
+    def _block(self, shape: Shape, *, tiled: bool) -> Shape:
+        """The shape of each rank's block."""
+        n = self.size
+        if not shape:
+            raise ValueError(f"x is a scalar; pass an array with a block for each of the {n} ranks")
+        if shape[0] % n:
+            raise ValueError(
+                f"x has shape {shape}, and {shape[0]} rows do not divide among {n} ranks; pad it, "
+                "or use the call that ends in _v"
+            )
+        if not tiled and shape[0] != n:
+            raise ValueError(
+                f"x has shape {shape}, but needs one row for each of the {n} ranks; "
+                "pass tiled=True to give each rank several"
+            )
+        return (shape[0] // n, *shape[1:]) if tiled else shape[1:]
+
+    # Steps
+
+    def _form(
+        self, name: str, op: Any, peer: Any, flag: Any, dtype: DType, deterministic: bool
+    ) -> _Form:
+        row, dtype = COLLECTIVES[name], plain(dtype)
+        peer = rank_argument(row.peer, peer, self.size) if row.peer else None
+        flag = flag_argument(row.flag, flag)
+        reduction = ops.resolve(op, dtype) if row.reduces else None
+        rounds_off = reduction and (reduction.type in FLOATS or reduction.type in COMPLEX_PARTS)
+        ordered = bool(deterministic and rounds_off) and name != "scan"  # which always is
+        form = _Form(name, reduction, peer, flag, dtype, ordered)
+        steps, width = self._lower(form, 1), self._planner(reduction, dtype).width
+        if not steps.fusable:
+            return form
+        most = self.can.largest_count * width  # in bytes, as long as it stays one call
+        most = min(most, self.can.slow_from_bytes - 1) if reduction else most
+        return form._replace(steps=steps, most=most // max(1, dtype.itemsize))
+
+    def _planner(self, reduction: ops.Reduction | None, dtype: DType) -> Planner:
+        element = reduction.type if reduction else carrier(dtype)
+        return Planner(self.can, self.rank, self.size, element)
+
+    def _lower(self, form: _Form, count: int) -> Steps:
+        """The steps for blocks of `count` elements."""
+        name, reduction, peer, flag, dtype, deterministic, _, _ = form
+        planner = self._planner(reduction, dtype)
+        count = count * dtype.itemsize // planner.width
+        if name in ("send", "recv"):
+            x, out = (X, None) if name == "send" else (None, OUT)
+            planner.launch([planner.moving(name, x, out, count, peer)])
+        elif reduction is None:
+            planner.move(name, X, OUT, count, peer or 0)
+        elif name == "scan":
+            planner.scan(count, reduction, ops.identity(reduction, dtype) if flag else None)
+        else:
+            planner.reduce(name, count, reduction, peer or 0, deterministic=deterministic)
+        return planner.steps()

@@ -1,0 +1,107 @@
+"""A plan: a checked call without buffers. It also says what is wrong with buffers that do not fit."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NoReturn
+
+import numpy as np
+
+from .. import _glue
+from .._glue import Buffer, Call
+from .dtypes import plain
+from .overlap import Operand, bounds, overlap
+from .signature import Signature
+from .steps import Steps
+
+NEVER = 1 << 62  # an in-place offset that no two buffers have
+
+_serials = itertools.count(1)
+_LOCAL = Signature("a copy or fill")
+
+
+class Plan(_glue.Plan):
+    """Its fields are in src/glue/core.h, and collectives.py fills them in."""
+
+    __slots__ = ("signature",)
+
+    def __init__(self, steps: Steps, repeats: int = 1, signature: Signature = _LOCAL) -> None:
+        """The count of every step is multiplied by `repeats`; -1 stands for the target's bytes."""
+        self.steps, self.repeats, self.signature = steps, repeats, signature
+        self.serial, self.in_place = next(_serials), NEVER
+        self.reads = self.writes = True
+
+    def examine(self, call: Call) -> None:
+        """`Call` has found something unusual. Raise, unless staging will take care of it."""
+        x, out, doubts = call.source, call.target, call.target_doubts
+        for operand, found in ((x, call.source_doubts), (out, doubts)):
+            if found & _glue.OTHER_DEVICE:
+                raise other_device(operand.runtime.name, self.runtime.name)
+        if doubts & (_glue.READ_ONLY | _glue.STRIDED):
+            refuse_unwritable(out)
+        if doubts & _glue.OTHER_SHAPE:
+            raise ValueError(
+                f"out has shape {out.shape}, but the result has shape {self.out_shape}; "
+                "pass an out of that shape, or leave it out"
+            )
+        if doubts & _glue.OTHER_DTYPE and plain(out.dtype) != self.dtype:
+            raise TypeError(
+                f"out has dtype {plain(out.dtype)}, but the result has the input's dtype, "
+                f"{self.dtype}; convert one of them"
+            )
+        if self.reads and self.writes and overlap(x, out):
+            # NCCL has no all-to-all in place, so that one reads a copy.
+            call.snapshot = self.signature.name == "all_to_all"
+            _refuse_unless_in_place(0 if call.snapshot else self.in_place, x, out)
+
+    def refuse_changed(self) -> NoReturn:
+        raise ValueError(
+            f"{self.signature.name}: the shape, dtype or flags of an array have changed since the "
+            "call was prepared or put in its group; make the call anew"
+        )
+
+
+def other_device(theirs: str, ours: str) -> ValueError:
+    return ValueError(
+        f"the array is on {theirs}, but the work is on {ours}; "
+        f"copy it with pynccl.asarray(x, device={ours!r}), or make it there"
+    )
+
+
+def refuse_unwritable(out: Operand) -> None:
+    if out.readonly if isinstance(out, Buffer) else not out.flags.writeable:
+        raise ValueError("out is read-only; pass a writable array, or leave it out")
+    if isinstance(out, Buffer) or out.flags.c_contiguous:
+        return
+    extent = out.itemsize
+    for stride, length in sorted((abs(s), n) for s, n in zip(out.strides, out.shape, strict=True)):
+        if length > 1 and stride < extent:
+            raise ValueError(
+                f"out has strides {out.strides}, with which its elements overlap one another; "
+                "pass an ordinary array"
+            )
+        extent += stride * (length - 1)
+
+
+def _refuse_unless_in_place(offset: int, x: Operand, out: Operand) -> None:
+    """NCCL's in-place forms are the only overlaps with a meaning."""
+    if offset == NEVER:
+        raise ValueError("x and out overlap, and this call has no in-place form; pass a copy of x")
+    if x is out:
+        if not offset:
+            return
+    elif all(isinstance(each, Buffer) or each.flags.c_contiguous for each in (x, out)):
+        if bounds(out)[0] - bounds(x)[0] == offset:
+            return
+    elif isinstance(x, np.ndarray) and isinstance(out, np.ndarray):
+        part, whole = (x, out) if (x.size, x.ndim) <= (out.size, out.ndim) else (out, x)
+        if part.shape != whole.shape:  # this rank's rows
+            rows = len(part) if part.ndim == whole.ndim else 1
+            first = abs(offset) // part.nbytes * rows
+            whole = whole[first : first + rows]
+        if bounds(part) == bounds(whole) and part.squeeze().strides == whole.squeeze().strides:
+            return
+    raise ValueError(
+        "x and out overlap without being in place, where they are the same array or one is this "
+        "rank's block of the other; pass a copy of x"
+    )

@@ -1,0 +1,333 @@
+"""Lowering a call to steps. It is pure, and sees no buffer, stream or library.
+
+Every rank must pick the same plan, so a plan depends only on what all ranks share: never on the
+kind, layout or alignment of an array.
+
+Whatever an engine cannot reduce by itself becomes the *ordered reduction*: an all-to-all that
+brings the ranks' copies of a piece to one rank, a local fold in rank order, and an all-gather. It
+moves the same bytes as a ring, and goes chunk by chunk so that its scratch memory is bounded.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from .dtypes import COMPLEX_PARTS, FLOATS, Type
+from .ops import Op, Reduction
+from .steps import (
+    FUNCTIONS,
+    OUT,
+    SCRATCH,
+    Capabilities,
+    Copy,
+    Fill,
+    Fold,
+    Local,
+    Native,
+    Place,
+    Round,
+    Steps,
+    X,
+)
+
+SHORT_BYTES = 64 << 10  # up to this much over all ranks, every rank folds everything itself
+DIRECT_RANKS = 16  # beyond this, a message between every pair is not chosen for its speed
+FEW_RANKS = 3  # up to this many, a scan that does not divide its work moves no more bytes
+
+
+def route(reduction: Reduction, can: Capabilities, *, deterministic: bool) -> str:
+    """Whether the engine does this reduction itself."""
+    rounds_off = reduction.type in FLOATS or reduction.type in COMPLEX_PARTS
+    if (
+        (reduction.type, reduction.op) not in can.reductions
+        or (reduction.scale is not None and not can.premultiplies)
+        or (deterministic and rounds_off and not can.in_rank_order)
+    ):
+        return "ordered"
+    return "substituted" if reduction.truth else "native"
+
+
+Stretch: TypeAlias = tuple[Place, int]  # a place, and a number of elements
+
+
+class Planner:
+    """Builds the steps of one call on one rank. Counts are in elements of `element`."""
+
+    def __init__(self, can: Capabilities, rank: int, size: int, element: Type) -> None:
+        self.can, self.rank, self.size = can, rank, size
+        self.element, self.width = element, element.size
+        self.rounds = [Round()]
+        self.scratch_bytes = 0
+        self.route = "native"
+        self._launched = False
+        self._area_bytes = 0
+
+    def steps(self) -> Steps:
+        rounds = self.rounds
+        if self.route in ("ordered", "transfers") and self.can.compares_calls:
+            # Sends and recvs are compared only in pairs. An empty collective compares all ranks.
+            rounds = [Round(natives=[Native("ncclAllGather", None, None, 0, Type.UINT8)]), *rounds]
+        return Steps(rounds, self.scratch_bytes, self.route)
+
+    # Steps
+
+    def local(self, step: Local) -> None:
+        last = self.rounds[-1]
+        (last.after if self._launched else last.before).append(step)
+
+    def launch(self, natives: Sequence[Native]) -> None:
+        """Even an empty launch takes a round, to stay in step with ranks on the same thread."""
+        if self._launched:
+            self.rounds.append(Round())
+        self.rounds[-1].natives += natives
+        self._launched = True
+
+    def moving(
+        self, name: str, source: Place | None, target: Place | None, count: int, peer: int | None
+    ) -> Native:
+        """A call that only moves elements, as a type that every engine has."""
+        kind = self.element.carrier
+        elements = count * self.width // kind.size
+        return Native(FUNCTIONS[name], source, target, elements, kind, peer=peer)
+
+    def transfer(self, sends: dict[int, Stretch], recvs: dict[int, Stretch]) -> None:
+        """Sends and recvs that run together, with a copy in place of the pair to this rank."""
+        if self.route == "native":
+            self.route = "transfers"
+        natives = []
+        for distance in range(1, self.size):
+            to, sender = (self.rank + distance) % self.size, (self.rank - distance) % self.size
+            if to in sends:
+                place, count = sends[to]
+                natives.append(self.moving("send", place, None, count, to))
+            if sender in recvs:
+                place, count = recvs[sender]
+                natives.append(self.moving("recv", None, place, count, sender))
+        self.launch([native._replace(internal=True) for native in natives])
+        if self.rank in sends and self.rank in recvs:
+            (source, count), (target, _) = sends[self.rank], recvs[self.rank]
+            if source != target and count:
+                self.local(Copy(target, source, count * self.width))
+
+    def blocks(self, start: Place, counts: Sequence[int]) -> dict[int, Stretch]:
+        """One stretch for each rank, back to back."""
+        offsets = itertools.accumulate(counts, initial=0)
+        return {
+            rank: (start.plus(offset * self.width), count)
+            for rank, (offset, count) in enumerate(zip(offsets, counts, strict=False))
+        }
+
+    # Moving
+
+    def move(self, name: str, source: Place, target: Place, count: int, root: int = 0) -> None:
+        """broadcast, all_gather, gather, scatter or all_to_all, of `count` elements a block."""
+        is_root = self.rank == root
+        reads = is_root or name not in ("broadcast", "scatter")
+        writes = is_root or name != "gather"
+        has_it = self.can.personal_collectives or name == "all_gather"
+        if name != "broadcast" and not (has_it and count <= self.can.largest_count):
+            counts = [count] * self.size
+            self.move_uneven(name, source, target, counts, counts, root)
+            return
+        peer = None if name.startswith("all_") else root
+        places = (source if reads else None), (target if writes else None)
+        self.launch([self.moving(name, *places, count, peer)])
+
+    def move_uneven(
+        self,
+        name: str,
+        source: Place,
+        target: Place,
+        sent: Sequence[int],
+        received: Sequence[int],
+        root: int = 0,
+    ) -> None:
+        """The same with a count for each rank, as sends and recvs."""
+        everyone, is_root = range(self.size), self.rank == root
+        if name == "all_gather":
+            sends = dict.fromkeys(everyone, (source, received[self.rank]))
+            self.transfer(sends, self.blocks(target, received))
+        elif name == "gather":
+            recvs = self.blocks(target, received) if is_root else {}
+            self.transfer({root: (source, received[self.rank])}, recvs)
+        elif name == "scatter":
+            sends = self.blocks(source, sent) if is_root else {}
+            self.transfer(sends, {root: (target, sent[self.rank])})
+        else:
+            self.transfer(self.blocks(source, sent), self.blocks(target, received))
+
+    def barrier(self) -> None:
+        """An all-reduce of one number, which nobody reads."""
+        self.scratch_bytes = 2 * self.width
+        total = SCRATCH.plus(self.width)
+        self.launch([Native("ncclAllReduce", SCRATCH, total, 1, self.element, Op.MAX)])
+
+    # Reducing
+
+    def reduce(
+        self, name: str, count: int, reduction: Reduction, root: int, *, deterministic: bool
+    ) -> None:
+        """all_reduce, reduce or reduce_scatter. `count` is that of the result."""
+        self.route = route(reduction, self.can, deterministic=deterministic)
+        if self.size == 1 and reduction.scale is not None:
+            self.route = "ordered"  # NCCL's one-rank kernel has dropped elements at some lengths
+        if name == "reduce_scatter" and count > self.can.largest_count:
+            self.route = "ordered"
+        if count * self.width >= self.can.slow_from_bytes and self.size <= DIRECT_RANKS:
+            self.route = "ordered"
+        receives = name != "reduce" or self.rank == root
+        if self.route != "ordered":
+            op = Op.SUM if reduction.op is Op.AVG and self.size == 1 else reduction.op
+            target, peer = (OUT if receives else None), (root if name == "reduce" else None)
+            # The largest of the bytes 2 and 0 is 2, and a true result should be 1. An engine that
+            # can read a uint8 as 0 or 1 saves the pass that puts it right.
+            fused = reduction.truth and (Type.BOOL, op) in self.can.reductions
+            kind = Type.BOOL if fused else self.element
+            self.launch(
+                [Native(FUNCTIONS[name], X, target, count, kind, op, peer, reduction.scale)]
+            )
+            if reduction.truth and not fused and receives and count:
+                self.local(Fold(OUT, OUT, 1, 0, count, Type.BOOL, Op.OR))
+        elif name == "reduce_scatter":
+            self.reduce_uneven([count] * self.size, reduction)
+        else:
+            self._reduce_in_order(count, reduction, root if name == "reduce" else None)
+
+    def _scratch(self, area: int, elements: int) -> Place:
+        """Scratch is cut into areas of one size, so that chunks do not tread on each other."""
+        start = area * self._area_bytes
+        self.scratch_bytes = max(self.scratch_bytes, start + elements * self.width)
+        return SCRATCH.plus(start)
+
+    def _size_areas(self, longest_piece: int) -> int:
+        """Choose the elements in a piece. An area holds one piece for each rank, and one more."""
+        piece = max(1, min(longest_piece, self.can.scratch_bytes // (self.size + 1) // self.width))
+        self._area_bytes = -(-(self.size + 1) * piece * self.width // 256) * 256
+        return piece
+
+    def _terms(self, source: Place, count: int, reduction: Reduction, slot: int = 0) -> Place:
+        """Where this rank's contribution is, after multiplying it if the operation says so."""
+        if reduction.scale is None or not count:
+            return source
+        target = self._scratch(1, slot + count).plus(slot * self.width)
+        self.local(Fold(target, source, 1, 0, count, self.element, Op.SCALE, reduction.scale))
+        return target
+
+    def _fold(
+        self,
+        target: Place,
+        rows: int,
+        count: int,
+        reduction: Reduction,
+        source: Place = SCRATCH,
+        *,
+        prefixes: bool = False,
+        second: Place | None = None,
+    ) -> None:
+        how = Type.BOOL if reduction.truth else reduction.type, reduction.op, 1.0, prefixes
+        if count:
+            self.local(Fold(target, source, rows, count * self.width, count, *how, second))
+
+    def _chunks(self, count: int, *, divide: bool = True) -> Iterator[tuple[int, int, bool]]:
+        """Cut into (offset in bytes, length, divided). A divided chunk has that length per rank."""
+        n = self.size
+        if count * n * self.width <= SHORT_BYTES and self._size_areas(count) >= count:
+            yield 0, count, False
+            return
+        piece, done = self._size_areas(max(count // n, count % n) if divide else count), 0
+        while done < count:
+            divided = divide and count - done >= n
+            length = min(piece, (count - done) // n if divided else count - done)
+            yield done * self.width, length, divided
+            done += length * n if divided else length
+
+    def _reduce_in_order(self, count: int, reduction: Reduction, root: int | None) -> None:
+        n, receives = self.size, root in (None, self.rank)
+        collect = "all_gather" if root is None else "gather"
+        # With two ranks, a root would receive as many bytes if the work were divided.
+        for offset, length, divided in self._chunks(count, divide=root is None or n > 2):
+            terms = self._terms(X.plus(offset), length * n if divided else length, reduction)
+            rows, out = self._scratch(0, (n + 1) * length), OUT.plus(offset)
+            if n == 2 and self.can.folds_apart and (divided or root is not None):
+                self._fold_pair(terms, rows, out, length, reduction, root)
+                continue
+            if not divided:
+                self.move(collect, terms, rows, length, root or 0)
+                if receives:
+                    self._fold(out, n, length, reduction)
+                continue
+            mine = out.plus(self.rank * length * self.width) if receives else rows
+            self.move("all_to_all", terms, rows, length)
+            self._fold(mine, n, length, reduction)
+            self.move(collect, mine, out, length, root or 0)
+
+    def _fold_pair(
+        self, terms: Place, rows: Place, out: Place, length: int, how: Reduction, root: int | None
+    ) -> None:
+        """A chunk of two ranks, whose own terms are folded from where they are."""
+        me, other = self.rank, 1 - self.rank
+        half = length * self.width if root is None else 0  # with no root each owns one half
+        sends = {other: (terms.plus(other * half), length)} if root != me else {}
+        self.transfer(sends, {other: (rows, length)} if root != other else {})
+        if root != other:
+            first, second = (rows, terms.plus(half)) if me else (terms, rows)
+            self._fold(out.plus(me * half), 2, length, how, first, second=second)
+        if root is None:
+            self.move("all_gather", out.plus(me * half), out, length)
+
+    def reduce_uneven(self, counts: Sequence[int], reduction: Reduction) -> None:
+        """A reduce-scatter that gives rank r `counts[r]` elements."""
+        self.route = "ordered"
+        piece, parts = self._size_areas(max(counts)), self.blocks(X, counts)
+        for done in range(0, max(*counts, 1), piece):
+            sends = {}
+            for rank, (start, count) in parts.items():
+                length = max(0, min(piece, count - done))
+                source = start.plus(done * self.width) if length else X
+                sends[rank] = self._terms(source, length, reduction, rank * piece), length
+            length = sends[self.rank][1]
+            rows = self._scratch(0, self.size * length)
+            self.transfer(sends, self.blocks(rows, [length] * self.size))
+            self._fold(OUT.plus(done * self.width), self.size, length, reduction)
+
+    def scan(self, count: int, reduction: Reduction, identity: bytes | None) -> None:
+        """A prefix over the ranks: an exclusive one if `identity` is given."""
+        self.route = "ordered"
+        if self.size <= FEW_RANKS:
+            self._scan_directly(count, reduction, exclusive=identity is not None)
+        else:
+            self._scan_divided(count, reduction, shift=identity is not None)
+        if identity is not None and self.rank == 0 and count:
+            self.local(Fill(OUT, identity, count * self.width // len(identity)))
+
+    def _scan_directly(self, count: int, reduction: Reduction, *, exclusive: bool) -> None:
+        """Each rank sends its terms to all that need them."""
+        piece, rows = self._size_areas(count), self.rank + 1 - exclusive
+        for done in range(0, max(count, 1), piece):
+            length, offset = min(piece, count - done), done * self.width
+            terms = self._terms(X.plus(offset), length, reduction)
+            alone = rows == 1 and not exclusive  # then its terms need not be gathered
+            sends = dict.fromkeys(
+                range(self.rank + (exclusive or alone), self.size), (terms, length)
+            )
+            self.transfer(sends, self.blocks(self._scratch(0, rows * length), [length] * rows))
+            if rows:
+                self._fold(OUT.plus(offset), rows, length, reduction, terms if alone else SCRATCH)
+
+    def _scan_divided(self, count: int, reduction: Reduction, *, shift: bool) -> None:
+        n = self.size
+        for offset, length, divided in self._chunks(count):
+            terms = self._terms(X.plus(offset), length * n if divided else length, reduction)
+            rows, out = self._scratch(0, (n + 1) * length), OUT.plus(offset)
+            if not divided:
+                self.move("all_gather", terms, rows, length)
+                if self.rank >= shift:
+                    self._fold(out, self.rank + 1 - shift, length, reduction)
+                continue
+            # The rows arrive one place late for an exclusive scan, so that row r goes to rank r+1.
+            first = rows.plus(shift * length * self.width)
+            self.move("all_to_all", terms, first, length)
+            self._fold(first, n, length, reduction, first, prefixes=True)
+            self.move("all_to_all", rows, out, length)

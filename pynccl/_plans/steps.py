@@ -1,0 +1,184 @@
+"""Steps: what a call becomes, as plain data. src/glue/run.c issues them."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .. import _glue
+from .dtypes import Type
+from .ops import Op
+
+# In the order of `enum step_kind` in src/glue/core.h.
+FUNCTIONS = {
+    "all_reduce": "ncclAllReduce",
+    "reduce": "ncclReduce",
+    "reduce_scatter": "ncclReduceScatter",
+    "broadcast": "ncclBroadcast",
+    "all_gather": "ncclAllGather",
+    "gather": "ncclGather",
+    "scatter": "ncclScatter",
+    "all_to_all": "ncclAlltoAll",
+    "send": "ncclSend",
+    "recv": "ncclRecv",
+}
+_KINDS = {name: code for code, name in enumerate([*FUNCTIONS.values(), "copy", "memset", "fold"])}
+_BUFFERS = {"x": 1, "out": 2, "scratch": 3}
+_STEP = struct.Struct("13q8s3qd")  # struct step
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a communicator's engine can do, on all its ranks."""
+
+    reductions: frozenset[tuple[Type, Op]]
+    premultiplies: bool = False
+    in_rank_order: bool = False  # its own reductions are the ordered fold already
+    compares_calls: bool = False  # it finds mismatches between collectives by itself
+    personal_collectives: bool = True  # it has all-to-all, gather and scatter
+    largest_count: int = 1 << 62  # of a collective that has a block for each rank
+    slow_from_bytes: int = 1 << 62  # its own reductions then lose to the ordered one
+    folds_apart: bool = False  # two rows of a fold may lie in different buffers
+    scratch_bytes: int = 32 << 20
+
+
+class Place(NamedTuple):
+    buffer: Literal["x", "out", "scratch"]
+    offset: int = 0
+
+    def plus(self, nbytes: int) -> Place:
+        return Place(self.buffer, self.offset + nbytes)
+
+
+X, OUT, SCRATCH = Place("x"), Place("out"), Place("scratch")
+
+
+class Native(NamedTuple):
+    """One call of the engine, in NCCL's terms."""
+
+    function: str
+    source: Place | None
+    target: Place | None
+    elements: int
+    type: Type
+    op: Op | None = None
+    peer: int | None = None  # the root, or the other end
+    scale: float | None = None
+    internal: bool = False  # a send or recv that is part of a collective
+
+
+class Copy(NamedTuple):
+    target: Place
+    source: Place
+    nbytes: int
+
+
+class Fill(NamedTuple):
+    target: Place
+    pattern: bytes
+    repeats: int
+    alignment: int = 4  # the target's address is a multiple of this, or of the pattern's length
+
+
+class Fold(NamedTuple):
+    """`struct fold_job` of src/fold/job.h."""
+
+    target: Place
+    source: Place
+    rows: int
+    stride: int
+    elements: int
+    type: Type
+    op: Op
+    scale: float = 1.0
+    prefixes: bool = False
+    second: Place | None = None  # where the second of two rows is, in place of a stride
+
+
+Local: TypeAlias = Copy | Fill | Fold
+
+
+@dataclass(slots=True)
+class Round:
+    """Local steps, then calls that are launched as one NCCL group, then more local steps."""
+
+    before: list[Local] = field(default_factory=list)
+    natives: list[Native] = field(default_factory=list)
+    after: list[Local] = field(default_factory=list)
+
+
+class Steps(_glue.Steps):
+    """The rounds of one call, and the same as one flat list for the runner."""
+
+    __slots__ = ("rounds", "route")
+
+    def __init__(self, rounds: list[Round], scratch_bytes: int = 0, route: str = "local") -> None:
+        self.rounds, self.round_count, self.scratch_bytes = rounds, len(rounds), scratch_bytes
+        self.route = route  # or "native", "substituted", "ordered" or "transfers"
+        self.fusable = len(rounds) == 1 and route in ("native", "substituted")
+        staged = [
+            (3 * number + phase, simple)
+            for number, each in enumerate(rounds)
+            for phase, steps in enumerate((each.before, each.natives, each.after))
+            for step in steps
+            for simple in (_memsets(step) if isinstance(step, Fill) else (step,))
+        ]
+        self.flat = [step for _, step in staged]
+        self.packed = b"".join([_pack(stage, step) for stage, step in staged])
+        # The calls of a round are one launch together, and each local step is one by itself.
+        grouped = sum(max(0, len(each.natives) - 1) for each in rounds)
+        self.cost = max(1, len(staged) - grouped) * _glue.LAUNCH_COST + grouped
+
+
+def memset_width(pattern: bytes, alignment: int) -> int:
+    """The width of the one memset that repeats the pattern; 0 if there is none."""
+    for width in (1, 2, 4):
+        if alignment % width == 0 and pattern == pattern[:width] * (len(pattern) // width):
+            return width
+    return 0
+
+
+def doublings(target: Place, done: int, total: int) -> Iterator[Copy]:
+    """Copies that repeat the first `done` bytes until there are `total`."""
+    while done < total:
+        yield Copy(target.plus(done), target, min(done, total - done))
+        done *= 2
+
+
+def _memsets(fill: Fill) -> Iterator[Fill | Copy]:
+    """A fill with no help from CPU memory. A device can repeat only 1, 2 or 4 bytes."""
+    target, pattern, total = fill.target, fill.pattern, len(fill.pattern) * fill.repeats
+    if width := memset_width(pattern, fill.alignment):
+        yield Fill(target, pattern[:width], total // width)
+        return
+    width = 4 if fill.alignment % 4 == len(pattern) % 4 == 0 else 1
+    for offset in range(0, len(pattern), width):
+        yield Fill(target.plus(offset), pattern[offset : offset + width], 1)
+    yield from doublings(target, len(pattern), total)
+
+
+def _at(place: Place | None) -> tuple[int, int]:
+    return (0, 0) if place is None else (_BUFFERS[place.buffer], place.offset)
+
+
+def _pack(stage: int, step: Native | Local) -> bytes:
+    source, second, value, fold = None, None, b"", (0, 0, 0, 1.0)
+    if isinstance(step, Native):
+        kind, source = step.function, step.source
+        numbers = step.elements, int(step.type), step.op or 0, step.peer or 0
+        if step.scale is not None:
+            value = np.array(step.scale).astype(step.type.dtype).tobytes()
+    elif isinstance(step, Copy):
+        kind, source, numbers = "copy", step.source, (step.nbytes, 0, 0, 0)
+    elif isinstance(step, Fill):
+        kind, value, numbers = "memset", step.pattern, (step.repeats, 0, 0, 0)
+    else:
+        kind, source, second = "fold", step.source, step.second
+        numbers = step.elements, step.type, step.op, 0
+        fold = step.rows, step.stride, step.prefixes, step.scale
+    places = *_at(step.target), *_at(source), *_at(second)
+    return _STEP.pack(_KINDS[kind], stage, *places, *numbers, len(value), value, *fold)

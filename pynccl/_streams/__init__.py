@@ -1,0 +1,1 @@
+"""Streams and their tasks, and memory that outlives the tasks on it."""

@@ -1,0 +1,211 @@
+"""Where memory comes from, and how it outlives the work that uses it.
+
+A buffer holds a lease on its allocation. When the last view is dropped, the lease puts the
+allocation on a shelf, pending tasks and all. GPU and pinned memory is handed out again from there,
+because freeing it can block behind a collective.
+
+Threads and signal handlers share a pool without a lock: whoever pops an allocation owns it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import math
+import time
+from typing import TypeAlias
+
+import numpy as np
+
+from .. import _glue
+from .._devices.base import MemoryKind, Runtime
+from .._devices.cuda import LEGACY_STREAM, OUT_OF_MEMORY, CudaRuntime
+from .._errors import CudaError
+from .._glue import Buffer
+from .._plans.dtypes import DType, Shape
+from .allocation import Allocation, touch
+from .queue import Queue, foreign_queue
+from .task import wait
+
+Shelf: TypeAlias = collections.deque[Allocation]
+
+CACHE_BYTES = 1 << 30  # beyond this, unused GPU memory is returned once the device is idle
+BACKLOG_BYTES = 256 << 20  # of dropped memory in use; beyond it, the streams catch up first
+_ALIGNMENT = 64
+_ATTEMPTS = 8  # to find the GPU idle and empty the cache, while other threads may keep it busy
+
+
+def size_class(nbytes: int) -> int:
+    """Rounds up by at most an eighth, so that allocations of nearby sizes can be reused."""
+    step = 512 if nbytes <= 8192 else 1 << (nbytes.bit_length() - 4)
+    return -(-nbytes // step) * step
+
+
+class Pool:
+    """One device's memory. This base serves the CPU, where NumPy allocates."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._dropped: Shelf = collections.deque()  # only those that were still in use
+        self._fresh_bytes = 0  # allocated since the shelves were last looked over
+
+    def allocate(
+        self, shape: Shape, dtype: DType, queue: Queue | None = None, kind: MemoryKind = "device"
+    ) -> Buffer:
+        """New memory. It may still have work pending on `queue`, but on no other."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if self._dropped:
+            self._release_idle(stop_at_busy=True)
+        if self._time_to_look(nbytes):
+            self._catch_up(kind, math.inf if kind == "pinned" else 0.25)
+            self._release_idle()
+        memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        address = _glue.address(memory)
+        allocation = Allocation(address + -address % _ALIGNMENT, nbytes, kind)
+        allocation.memory = memory
+        lease = allocation.lease(nbytes, self._dropped, False)
+        return Buffer(
+            self.runtime, allocation.address, nbytes, shape, dtype, lease, allocation, False
+        )
+
+    def shelved(self) -> list[Allocation]:
+        return list(self._dropped)
+
+    def _time_to_look(self, nbytes: int) -> bool:
+        """Looking over the shelves takes a while, so it is done only once for many bytes."""
+        self._fresh_bytes += nbytes
+        if self._fresh_bytes < BACKLOG_BYTES // 16:
+            return False
+        self._fresh_bytes = 0
+        return True
+
+    def _catch_up(self, kind: MemoryKind, seconds: float) -> None:
+        """Wait until no more than the backlog is held for work in flight."""
+        busy = [each for each in self.shelved() if each.kind == kind and not each.free_for(None)]
+        busy.sort(key=lambda each: max((task.serial for task in each.uses), default=0))
+        held, deadline = sum(each.size for each in busy), time.monotonic() + seconds
+        for allocation in busy:
+            if held <= BACKLOG_BYTES or not all(wait(t, deadline) for t in allocation.uses):
+                return
+            held -= allocation.size
+
+    def _release_idle(self, *, stop_at_busy: bool = False) -> None:
+        # Each is looked at where it lies, so that an interruption frees nothing that is in use.
+        with contextlib.suppress(IndexError, ValueError):  # another thread was faster
+            for _ in range(len(self._dropped)):
+                if (oldest := self._dropped[0]).free_for(None):
+                    self._dropped.remove(oldest)
+                    continue
+                self._dropped.rotate(-1)
+                if stop_at_busy:
+                    return
+
+    def sweep(self) -> None:
+        """Let go of whatever was held for work that is now over."""
+        runtime = self.runtime
+        if runtime.busy:
+            runtime.poll()
+        if runtime.garbage:
+            runtime.collect()
+        if self._dropped:
+            self._release_idle()
+
+    def trim(self) -> None:
+        """Return cached memory to the system, if that cannot block."""
+        self.sweep()
+
+
+class GpuPool(Pool):
+    runtime: CudaRuntime
+
+    def __init__(self, runtime: CudaRuntime) -> None:
+        super().__init__(runtime)
+        self._shelves: dict[tuple[MemoryKind, int], Shelf] = {}
+        self._unfit: Shelf = collections.deque()  # to be freed rather than reused
+
+    def allocate(
+        self, shape: Shape, dtype: DType, queue: Queue | None = None, kind: MemoryKind = "device"
+    ) -> Buffer:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not nbytes:
+            return Buffer(self.runtime, 0, 0, shape, dtype, None, Allocation(0, 0), False)
+        key = kind, size_class(nbytes)
+        shelf = self._shelves.get(key)
+        if shelf is None:
+            shelf = self._shelves.setdefault(key, collections.deque())
+        allocation = self._reuse(shelf, queue) or self._obtain(shelf, queue, *key)
+        lease = allocation.lease(nbytes, shelf, True)
+        return Buffer(
+            self.runtime, allocation.address, nbytes, shape, dtype, lease, allocation, False
+        )
+
+    def shelved(self) -> list[Allocation]:
+        return [each for shelf in [*self._shelves.values(), self._unfit] for each in list(shelf)]
+
+    def _reuse(self, shelf: Shelf, queue: Queue | None) -> Allocation | None:
+        # The newest is the likeliest to be on the same stream, and the oldest to be finished.
+        for attempt in range(9):
+            try:
+                allocation = shelf.popleft() if attempt else shelf.pop()
+            except IndexError:
+                return None
+            if not allocation.reusable:
+                self._unfit.append(allocation)
+                continue
+            if allocation.followed:  # another library may still have work on it queued
+                allocation.followed = None
+                whole = self.runtime, allocation.address, allocation.nbytes, None, None, None
+                touch(Buffer(*whole, allocation, False), foreign_queue(self.runtime, LEGACY_STREAM))
+            if allocation.free_for(queue):
+                return allocation
+            shelf.append(allocation)
+            if attempt >= len(shelf):
+                return None
+        return None
+
+    def _obtain(self, shelf: Shelf, queue: Queue | None, kind: MemoryKind, size: int) -> Allocation:
+        self.sweep()
+        if self._time_to_look(size):
+            if kind == "pinned":
+                self._catch_up(kind, math.inf)
+            if found := self._reuse(shelf, queue):
+                return found
+            if sum(each.size for each in self.shelved()) > CACHE_BYTES:
+                self.trim()
+        address = self.runtime.allocate(size, kind)
+        for attempt in range(_ATTEMPTS):
+            if address is not None:
+                break
+            if attempt == 1:
+                gc.collect()  # arrays may be caught in reference cycles
+            for busy in self.runtime.busy.copy():
+                for task in busy.tasks[-1:]:
+                    wait(task)
+            self.trim()
+            address = self.runtime.allocate(size, kind)
+        if address is None:
+            raise CudaError(
+                f"out of memory: could not allocate {size} bytes of {kind} memory for "
+                f"{self.runtime.name}; free some arrays, or send the data in pieces",
+                OUT_OF_MEMORY,
+            )
+        return Allocation(address, size, kind)
+
+    def trim(self) -> None:
+        self.sweep()
+        for shelf in [*self._shelves.values(), self._unfit]:
+            with contextlib.suppress(IndexError):
+                while not self.runtime.busy:
+                    # An interruption here may lose an allocation, but never frees one in use.
+                    allocation = shelf.pop()
+                    assert allocation.kind is not None
+                    self.runtime.free(allocation.address, allocation.kind)
+
+
+def pool_of(runtime: Runtime) -> Pool:
+    if runtime.pool is None:
+        pool = GpuPool(runtime) if isinstance(runtime, CudaRuntime) else Pool(runtime)
+        runtime.pool = runtime.pool or pool  # no other thread runs within this statement
+    found: Pool = runtime.pool
+    return found

@@ -1,0 +1,168 @@
+"""Waiting for a task, under the deadline, and what becomes of tasks when one fails.
+
+A task is one launch in flight; src/glue/task.c has its life. Its result is good when it is done
+and has no `failure`. It gets one if its communicator failed first, or if its inputs have one.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+import time
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+from .. import _glue
+from .._errors import CommTimeoutError, Error
+from .._glue import Task
+
+TICK = 0.05  # how often a waiting thread asks the communicators how they are
+GRACE = 2.0  # how long a failed communicator's work may take to drain
+
+
+class Failure:
+    """Why a communicator stopped, or a launch broke off. All the tasks that it spoils share it."""
+
+    __slots__ = ("acknowledged", "error", "reported")
+
+    def __init__(self, error: Error) -> None:
+        self.error = copy.copy(error)  # without its traceback, which would keep arrays alive
+        self.reported = False  # it has been raised
+        self.acknowledged = math.inf  # the serial of the last task before the user moved on
+
+    def exception(self) -> Error:
+        self.reported = True
+        return copy.copy(self.error)  # each raise gets its own traceback and notes
+
+    def acknowledge(self) -> None:
+        """Streams stop raising it. The arrays that it has spoilt go on doing so."""
+        self.acknowledged = min(self.acknowledged, _glue.latest_serial())
+
+
+def raise_if_failed(task: Task) -> None:
+    if task.failure is not None:
+        raise task.failure.exception()
+
+
+def spread_failure(member: Any, runtime: _glue.Runtime) -> None:
+    """Spoil a failed communicator's tasks now, and all that use their results.
+
+    Retiring would do it too, but only after the streams have drained.
+    """
+    tasks = [task for queue in runtime.busy.copy() for task in queue.tasks]
+    if member.holder is not None:
+        tasks.append(member.holder)
+    for task in sorted(tasks, key=attrgetter("serial")):
+        if task.member is member and task.sequence > member.good:
+            task.spoil(member.failure)
+        for each in task.inputs:
+            if each.failure is not None:
+                task.spoil(each.failure)
+
+
+def upstream(tasks: Iterable[Task]) -> list[Task]:
+    """These tasks and all that they may be waiting for, if not yet done, oldest first."""
+    found: set[Task] = set()
+    searched: dict[object, float] = {}  # how far each queue has been
+    ahead = list(tasks)
+    while ahead:
+        task = ahead.pop()
+        queue, ticket = task.queue, task.ticket or math.inf
+        if queue is None or task in found:
+            continue
+        found.add(task)
+        ahead += task.waits
+        if not task.here and ticket > searched.get(queue, 0):
+            searched[queue] = ticket
+            ahead += (earlier for earlier in queue.tasks if earlier.ticket < ticket)
+    return sorted(found, key=attrgetter("serial"))
+
+
+def review(tasks: Iterable[Task]) -> list[Any]:
+    """Let the communicators that these tasks wait for notice a failure. Returns them."""
+    members = [each for each in dict.fromkeys(task.member for task in upstream(tasks)) if each]
+    for member in members:
+        member.poll()
+    return members
+
+
+class Watch:
+    """Keeps the time for one wait.
+
+    A communicator that makes no progress for its timeout is failed, which releases its streams.
+    """
+
+    def __init__(self, *tasks: Task) -> None:
+        self._tasks, self._began = tasks, time.monotonic()
+        self._seen: dict[object, tuple[object, float]] = {}
+
+    def _stalled_for(self, subject: object, state: object, *, since_start: bool = True) -> float:
+        now = time.monotonic()
+        before, since = self._seen.get(subject, (state, self._began if since_start else now))
+        self._seen[subject] = state, since if state == before else now
+        return now - self._seen[subject][1]
+
+    def tick(self) -> None:
+        review(self._tasks)
+        ahead = upstream(self._tasks)
+        members = [each for each in dict.fromkeys(task.member for task in ahead) if each]
+        for member in members:
+            alive = member.failure is None
+            seconds = self._stalled_for(member, (member.good, alive), since_start=alive)
+            if alive and seconds > member.timeout:
+                member.expire()
+                self._began, self._seen = time.monotonic(), {}  # the others were only behind it
+                return
+            if not alive and seconds > GRACE:
+                raise member.failure.exception()
+        if self._stalled_for(None, len(ahead)) > default_timeout() and ahead and not members:
+            raise CommTimeoutError(
+                f"a stream made no progress for {default_timeout():g} s, and no call of pynccl is "
+                "pending on it; look for a stuck kernel of another library, or raise PYNCCL_TIMEOUT"
+            )
+
+
+def wait(task: Task, deadline: float = math.inf, *, within: Task | None = None) -> bool:
+    """Block until the task is done, for better or worse, or return False at `deadline`.
+
+    `within` is the launch that this thread is in the middle of. The wait ends if that fails.
+    """
+    if task.poll():
+        return True
+    watch, next_tick = Watch(task, *([within] if within else [])), time.monotonic() + TICK
+    while not task.poll():
+        now, queue, event = time.monotonic(), task.queue, task.event
+        if now >= next_tick or now >= deadline:
+            watch.tick()
+            next_tick = now + TICK
+            if within is not None and within.member and within.member.failure:
+                raise within.member.failure.exception()
+            if now >= deadline:
+                return task.poll()
+        elif task.launching:  # on another thread, so its event is not recorded yet
+            wait_for_launch(task, min(deadline, next_tick))
+        elif queue is not None and event:
+            queue.runtime.wait_event(event, min(deadline, next_tick) - now)
+    return True
+
+
+def wait_for_launch(task: Task, deadline: float) -> bool:
+    """Whether another thread has finished launching the task by `deadline`."""
+    if _glue.is_launching(task):
+        raise Error(
+            "a launch on this array or stream is still in progress on this thread, so a signal "
+            "handler cannot wait for it; set a flag in the handler, and act on it afterwards"
+        )
+    began = time.monotonic()
+    while task.launching and (now := time.monotonic()) < deadline:
+        time.sleep(min((now - began) / 8, 1e-3))
+    return not task.launching
+
+
+def default_timeout() -> float:
+    try:
+        return float(os.environ.get("PYNCCL_TIMEOUT") or 600.0)
+    except ValueError:  # `init` is where a bad value is explained
+        return 600.0

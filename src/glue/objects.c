@@ -1,0 +1,315 @@
+/* What Python sees of the structs in core.h: their fields, and a few methods. */
+#include "core.h"
+
+PyTypeObject *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType, *LeaseType,
+    *HandleType, *StepsType, *PlanType, *CallType, *MemberType;
+
+bool succeeded(PyObject *result)
+{
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+bool ask(void *object, const char *method, void *first, void *second)
+{
+    PyObject *name = PyUnicode_InternFromString(method);
+    bool ok = name && succeeded(PyObject_CallMethodObjArgs(object, name, first, second, NULL));
+    Py_XDECREF(name);
+    return ok;
+}
+
+/* ---- What all the types do alike with the references that they begin with ---- */
+
+static PyObject **references(PyObject *self) { return (PyObject **)(self + 1); }
+
+PyObject *new_object(PyTypeObject *type, size_t count)
+{
+    PyObject *self = PyType_GenericAlloc(type, 0);
+    for (size_t i = 0; self && i < count; i++)
+        references(self)[i] = Py_NewRef(Py_None);
+    return self;
+}
+
+static int traverse(PyObject *self, PyObject **last, visitproc visit, void *arg)
+{
+    Py_VISIT(Py_TYPE(self));
+    for (PyObject **field = references(self); field <= last; field++)
+        Py_VISIT(*field);
+    return 0;
+}
+
+static void deallocate(PyObject *self, PyObject **last)
+{
+    PyTypeObject *type = Py_TYPE(self);
+    for (PyObject **field = references(self); field <= last; field++)
+        Py_CLEAR(*field);
+    PyObject_GC_Del(self);
+    Py_DECREF(type);
+}
+
+/* `last` is the struct's last reference, and `farewell` a statement to run before it is freed. */
+#define TYPE(Name, last, farewell, ...)                                                          \
+    static int Name##_traverse(Name *self, visitproc visit, void *arg)                           \
+    {                                                                                            \
+        return traverse((PyObject *)self, (PyObject **)&self->last, visit, arg);                 \
+    }                                                                                            \
+    static void Name##_dealloc(Name *self)                                                       \
+    {                                                                                            \
+        PyObject_GC_UnTrack(self);                                                               \
+        farewell;                                                                                \
+        deallocate((PyObject *)self, (PyObject **)&self->last);                                  \
+    }                                                                                            \
+    static PyType_Spec Name##_spec = {                                                           \
+        "pynccl._glue." #Name, sizeof(Name), 0,                                                  \
+        Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,                           \
+        (PyType_Slot[]){{Py_tp_traverse, Name##_traverse}, {Py_tp_dealloc, Name##_dealloc},      \
+                        __VA_ARGS__, {0}}}
+
+/* A type whose fields the __init__ of its Python subclass fills in. */
+#define BASE_TYPE(Name, last, farewell, ...)                                                     \
+    static PyObject *Name##_new(PyTypeObject *type, PyObject *args, PyObject *keywords)          \
+    {                                                                                            \
+        (void)args, (void)keywords;                                                              \
+        return (PyObject *)NEW_OBJECT(type, Name, last);                                         \
+    }                                                                                            \
+    TYPE(Name, last, farewell, {Py_tp_new, Name##_new}, __VA_ARGS__)
+
+#define FIELDS(...) {Py_tp_members, (PyMemberDef[]){__VA_ARGS__, {0}}}
+#define METHODS(...) {Py_tp_methods, (PyMethodDef[]){__VA_ARGS__, {0}}}
+#define PROPERTIES(...) {Py_tp_getset, (PyGetSetDef[]){__VA_ARGS__, {0}}}
+#define FIELD(kind, name) {#name, kind, offsetof(SELF, name), 0, NULL}
+#define OBJECT(name) FIELD(T_OBJECT_EX, name)
+#define ADDRESS(name) FIELD(T_ULONGLONG, name)
+#define NUMBER(name) FIELD(T_PYSSIZET, name)
+#define FLAG(name) FIELD(T_BOOL, name)
+
+/* ---- Runtime and Engine ---- */
+
+#define SELF Runtime
+BASE_TYPE(Runtime, busy, free(self->spare_events),
+          FIELDS(OBJECT(busy), ADDRESS(context), ADDRESS(fold_kernel), FLAG(forked),
+                 ADDRESS(cuCtxGetCurrent), ADDRESS(cuCtxPushCurrent), ADDRESS(cuCtxPopCurrent),
+                 ADDRESS(cuThreadExchangeStreamCaptureMode), ADDRESS(cuStreamIsCapturing),
+                 ADDRESS(cuPointerGetAttribute), ADDRESS(cuStreamWaitEvent), ADDRESS(cuEventCreate),
+                 ADDRESS(cuEventRecord), ADDRESS(cuEventQuery), ADDRESS(cuMemcpyAsync),
+                 ADDRESS(cuMemsetD8Async), ADDRESS(cuMemsetD16Async), ADDRESS(cuMemsetD32Async),
+                 ADDRESS(cuLaunchKernel), ADDRESS(pyncclHostFold)),
+          METHODS({"gpu_of", gpu_of, METH_O, NULL}));
+#undef SELF
+
+static PyObject *address_of_comm(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return PyLong_FromVoidPtr(&((Engine *)self)->comm);
+}
+
+#define SELF Engine
+BASE_TYPE(Engine, connected, , METHODS({"address_of_comm", address_of_comm, METH_NOARGS, NULL}),
+          FIELDS(OBJECT(connected), ADDRESS(comm), FLAG(troubled), FLAG(blocking),
+                 ADDRESS(ncclAllReduce), ADDRESS(ncclReduce), ADDRESS(ncclReduceScatter),
+                 ADDRESS(ncclBroadcast), ADDRESS(ncclAllGather), ADDRESS(ncclGather),
+                 ADDRESS(ncclScatter), ADDRESS(ncclAlltoAll), ADDRESS(ncclSend), ADDRESS(ncclRecv),
+                 ADDRESS(ncclGroupStart), ADDRESS(ncclGroupEnd), ADDRESS(ncclRedOpCreatePreMulSum),
+                 ADDRESS(ncclRedOpDestroy), ADDRESS(ncclCommGetAsyncError),
+                 ADDRESS(pyncclHostLabel)));
+#undef SELF
+
+/* ---- Queue ---- */
+
+static PyObject *queue_poll(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return poll_queue((Queue *)self) ? PyBool_FromLong(!((Queue *)self)->oldest) : NULL;
+}
+
+static PyObject *queue_capturing(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    int answer = is_capturing((Queue *)self);
+    return answer < 0 ? NULL : PyBool_FromLong(answer);
+}
+
+static PyObject *queue_tasks(PyObject *self, void *unused)
+{
+    (void)unused;
+    PyObject *list = PyList_New(0);
+    for (Task *task = ((Queue *)self)->oldest; list && task; task = task->next)
+        if (PyList_Append(list, (PyObject *)task))
+            Py_CLEAR(list);
+    return list;
+}
+
+#define SELF Queue
+BASE_TYPE(Queue, failure, ,
+          FIELDS(OBJECT(runtime), OBJECT(failure), ADDRESS(stream), FLAG(exposed), FLAG(implicit),
+                 NUMBER(load), FIELD(T_OBJECT, oldest)),
+          PROPERTIES({"tasks", queue_tasks, NULL, NULL, NULL}),
+          METHODS({"poll", queue_poll, METH_NOARGS, NULL},
+                  {"capturing", queue_capturing, METH_NOARGS, NULL}));
+#undef SELF
+
+/* ---- Allocation and Lease ---- */
+
+static PyObject *allocation_tasks(PyObject *self, void *offset)
+{
+    return tasks_as_tuple((struct tasks *)((char *)self + (size_t)offset));
+}
+
+/* If a task that wrote to it has failed, all of it is garbage from now on. */
+static PyObject *allocation_review(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    Allocation *self = (Allocation *)object;
+    for (int i = 0; i < self->writers.count; i++) {
+        Task *writer = self->writers.at[i];
+        if (!writer->failure)
+            continue;
+        PyObject *damage = Py_BuildValue("((KKO))", (unsigned long long)self->address,
+                                         (unsigned long long)self->address + self->nbytes,
+                                         writer->failure);
+        if (!damage)
+            return NULL;
+        if (i < self->writers.count && self->writers.at[i] == writer) { /* the collector may run */
+            assign(&self->damage, damage);
+            drop_task(&self->writers, i--);
+        }
+        Py_DECREF(damage);
+    }
+    Py_RETURN_NONE;
+}
+
+/* free_for(queue): whether the only work left on it is on that queue, which may be None. */
+static PyObject *allocation_free_for(PyObject *object, PyObject *queue)
+{
+    Allocation *self = (Allocation *)object;
+    for (int i = 0; i < self->uses.count; i++) {
+        Task *task = self->uses.at[i];
+        int over = (task->state == QUEUED && task->queue == (Queue *)queue) ? 1 : poll_task(task);
+        if (over <= 0)
+            return over ? NULL : Py_NewRef(Py_False);
+    }
+    Py_RETURN_TRUE;
+}
+
+typedef struct {
+    PyObject_HEAD
+    Allocation *allocation;
+    PyObject *shelf;
+    bool cached;
+} Lease;
+
+/* lease(nbytes, shelf, cached): a new user's hold on the memory, which starts with no contents.
+ * The pending uses stay, so that the new user's work is ordered after them. */
+static PyObject *allocation_lease(PyObject *object, PyObject *const *args, Py_ssize_t n)
+{
+    Allocation *self = (Allocation *)object;
+    Lease *lease = expect(n, 3) ? NEW_OBJECT(LeaseType, Lease, shelf) : NULL;
+    if (!lease)
+        return NULL;
+    assign(&lease->allocation, self);
+    assign(&lease->shelf, args[1]);
+    lease->cached = args[2] == Py_True;
+    self->nbytes = PyLong_AsSsize_t(args[0]);
+    assign(&self->damage, Py_None);
+    clear_tasks(&self->writers);
+    return (PyObject *)lease;
+}
+
+/* When the last view is dropped, the allocation goes back on its shelf in the pool, if it is to be
+ * cached or is still in use. This runs no bytecode, so Ctrl-C cannot break into it. */
+static void give_back(Lease *self)
+{
+    bool wanted = self->cached;
+    EACH(task, self->allocation->uses)
+        wanted |= task->state != DONE;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (wanted && !ask(self->shelf, "append", self->allocation, NULL))
+        Py_INCREF((PyObject *)self->allocation); /* better lost than freed while in use */
+    PyErr_Restore(type, value, traceback);
+}
+
+#define SELF Lease
+TYPE(Lease, shelf, give_back(self), FIELDS(OBJECT(allocation)));
+#undef SELF
+
+#define SELF Allocation
+BASE_TYPE(Allocation, followed, clear_tasks(&self->uses); clear_tasks(&self->writers),
+          FIELDS(OBJECT(damage), OBJECT(followed), ADDRESS(address), NUMBER(nbytes), FLAG(lent)),
+          PROPERTIES({"uses", allocation_tasks, NULL, NULL, (void *)offsetof(SELF, uses)},
+                     {"writers", allocation_tasks, NULL, NULL, (void *)offsetof(SELF, writers)}),
+          METHODS({"review", allocation_review, METH_NOARGS, NULL},
+                  {"free_for", allocation_free_for, METH_O, NULL},
+                  {"lease", FAST(allocation_lease), NULL}));
+#undef SELF
+
+/* ---- Buffer and Handle ---- */
+
+/* Buffer(runtime, address, nbytes, shape, dtype, owner, allocation, readonly) */
+static PyObject *new_buffer(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    (void)keywords;
+    Buffer *self = expect(PyTuple_Size(args), 8) ? NEW_OBJECT(type, Buffer, producer) : NULL;
+    if (!self)
+        return NULL;
+    assign(&self->runtime, PyTuple_GetItem(args, 0));
+    assign(&self->shape, PyTuple_GetItem(args, 3));
+    assign(&self->dtype, PyTuple_GetItem(args, 4));
+    assign(&self->owner, PyTuple_GetItem(args, 5));
+    assign(&self->allocation, PyTuple_GetItem(args, 6));
+    self->readonly = PyTuple_GetItem(args, 7) == Py_True;
+    self->address = PyLong_AsVoidPtr(PyTuple_GetItem(args, 1));
+    self->nbytes = PyLong_AsSsize_t(PyTuple_GetItem(args, 2));
+    if (PyErr_Occurred())
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+#define SELF Buffer
+TYPE(Buffer, producer, , {Py_tp_new, new_buffer},
+     FIELDS(OBJECT(runtime), OBJECT(shape), OBJECT(dtype), OBJECT(owner), OBJECT(allocation),
+            OBJECT(producer), ADDRESS(address), NUMBER(nbytes), FLAG(readonly), FLAG(blocks)));
+#undef SELF
+
+TYPE(Handle, buffer, , FIELDS({"_buffer", T_OBJECT_EX, offsetof(Handle, buffer), READONLY, NULL}));
+
+/* ---- Steps, Plan, Call and Member ---- */
+
+#define SELF Steps
+BASE_TYPE(Steps, flat, ,
+          FIELDS(OBJECT(packed), OBJECT(flat), NUMBER(round_count), NUMBER(cost),
+                 NUMBER(scratch_bytes), FLAG(fusable)));
+#undef SELF
+
+#define SELF Plan
+BASE_TYPE(Plan, label, ,
+          FIELDS(OBJECT(steps), OBJECT(runtime), OBJECT(shape), OBJECT(out_shape), OBJECT(dtype),
+                 OBJECT(label), NUMBER(repeats), NUMBER(in_bytes), NUMBER(out_bytes),
+                 NUMBER(in_place), NUMBER(serial), FLAG(reads), FLAG(writes), FLAG(transfer),
+                 FLAG(to_self), FLAG(blocks), FLAG(has_gaps), FLAG(hidden)));
+#undef SELF
+
+#define SELF Call
+TYPE(Call, target, Py_XDECREF(self->in.dtype); Py_XDECREF(self->out.dtype), {Py_tp_new, new_call},
+     FIELDS(OBJECT(plan), OBJECT(source), OBJECT(target), FLAG(blocks), FLAG(snapshot),
+            {"source_doubts", T_INT, offsetof(Call, in.doubts), READONLY, NULL},
+            {"target_doubts", T_INT, offsetof(Call, out.doubts), READONLY, NULL}));
+#undef SELF
+
+#define SELF Member
+BASE_TYPE(Member, last, ,
+          FIELDS(OBJECT(engine), OBJECT(log), OBJECT(failure), OBJECT(tracer), OBJECT(scratch),
+                 OBJECT(holder), OBJECT(last), NUMBER(issued), NUMBER(good), NUMBER(hidden),
+                 NUMBER(inside), FLAG(open)));
+#undef SELF
+
+bool add_objects(PyObject *module)
+{
+#define ADD(Name) add_type(module, &Name##_spec, &Name##Type)
+#define CONSTANT(name) !PyModule_AddIntConstant(module, #name, name)
+    return ADD(Runtime) && ADD(Engine) && ADD(Queue) && ADD(Allocation) && ADD(Lease) &&
+           ADD(Buffer) && ADD(Handle) && ADD(Steps) && ADD(Plan) && ADD(Call) && ADD(Member) &&
+           CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) && CONSTANT(OTHER_DEVICE) &&
+           CONSTANT(OTHER_SHAPE) && CONSTANT(OTHER_DTYPE) && CONSTANT(READ_ONLY) &&
+           CONSTANT(STRIDED) && CONSTANT(OVERLAP) && CONSTANT(STAGED);
+}

@@ -1,0 +1,277 @@
+/* The runner: it issues the steps of a launch, through the functions that Python looked up.
+ *
+ * Nothing is on a stream before its NCCL group ends, so a launch is run round by round. Plain
+ * collectives share a round. A call of several rounds has them to itself, and the user's sends and
+ * recvs go last, because there are no tags to keep them apart from a plan's own. */
+#include "core.h"
+
+enum { NCCL_IN_PROGRESS = 7, NCCL_HOST_IMMEDIATE = 1, THREADS_PER_BLOCK = 256, MOST_BLOCKS = 4096 };
+
+/* A step with its addresses. */
+struct item {
+    const struct step *step;
+    Task *task;
+    Call *call;
+    Engine *engine; /* NULL for a local step */
+    char *target, *source, *second;
+    const char *label;
+    void *stream;
+    size_t count;
+    Py_ssize_t stage, position, index, sequence;
+    int op;
+};
+
+static const char *const NAMES[] = {
+    "ncclAllReduce", "ncclReduce", "ncclReduceScatter", "ncclBroadcast", "ncclAllGather",
+    "ncclGather", "ncclScatter", "ncclAlltoAll", "ncclSend", "ncclRecv",
+    "cuMemcpyAsync", "cuMemsetAsync", "cuLaunchKernel",
+};
+
+/* ---- One step. These need no GIL, and return the library's result. ---- */
+
+static int call_nccl(struct item *item)
+{
+    const struct step *step = item->step;
+    const Engine *engine = item->engine;
+    void *in = item->source, *out = item->target, *comm = engine->comm, *stream = item->stream;
+    size_t count = item->count;
+    int type = (int)step->type, op = item->op, peer = (int)step->peer;
+
+    if (engine->pyncclHostLabel)
+        engine->pyncclHostLabel(comm, item->label, (uint64_t)item->sequence);
+    switch (step->kind) {
+    case ALL_REDUCE: return engine->ncclAllReduce(in, out, count, type, op, comm, stream);
+    case REDUCE: return engine->ncclReduce(in, out, count, type, op, peer, comm, stream);
+    case REDUCE_SCATTER: return engine->ncclReduceScatter(in, out, count, type, op, comm, stream);
+    case BROADCAST: return engine->ncclBroadcast(in, out, count, type, peer, comm, stream);
+    case ALL_GATHER: return engine->ncclAllGather(in, out, count, type, comm, stream);
+    case GATHER: return engine->ncclGather(in, out, count, type, peer, comm, stream);
+    case SCATTER: return engine->ncclScatter(in, out, count, type, peer, comm, stream);
+    case ALL_TO_ALL: return engine->ncclAlltoAll(in, out, count, type, comm, stream);
+    case SEND: return engine->ncclSend(in, count, type, peer, comm, stream);
+    default: return engine->ncclRecv(out, count, type, peer, comm, stream);
+    }
+}
+
+static int call_device(const struct item *item)
+{
+    const struct step *step = item->step;
+    const Runtime *runtime = item->task->queue->runtime;
+    void *to = item->target, *stream = item->stream;
+    size_t count = item->count;
+
+    if (!count || (step->kind == COPY && to == item->source))
+        return 0;
+    if (step->kind == COPY)
+        return runtime->cuMemcpyAsync(to, item->source, count, stream);
+    if (step->kind == MEMSET)
+        return step->width == 1   ? runtime->cuMemsetD8Async(to, (uint8_t)step->value, count, stream)
+               : step->width == 2 ? runtime->cuMemsetD16Async(to, (uint16_t)step->value, count, stream)
+                                  : runtime->cuMemsetD32Async(to, (uint32_t)step->value, count, stream);
+
+    size_t stride = item->second ? (uintptr_t)item->second - (uintptr_t)item->source : (size_t)step->stride;
+    struct fold_job job = {to, item->source, count, stride, step->scale, (int)step->rows,
+                           (int)step->type, (int)step->op, (int)step->prefixes};
+    if (!runtime->fold_kernel)
+        return runtime->pyncclHostFold(&job, stream);
+    size_t blocks = (count + THREADS_PER_BLOCK - 1) / THREADS_PER_BLOCK;
+    return runtime->cuLaunchKernel(runtime->fold_kernel, blocks < MOST_BLOCKS ? (unsigned)blocks : MOST_BLOCKS,
+                                   1, 1, THREADS_PER_BLOCK, 1, 1, 0, stream, (void *[]){&job}, NULL);
+}
+
+/* ---- A batch: one local step, or the calls of one round that go to one library ---- */
+
+/* The first error of a batch. */
+struct outcome {
+    void *library;
+    const char *function;
+    int code;
+};
+
+static bool passes(struct outcome *outcome, void *library, const char *function, int code)
+{
+    if (code && !outcome->code)
+        *outcome = (struct outcome){library, function, code};
+    return !code;
+}
+
+static bool nccl_passes(struct outcome *outcome, Engine *engine, const char *function, int code)
+{
+    return passes(outcome, engine, function, code == NCCL_IN_PROGRESS ? 0 : code);
+}
+
+static void issue(struct item *item, struct outcome *outcome)
+{
+    const struct step *step = item->step;
+    Runtime *runtime = item->task->queue->runtime;
+    Engine *engine = item->engine;
+    bool pushed;
+    if (!passes(outcome, runtime, "cuCtxPushCurrent", enter_device(runtime, &pushed)))
+        return;
+    if (!engine)
+        passes(outcome, runtime, NAMES[step->kind], call_device(item));
+    else if (!step->width || nccl_passes(outcome, engine, "ncclRedOpCreatePreMulSum",
+                                         engine->ncclRedOpCreatePreMulSum(&item->op, &step->value,
+                                             (int)step->type, NCCL_HOST_IMMEDIATE, engine->comm)))
+        nccl_passes(outcome, engine, NAMES[step->kind], call_nccl(item));
+    leave_device(runtime, pushed);
+}
+
+static bool issue_batch(struct item *first, struct item *end)
+{
+    struct outcome outcome = {0};
+    Engine *engine = first->engine;
+    Runtime *runtime = first->task->queue->runtime;
+    bool grouped = end - first > 1, pushed = false;
+
+    Py_BEGIN_ALLOW_THREADS
+    grouped = grouped && passes(&outcome, runtime, "cuCtxPushCurrent", enter_device(runtime, &pushed)) &&
+              nccl_passes(&outcome, engine, "ncclGroupStart", engine->ncclGroupStart());
+    for (struct item *item = first; item < end && !outcome.code; item++)
+        issue(item, &outcome);
+    if (grouped) /* there is no way to cancel a group, and an open one would swallow later calls */
+        nccl_passes(&outcome, engine, "ncclGroupEnd", engine->ncclGroupEnd());
+    leave_device(runtime, pushed);
+    Py_END_ALLOW_THREADS
+
+    if (!check(outcome.library, outcome.function, outcome.code))
+        return false;
+    for (struct item *item = first; engine && item < end; item++)
+        if (!item->engine->blocking && (item == first || item->engine != item[-1].engine) &&
+            !ask(item->engine, "settle", NULL, NULL))
+            return false;
+    for (struct item *item = first; engine && item < end; item++)
+        if (item->step->width && !check(item->engine, "ncclRedOpDestroy",
+                                        item->engine->ncclRedOpDestroy(item->op, item->engine->comm)))
+            return false;
+    return true;
+}
+
+/* An engine without C functions gets the round as a list: see Operation in _engines/base.py. */
+static bool hand_to_python(struct item *first, struct item *end)
+{
+    PyObject *operations = PyList_New(end - first);
+    for (struct item *item = first; operations && item < end; item++) {
+        PyObject *operation = Py_BuildValue(
+            "OnOnnnnOO", item->engine, (Py_ssize_t)item->stream,
+            PyList_GetItem(item->call->plan->steps->flat, item->index), (Py_ssize_t)item->source,
+            (Py_ssize_t)item->target, (Py_ssize_t)item->count, item->sequence, item->call,
+            item->task->scratch ? (PyObject *)item->task->scratch : Py_None);
+        if (!operation || PyList_SetItem(operations, item - first, operation))
+            Py_CLEAR(operations);
+    }
+    bool ok = operations && ask(first->engine, "exchange", operations, NULL);
+    Py_XDECREF(operations);
+    return ok;
+}
+
+/* ---- A launch ---- */
+
+static char *address_of(struct place place, const Task *task, const Call *call)
+{
+    char *base = place.buffer == X ? call->in.start : place.buffer == OUT ? call->out.start
+               : place.buffer == SCRATCH && task->scratch ? task->scratch->address : NULL;
+    return base ? base + place.offset : NULL;
+}
+
+static Py_ssize_t step_count(const Call *call) { return PyList_Size(call->plan->steps->flat); }
+
+/* Appends a task's steps to `items`, and returns how many rounds its collectives take. */
+static Py_ssize_t lay_out(Task *task, struct item *items, Py_ssize_t *count)
+{
+    Py_ssize_t rounds = 0, calls = PyTuple_Size(task->calls);
+    bool fusing = false;
+    for (Py_ssize_t i = 0; i < calls; i++) {
+        Call *call = CALL_OF(task, i);
+        const Plan *plan = call->plan;
+        const struct step *steps = (void *)PyBytes_AsString(plan->steps->packed);
+        Py_ssize_t first_round = rounds - (fusing && plan->steps->fusable);
+        if (!plan->transfer) {
+            rounds = first_round + plan->steps->round_count;
+            fusing = plan->steps->fusable;
+        }
+        for (Py_ssize_t index = 0, length = step_count(call); index < length; index++, ++*count) {
+            const struct step *step = &steps[index];
+            items[*count] = (struct item){
+                step, task, call, step->kind < COPY ? task->member->engine : NULL,
+                address_of(step->target, task, call), address_of(step->source, task, call),
+                address_of(step->second, task, call),
+                is_set(plan->label) ? PyBytes_AsString(plan->label) : NULL,
+                task->here ? NULL : task->queue->stream, (size_t)(step->count * call->repeats),
+                first_round * PHASES + step->stage, *count, index, task->sequence - calls + 1 + i,
+                (int)step->op};
+        }
+    }
+    return rounds;
+}
+
+static uintptr_t library_of(const struct item *item)
+{
+    return item->engine ? (uintptr_t)item->engine->ncclGroupStart : 0;
+}
+
+static int compare(const void *first, const void *second)
+{
+    const struct item *a = first, *b = second;
+    if (a->stage != b->stage)
+        return a->stage < b->stage ? -1 : 1;
+    if (library_of(a) != library_of(b))
+        return library_of(a) < library_of(b) ? -1 : 1;
+    return a->position < b->position ? -1 : 1;
+}
+
+static bool run_items(struct item *items, struct item *last, PyObject *tasks)
+{
+    Py_ssize_t spent = 0;
+    for (struct item *first = items, *end; first < last; first = end) {
+        end = first + 1;
+        while (first->engine && end < last && end->stage == first->stage && library_of(end) == library_of(first))
+            end++;
+        /* A launch that is more than its queue's budget waits for its own beginning. */
+        bool exhausted = spent >= BUDGET;
+        spent = (exhausted ? 0 : spent) + LAUNCH_COST + (end - first - 1);
+        for (Py_ssize_t i = 0; exhausted && i < PyTuple_Size(tasks); i++) {
+            Task *task = TASK_OF(tasks, i);
+            if (task->event && task->cost > BUDGET && !ask(task->queue, "catch_up", task, NULL))
+                return false;
+        }
+        /* Another thread may have aborted a communicator, and its handle is then off limits. */
+        for (struct item *item = first; item < end; item++) {
+            Member *member = item->task->member;
+            if (member && !member->open && !ask(member, "admit", item->task, NULL))
+                return false;
+        }
+        if (!(first->engine && !library_of(first) ? hand_to_python : issue_batch)(first, end))
+            return false;
+    }
+    return true;
+}
+
+bool run_steps(PyObject *tasks)
+{
+    Py_ssize_t total = 0, count = 0, rounds = 1, task_count = PyTuple_Size(tasks);
+    for (Py_ssize_t i = 0; i < task_count; i++)
+        for (Py_ssize_t j = 0, calls = PyTuple_Size(TASK_OF(tasks, i)->calls); j < calls; j++)
+            total += step_count(CALL_OF(TASK_OF(tasks, i), j));
+    struct item few[8], *items = total <= 8 ? few : malloc((size_t)total * sizeof *items);
+    if (!items)
+        return PyErr_NoMemory();
+
+    for (Py_ssize_t i = 0; i < task_count; i++) {
+        Py_ssize_t its_rounds = lay_out(TASK_OF(tasks, i), items, &count);
+        rounds = its_rounds > rounds ? its_rounds : rounds;
+    }
+    bool sorted = true;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (items[i].call->plan->transfer)
+            items[i].stage = (rounds - 1) * PHASES + TOGETHER;
+        sorted &= !i || compare(&items[i - 1], &items[i]) < 0;
+    }
+    if (!sorted)
+        qsort(items, (size_t)count, sizeof *items, compare);
+
+    bool ok = run_items(items, items + count, tasks);
+    if (items != few)
+        free(items);
+    return ok;
+}

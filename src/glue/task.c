@@ -1,0 +1,362 @@
+/* A task's life:
+ *
+ *     NEW      made from calls
+ *     NOTED    its buffers and its communicator know of it       (launch.c)
+ *     RUNNING  its steps are being issued                        (run.c)
+ *     QUEUED   an event follows them, and its queue holds it     (seal)
+ *     DONE     the event has fired, and its verdict is final     (retire)
+ */
+#include "core.h"
+
+PyTypeObject *TaskType;
+
+/* ---- Lists of tasks ---- */
+
+bool add_task(struct tasks *list, Task *task)
+{
+    EACH(known, *list)
+        if (known == task)
+            return true;
+    if (!list->at) {
+        list->at = list->few;
+        list->capacity = sizeof list->few / sizeof *list->few;
+    } else if (list->count == list->capacity) {
+        Task **grown = malloc(2 * (size_t)list->capacity * sizeof *grown);
+        if (!grown)
+            return PyErr_NoMemory();
+        memcpy(grown, list->at, (size_t)list->count * sizeof *grown);
+        if (list->at != list->few)
+            free(list->at);
+        list->at = grown;
+        list->capacity *= 2;
+    }
+    list->at[list->count++] = (Task *)Py_NewRef((PyObject *)task);
+    return true;
+}
+
+void drop_task(struct tasks *list, int index)
+{
+    Task *task = list->at[index];
+    list->at[index] = list->at[--list->count];
+    Py_DECREF(task);
+}
+
+/* Adds a task, and keeps the list short: a stream runs in order, so of two tasks on it the later
+ * stands for both. One that is still being launched will come after all that are queued. */
+bool keep_latest(struct tasks *list, Task *task)
+{
+    for (int i = list->count - 1; i >= 0; i--) {
+        Task *known = list->at[i];
+        bool comparable = known->state == QUEUED && known->queue == task->queue && !task->here;
+        if (known == task || (comparable && task->state == QUEUED && known->ticket > task->ticket))
+            return true;
+        if (comparable || known->state == DONE)
+            drop_task(list, i);
+    }
+    return add_task(list, task);
+}
+
+void clear_tasks(struct tasks *list)
+{
+    while (list->count)
+        drop_task(list, list->count - 1);
+    if (list->at != list->few)
+        free(list->at);
+    list->at = NULL;
+}
+
+PyObject *tasks_as_tuple(const struct tasks *list)
+{
+    PyObject *found = PyList_New(0); /* made first: that can run the collector, and so anything */
+    EACH(task, *list)
+        if (found && PyList_Append(found, (PyObject *)task))
+            Py_CLEAR(found);
+    PyObject *tuple = found ? PyList_AsTuple(found) : NULL;
+    Py_XDECREF(found);
+    return tuple;
+}
+
+/* ---- Making one ---- */
+
+static void take_stock(Task *task, PyObject *object, const struct side *side, bool written)
+{
+    if (object == Py_None)
+        return;
+    Buffer *buffer = Py_TYPE(object) == BufferType ? (Buffer *)object : NULL;
+    task->borrows |= !buffer || Py_TYPE(buffer->owner) != LeaseType;
+    task->chores |= (side->doubts & STAGED) || (buffer && is_set(buffer->producer));
+    Allocation *allocation = side->allocation;
+    if (!allocation)
+        return;
+    task->blocks |= allocation->lent && task->queue->implicit;
+    task->chores |= is_set(allocation->followed);
+    if (written && side->stop - side->start >= allocation->nbytes)
+        return; /* whatever it holds will be gone */
+    task->chores |= is_set(allocation->damage);
+    EACH(writer, allocation->writers)
+        task->chores |= writer->failure != NULL;
+}
+
+static bool take_calls(Task *task, PyObject *calls)
+{
+    Buffer *scratch = task->member ? task->member->scratch : NULL;
+    Py_ssize_t room = is_set(scratch) ? scratch->nbytes : 0;
+    if (!PyTuple_Check(calls))
+        return PyErr_Format(PyExc_TypeError, "expected a tuple of calls");
+    assign(&task->calls, calls);
+    task->cost = LAUNCH_COST;
+    for (Py_ssize_t i = 0, count = PyTuple_Size(calls); i < count; i++) {
+        Call *call = CALL_OF(task, i);
+        const Plan *plan = call->plan;
+        if (!look_again(call))
+            return false;
+        take_stock(task, call->source, &call->in, false);
+        take_stock(task, call->target, &call->out, true);
+        task->blocks |= call->blocks;
+        task->chores |= call->snapshot || plan->to_self || plan->steps->scratch_bytes > room;
+        task->cost += plan->steps->cost - (!i ? LAUNCH_COST : plan->steps->fusable ? LAUNCH_COST - 1 : 0);
+        task->kind = (task->kind ^ task->kind >> 31) * 0x9e3779b97f4a7c15 + (uint64_t)plan->serial;
+    }
+    return true;
+}
+
+Task *new_task(PyObject *member, PyObject *queue, PyObject *calls)
+{
+    Task *task = (Task *)PyType_GenericAlloc(TaskType, 0);
+    if (!task)
+        return NULL;
+    assign(&task->member, is_set(member) ? member : NULL);
+    assign(&task->queue, queue);
+    int capturing = task->member ? is_capturing(task->queue) : 0;
+    task->capturing = capturing > 0;
+    task->chores = task->capturing || (task->member && task->queue->stream == (void *)PER_THREAD_STREAM);
+    if (capturing < 0 || !take_calls(task, calls))
+        Py_CLEAR(task);
+    return task;
+}
+
+/* ---- Ending one ---- */
+
+/* Whether the library is sure that nothing has failed in the background. */
+bool is_healthy(Member *member)
+{
+    Engine *engine = member->engine;
+    int error = 0;
+    if (engine->troubled || !engine->ncclCommGetAsyncError)
+        return !engine->troubled;
+    return engine->comm && !engine->ncclCommGetAsyncError(engine->comm, &error) && !error;
+}
+
+/* Waiting for a stream raises the failures on it, until the user has moved on from them. */
+static void remember_failure(Task *task, PyObject *failure)
+{
+    if (task->behind || !is_set(failure))
+        return;
+    PyObject *since = PyObject_GetAttrString(failure, "acknowledged");
+    if (since && PyFloat_AsDouble(since) >= (double)task->serial)
+        task->behind = Py_NewRef(failure);
+    Py_XDECREF(since);
+}
+
+/* Gives the verdict, and lets go of everything that the launch needed. */
+static void finish(Task *task)
+{
+    Member *member = task->member;
+    Queue *queue = task->queue;
+    if (member && task->sequence > member->good) {
+        if (!is_set(member->failure))
+            member->good = task->sequence;
+        else if (!task->failure)
+            task->failure = Py_NewRef(member->failure);
+    }
+    EACH(input, task->inputs)
+        if (!task->failure)
+            task->failure = Py_XNewRef(input->failure);
+    if (task->event) {
+        remember_failure(task, task->failure);
+        remember_failure(task, queue->failure);
+        EACH(other, task->waits)
+            remember_failure(task, other->behind);
+        assign(&queue->failure, task->behind ? task->behind : Py_None);
+        queue->runtime->spare_events[queue->runtime->spare_count++] = task->event;
+        task->event = NULL;
+    }
+    task->state = DONE;
+    clear_tasks(&task->waits);
+    clear_tasks(&task->inputs);
+    Py_CLEAR(task->member); /* from here on, finalizers may run */
+    Py_CLEAR(task->queue);
+    Py_CLEAR(task->scratch);
+    Py_CLEAR(task->calls);
+}
+
+/* Ends the launch of a task, whether or not its steps were issued. */
+bool seal(Task *task)
+{
+    static Py_ssize_t tickets;
+    Queue *queue = task->queue;
+    if (!task->event) {
+        finish(task);
+        return true;
+    }
+    bool ok = record_event(task);
+    if (!queue->oldest) /* a busy queue stays alive, and with it all that its tasks hold */
+        ok &= !PySet_Add(queue->runtime->busy, (PyObject *)queue);
+    *(queue->oldest ? &queue->newest->next : &queue->oldest) = task;
+    queue->newest = (Task *)Py_NewRef((PyObject *)task);
+    queue->load += task->cost;
+    task->ticket = ++tickets;
+    task->state = QUEUED;
+    if (task->member)
+        assign(&task->member->last, task);
+    /* The pool may now hand its own memory on: the task is noted there, for the next user. */
+    Py_CLEAR(task->scratch);
+    if (!task->borrows)
+        Py_CLEAR(task->calls);
+    return ok;
+}
+
+static Task *first_in_flight(const struct tasks *list)
+{
+    EACH(task, *list)
+        if (task->state == QUEUED)
+            return task;
+    return NULL;
+}
+
+/* The event of `last` has fired, so it is over, and so is everything that it waited for: no more.
+ * Other threads can run between two turns of the loop, so each turn looks afresh. */
+static bool retire(Task *last)
+{
+    bool ok = true;
+    Member *asked = NULL;
+    Py_INCREF((PyObject *)last);
+    while (ok && last->state == QUEUED) {
+        Queue *queue = last->queue;
+        Task *task = queue->oldest, *earlier = first_in_flight(&task->waits);
+        if (earlier) {
+            ok = retire(earlier);
+        } else if (task->member && task->member != asked && !is_set(task->member->failure)) {
+            /* An event also fires after a failure, so the library is asked second. */
+            assign(&asked, task->member);
+            ok = is_healthy(asked) || ask(asked, "review", NULL, NULL);
+        } else {
+            queue->oldest = task->next;
+            queue->load -= task->cost;
+            if (!queue->oldest)
+                PySet_Discard(queue->runtime->busy, (PyObject *)queue);
+            finish(task);
+            Py_DECREF(task);
+        }
+    }
+    Py_XDECREF((PyObject *)asked);
+    Py_DECREF(last);
+    return ok;
+}
+
+int poll_task(Task *task)
+{
+    if (task->state != QUEUED)
+        return task->state == DONE;
+    int fired = has_fired(task);
+    return fired > 0 && !retire(task) ? -1 : fired;
+}
+
+/* Retires as much as the stream has passed. Usually one query settles it. */
+bool poll_queue(Queue *queue)
+{
+    int done = queue->oldest ? poll_task(queue->newest) : 1;
+    if (!done)
+        while (queue->oldest && queue->oldest != queue->newest && (done = poll_task(queue->oldest)) > 0)
+            ;
+    return done >= 0;
+}
+
+/* ---- What Python sees ---- */
+
+/* Task(member, queue, calls) */
+static PyObject *task_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    (void)type, (void)keywords;
+    if (!expect(PyTuple_Size(args), 3))
+        return NULL;
+    return (PyObject *)new_task(PyTuple_GetItem(args, 0), PyTuple_GetItem(args, 1),
+                                PyTuple_GetItem(args, 2));
+}
+
+/* A task in flight is held by its queue, so this frees only new ones and those that are done. */
+static void task_dealloc(Task *self)
+{
+    if (self->state == NEW && self->queue)
+        finish(self);
+    Py_XDECREF(self->failure);
+    Py_XDECREF(self->behind);
+    PyObject_Free(self);
+    Py_DECREF(TaskType);
+}
+
+static PyObject *task_poll(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    int done = poll_task((Task *)self);
+    return done < 0 ? NULL : PyBool_FromLong(done);
+}
+
+/* Gives it a failure, unless it has one or is done. */
+static PyObject *task_spoil(PyObject *object, PyObject *failure)
+{
+    Task *self = (Task *)object;
+    if (!self->failure && self->state != DONE)
+        self->failure = Py_NewRef(failure);
+    Py_RETURN_NONE;
+}
+
+static PyObject *get_tasks(PyObject *self, void *offset)
+{
+    return tasks_as_tuple((struct tasks *)((char *)self + (size_t)offset));
+}
+
+static PyObject *get_launching(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(launching((Task *)self));
+}
+
+static PyObject *get_done(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(((Task *)self)->state == DONE);
+}
+
+#define FIELD(kind, name) {#name, kind, offsetof(Task, name), READONLY, NULL}
+static PyMemberDef fields[] = {
+    FIELD(T_OBJECT, member), FIELD(T_OBJECT, queue), FIELD(T_OBJECT, calls),
+    FIELD(T_OBJECT, failure), FIELD(T_OBJECT, behind), FIELD(T_ULONGLONG, event),
+    FIELD(T_PYSSIZET, serial), FIELD(T_PYSSIZET, ticket), FIELD(T_PYSSIZET, sequence),
+    FIELD(T_PYSSIZET, cost), FIELD(T_ULONGLONG, kind), FIELD(T_BOOL, here),
+    FIELD(T_BOOL, capturing), FIELD(T_BOOL, blocks), FIELD(T_BOOL, chores), {0},
+};
+
+static PyGetSetDef properties[] = {
+    {"waits", get_tasks, NULL, NULL, (void *)offsetof(Task, waits)},
+    {"inputs", get_tasks, NULL, NULL, (void *)offsetof(Task, inputs)},
+    {"launching", get_launching, NULL, NULL, NULL},
+    {"done", get_done, NULL, NULL, NULL},
+    {0},
+};
+
+static PyMethodDef methods[] = {
+    {"poll", task_poll, METH_NOARGS, NULL},
+    {"spoil", task_spoil, METH_O, NULL},
+    {0},
+};
+
+bool add_tasks(PyObject *module)
+{
+    static PyType_Slot slots[] = {
+        {Py_tp_new, task_new}, {Py_tp_dealloc, task_dealloc}, {Py_tp_members, fields},
+        {Py_tp_getset, properties}, {Py_tp_methods, methods}, {0},
+    };
+    static PyType_Spec spec = {"pynccl._glue.Task", sizeof(Task), 0, Py_TPFLAGS_DEFAULT, slots};
+    return add_type(module, &spec, &TaskType);
+}

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from .._errors import name_ranks
-from ._replay import Link, Message, Replay, links, members, wanted
-from ._schedule import CHUNK_PER_RANK, COLLECTIVES, REDUCING, Recv, Schedule, Send, is_whole
+from ._replay import Message, Replay, Route, members, origins, owners, routes
+from ._schedule import COLLECTIVES, REDUCING, Recv, Schedule, Send, block_count, is_whole
+from ._words import name_ranks
 
 LONGEST_CYCLE_SHOWN = 4
 PROBLEMS_SHOWN = 8
@@ -42,13 +42,24 @@ def check_actions(schedule: Schedule) -> list[str]:
     return (
         list(_malformed_fields(schedule))
         or list(_malformed_steps(schedule))
-        or [problem for link in links(schedule).values() for problem in _unmatched(link)]
+        or [problem for route in routes(schedule).values() for problem in _unmatched(route)]
     )
 
 
 def check_outcome(replay: Replay) -> list[str]:
     """The problems that a dry run has ended with."""
-    return [_deadlock(replay)] if replay.unfinished() else list(_wrong_results(replay))
+    return check_deadlock(replay) or list(_wrong_results(replay))
+
+
+def check_deadlock(replay: Replay) -> list[str]:
+    """The deadlock that a dry run has ended in, if it has."""
+    return [_deadlock(replay)] if replay.unfinished() else []
+
+
+def refuse(headline: str, problems: list[str]) -> None:
+    """Raise ValueError if there are any problems."""
+    if problems:
+        raise ValueError("\n  ".join([f"{headline}:", *first_few(problems)]))
 
 
 def first_few(problems: list[str]) -> list[str]:
@@ -71,8 +82,14 @@ def _malformed_fields(schedule: Schedule) -> Iterator[str]:
         yield f"malformed: size is {size!r}. It is the number of ranks, an integer from 1 up."
     elif not is_whole(chunks) or chunks < 1:
         yield f"malformed: chunks is {chunks!r}. It is the number of chunks, an integer from 1 up."
-    elif collective in CHUNK_PER_RANK and chunks != size:
-        yield f"malformed: chunks is {chunks}, but {collective} needs one per rank, so {size}."
+    elif chunks % (blocks := block_count(collective, size)):
+        unit = "pair of ranks" if collective == "all_to_all" else "rank"
+        yield (
+            f"malformed: chunks is {chunks}, but {collective} needs one per {unit}, so {blocks}, "
+            "or a multiple of that."
+        )
+    elif not is_whole(schedule.nodes) or schedule.nodes < 1 or size % schedule.nodes:
+        yield f"malformed: nodes is {schedule.nodes!r}. It must divide the {size} ranks evenly."
     elif not is_whole(schedule.root) or not 0 <= schedule.root < size:
         yield f"malformed: root is {schedule.root!r}, but ranks go from 0 to {size - 1}."
     if not isinstance(schedule.steps, list | tuple):
@@ -111,9 +128,9 @@ def _fault(schedule: Schedule, action: Send | Recv) -> str | None:
     return None
 
 
-def _unmatched(link: Link) -> Iterator[str]:
-    if len(link.sends) == len(link.recvs):
-        for (send_step, send), (recv_step, recv) in zip(link.sends, link.recvs, strict=True):
+def _unmatched(route: Route) -> Iterator[str]:
+    if len(route.sends) == len(route.recvs):
+        for (send_step, send), (recv_step, recv) in zip(route.sends, route.recvs, strict=True):
             if send.chunk != recv.chunk:
                 yield (
                     f"wrong chunk: in step {send_step} rank {send.rank} sends chunk {send.chunk} "
@@ -121,13 +138,13 @@ def _unmatched(link: Link) -> Iterator[str]:
                     f"{recv.chunk}. Messages have no tags: they arrive in the order they were sent."
                 )
                 return
-    for step, action in _without_partner(link.sends, link.recvs):
+    for step, action in _without_partner(route.sends, route.recvs):
         yield (
             f"unmatched send: in step {step} rank {action.rank} sends chunk {action.chunk} to rank "
             f"{action.peer}, which has no receive for it, so rank {action.rank} would wait for "
             f"ever. Add Recv({action.peer}, {action.rank}, {action.chunk}) or remove the send."
         )
-    for step, action in _without_partner(link.recvs, link.sends):
+    for step, action in _without_partner(route.recvs, route.sends):
         yield (
             f"unmatched receive: in step {step} rank {action.rank} waits for chunk {action.chunk} "
             f"from rank {action.peer}, which never sends it. "
@@ -140,7 +157,7 @@ def _without_partner(
 ) -> list[tuple[int, Send | Recv]]:
     """Those of `ours` that the author most likely forgot to match.
 
-    At run time the last one on the link would be left over, whichever partner was forgotten.
+    At run time the last one on the route would be left over, whichever partner was forgotten.
     So blame the ones for a surplus chunk, and among them those with no partner in their own step.
     """
     surplus = Counter(action.chunk for _, action in ours)
@@ -182,11 +199,12 @@ def _wrong_results(replay: Replay) -> Iterator[str]:
     for chunk in range(schedule.chunks):
         missed: dict[int, list[int]] = defaultdict(list)
         doubled: dict[tuple[int, Message], list[int]] = defaultdict(list)
-        for rank in range(schedule.size):
-            holding, goal = replay.held[rank][chunk], wanted(schedule, rank, chunk)
+        goal = origins(schedule, chunk)
+        for rank in owners(schedule, chunk):
+            holding = replay.held(rank, chunk)
             if goal & ~holding.ranks:
                 missed[goal & ~holding.ranks].append(rank)
-            if goal and holding.culprit:
+            if holding.culprit:
                 doubled[holding.twice, holding.culprit].append(rank)
         for absent, ranks in missed.items():
             yield (

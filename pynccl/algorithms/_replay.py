@@ -6,11 +6,11 @@ The checker judges the outcome, and `pynccl explain` draws the way there.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ._schedule import REDUCING, Recv, Schedule, Send
+from ._schedule import BLOCK_PER_RANK, REDUCING, Recv, Schedule, Send, block_count
 
 
 class Holding(NamedTuple):
@@ -41,16 +41,16 @@ class Round(NamedTuple):
     changed: list[tuple[int, int]]
 
 
-class Link(NamedTuple):
+class Route(NamedTuple):
     """The sends and receives from one rank to another, in order, each with its step."""
 
     sends: list[tuple[int, Send]]
     recvs: list[tuple[int, Recv]]
 
 
-def links(schedule: Schedule) -> dict[tuple[int, int], Link]:
+def routes(schedule: Schedule) -> dict[tuple[int, int], Route]:
     """The actions of a schedule by (source, dest)."""
-    found: dict[tuple[int, int], Link] = defaultdict(lambda: Link([], []))
+    found: dict[tuple[int, int], Route] = defaultdict(lambda: Route([], []))
     for number, step in enumerate(schedule.steps):
         for action in step:
             if isinstance(action, Send):
@@ -65,20 +65,26 @@ def members(mask: int) -> list[int]:
     return [rank for rank in range(mask.bit_length()) if mask >> rank & 1]
 
 
-def wanted(schedule: Schedule, rank: int, chunk: int) -> int:
-    """The contributions that `rank` must end with in `chunk`; none if that is no result."""
-    everyone = (1 << int(schedule.size)) - 1
-    match schedule.collective:
-        case "all_reduce":
-            return everyone
-        case "reduce_scatter":
-            return everyone if chunk == rank else 0
-        case "reduce":
-            return everyone if rank == schedule.root else 0
-        case "all_gather":
-            return 1 << chunk
-        case _:
-            return 1 << int(schedule.root)
+def block_of(schedule: Schedule, chunk: int) -> int:
+    """Which of the collective's own blocks `chunk` is a piece of."""
+    return int(chunk * block_count(schedule.collective, schedule.size) // schedule.chunks)
+
+
+def origins(schedule: Schedule, chunk: int) -> int:
+    """The ranks whose input makes up the finished `chunk`."""
+    if schedule.collective in REDUCING:
+        return (1 << int(schedule.size)) - 1
+    if schedule.collective == "broadcast":
+        return 1 << int(schedule.root)
+    block = block_of(schedule, chunk)
+    return 1 << (block if schedule.collective in BLOCK_PER_RANK else block // int(schedule.size))
+
+
+def owners(schedule: Schedule, chunk: int) -> Sequence[int]:
+    """The ranks that have the finished `chunk` in their result."""
+    if schedule.collective in ("reduce_scatter", "all_to_all"):
+        return [block_of(schedule, chunk) % int(schedule.size)]
+    return [int(schedule.root)] if schedule.collective == "reduce" else range(schedule.size)
 
 
 class Replay:
@@ -86,15 +92,12 @@ class Replay:
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.held = [
-            [self._at_start(rank, chunk) for chunk in range(schedule.chunks)]
-            for rank in range(schedule.size)
-        ]
+        self._received: dict[tuple[int, int], Holding] = {}  # by (rank, chunk)
         self.position = [0] * schedule.size  # the step that each rank is in
 
         # Each rank's part of each step, in the order listed, which is the order of its reductions.
         self._parts: dict[tuple[int, int], list[Message]] = defaultdict(list)
-        sends = {pair: iter(link.sends) for pair, link in links(schedule).items()}
+        sends = {pair: iter(route.sends) for pair, route in routes(schedule).items()}
         for number, step in enumerate(schedule.steps):
             for recv in step:
                 if isinstance(recv, Recv):
@@ -104,10 +107,10 @@ class Replay:
                     self._parts[source, send_step].append(message)
                     self._parts[dest, number].append(message)
 
-    def _at_start(self, rank: int, chunk: int) -> Holding:
-        reducing = self.schedule.collective in REDUCING
-        has_input = reducing or wanted(self.schedule, rank, chunk) == 1 << rank
-        return Holding(1 << rank if has_input else 0)
+    def held(self, rank: int, chunk: int) -> Holding:
+        """What the rank's copy of the chunk is made of now."""
+        received = self._received.get((rank, chunk))
+        return Holding(origins(self.schedule, chunk) & 1 << rank) if received is None else received
 
     def _part(self, rank: int) -> list[Message]:
         return self._parts.get((rank, self.position[rank]), [])
@@ -133,7 +136,7 @@ class Replay:
                 if message.source == rank and self.position[message.dest] == message.recv_step
             ]
             for message in travelling:
-                message.payload = self.held[message.source][message.chunk]
+                message.payload = self.held(message.source, message.chunk)
             done = [rank for rank in ranks if not self.waiting_for(rank)]
             if not travelling and not done:
                 return
@@ -143,11 +146,11 @@ class Replay:
         arrivals = [message for message in self._part(rank) if message.dest == rank]
         for message in arrivals:
             assert message.payload is not None
-            own, new = self.held[rank][message.chunk], message.payload
+            own, new = self.held(rank, message.chunk), message.payload
             if message.reduce:
                 both = own.ranks & new.ranks
                 culprit = own.culprit or new.culprit or (message if both else None)
                 new = Holding(own.ranks | new.ranks, own.twice | new.twice | both, culprit)
-            self.held[rank][message.chunk] = new
+            self._received[rank, message.chunk] = new
         self.position[rank] += 1
         return [(rank, message.chunk) for message in arrivals]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,8 @@ from numpy.typing import NDArray
 import pynccl
 
 from ._arithmetic import arithmetic
-from ._check import check, first_few
-from ._schedule import REDUCING, Recv, Schedule, Send
+from ._check import check, refuse
+from ._schedule import REDUCING, Recv, Schedule, Send, block_count, require_schedule
 
 DLPACK_GPU_MEMORY = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
@@ -32,7 +34,7 @@ def run(
 
     All ranks must call it with the same schedule, shape, dtype and op, outside any group. It blocks
     until the result is there. A schedule that fails `check` raises ValueError before anything is
-    sent. NumPy does the arithmetic on the host, in the schedule's order even in deterministic mode.
+    sent. NumPy does the arithmetic on the CPU, in the schedule's order even in deterministic mode.
     """
     _refuse_bad_schedule(comm, schedule)
     _refuse_open_group()
@@ -47,21 +49,17 @@ def run(
         buffer = data.astype(dtype, order="C").reshape(-1)  # always a copy
         if reduction:
             buffer = reduction.before(buffer)
-        if schedule.collective == "all_gather":
-            own, buffer = buffer, np.zeros((comm.size, buffer.size), buffer.dtype)
-            buffer[comm.rank] = own
-        chunks = np.array_split(buffer.reshape(-1), schedule.chunks)  # views of the buffer
+        chunk, result_blocks = _cut(schedule, comm.rank, buffer)
 
         for step in schedule.steps:
             actions = [action for action in step if action.rank == comm.rank]
-            for recv, arrived in _exchange(comm, actions, chunks):
-                own = chunks[recv.chunk]
+            for recv, arrived in _exchange(comm, actions, chunk):
+                own = chunk(recv.chunk)
                 own[...] = reduction.combine(own, arrived) if reduction and recv.reduce else arrived
 
         if schedule.collective == "reduce" and comm.rank != schedule.root:
             return None
-        if schedule.collective == "reduce_scatter":
-            buffer = chunks[comm.rank].copy()
+        buffer = np.concatenate(result_blocks, dtype=buffer.dtype)
         result = (reduction.after(buffer) if reduction else buffer).reshape(shape)
         result = result.astype(data.dtype, copy=False)
 
@@ -70,8 +68,43 @@ def run(
     return result[()] if np.isscalar(x) and not shape else result
 
 
+def _cut(
+    schedule: Schedule, rank: int, buffer: NDArray[Any]
+) -> tuple[Callable[[int], NDArray[Any]], list[NDArray[Any]]]:
+    """A function that gives this rank's copy of a chunk, and the blocks that make up its result.
+
+    Chunks are views of blocks. A block that the rank has no input for is made when it is needed.
+    """
+    size = int(schedule.size)
+    inputs: range
+    match schedule.collective:
+        case "all_gather":
+            inputs, results = range(rank, rank + 1), range(size)
+        case "reduce_scatter":
+            inputs, results = range(size), range(rank, rank + 1)
+        case "all_to_all":
+            inputs, results = range(rank * size, (rank + 1) * size), range(rank, size * size, size)
+        case _:
+            inputs = results = range(1)
+    given = np.split(buffer, len(inputs))
+    per_block = schedule.chunks // block_count(schedule.collective, size)
+
+    @functools.cache
+    def block(number: int) -> NDArray[Any]:
+        return given[inputs.index(number)] if number in inputs else np.zeros_like(given[0])
+
+    @functools.cache
+    def pieces(number: int) -> list[NDArray[Any]]:
+        return np.array_split(block(number), per_block)
+
+    def chunk(number: int) -> NDArray[Any]:
+        return pieces(int(number // per_block))[number % per_block]
+
+    return chunk, [block(number) for number in results]
+
+
 def _exchange(
-    comm: pynccl.Communicator, actions: list[Send | Recv], chunks: list[NDArray[Any]]
+    comm: pynccl.Communicator, actions: list[Send | Recv], chunk: Callable[[int], NDArray[Any]]
 ) -> list[tuple[Recv, NDArray[Any]]]:
     """One rank's part of a step. Returns each receive with what arrived for it."""
     arrivals = []
@@ -79,28 +112,22 @@ def _exchange(
     with pynccl.group():
         for action in actions:
             if isinstance(action, Send):
-                comm.send(chunks[action.chunk], int(action.peer))
+                comm.send(chunk(action.chunk), int(action.peer))
             else:
-                arrived = np.empty_like(chunks[action.chunk])  # the chunk may be on its way out
+                arrived = np.empty_like(chunk(action.chunk))  # the chunk may be on its way out
                 comm.recv(arrived, int(action.peer))
                 arrivals.append((action, arrived))
     return arrivals
 
 
 def _refuse_bad_schedule(comm: pynccl.Communicator, schedule: Schedule) -> None:
-    if not isinstance(schedule, Schedule):
-        raise TypeError(
-            f"run: schedule must be a Schedule, not {type(schedule).__name__}; make one with "
-            "schedule(collective, algorithm, size) or Schedule(collective, size, chunks, steps)"
-        )
+    require_schedule("run", schedule)
     if schedule.size != comm.size:
         raise ValueError(
             f"run: the schedule is for {schedule.size!r} ranks, but the communicator has "
             f"{comm.size}; build it for comm.size"
         )
-    if problems := check(schedule):
-        lines = ["run: the schedule is wrong, so nothing was sent:", *first_few(problems)]
-        raise ValueError("\n  ".join(lines))
+    refuse("run: the schedule is wrong, so nothing was sent", check(schedule))
 
 
 def _refuse_open_group() -> None:
@@ -140,6 +167,11 @@ def _result_shape(schedule: Schedule, shape: tuple[int, ...], tiled: bool) -> tu
                 f"have length {size}, or with tiled=True a multiple of {size}"
             )
         return (shape[0] // size, *shape[1:]) if tiled else shape[1:]
+    if schedule.collective == "all_to_all" and (not shape or shape[0] % size):
+        raise ValueError(
+            f"run: all_to_all cannot cut shape {shape} into {size} blocks; "
+            f"the length of axis 0 must be a multiple of {size}"
+        )
     if tiled:
         raise ValueError(f"run: {schedule.collective} keeps the shape of x; leave out tiled=True")
     return shape

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ._schedule import rank_count
+from ._schedule import positive
 
 
 def double_binary_tree(n: int) -> tuple[list[int], list[int]]:
@@ -11,7 +11,7 @@ def double_binary_tree(n: int) -> tuple[list[int], list[int]]:
     The odd nodes are the leaves of the first tree, and the second tree makes them the inner
     nodes. With half of the data in each tree, every node has about the same amount to send.
     """
-    n = rank_count("double_binary_tree", "n", n)
+    n = positive("double_binary_tree", "n", n)
     first = [_parent(node, n) for node in range(n)]
 
     # The second tree is the first with its nodes renamed: mirrored, or for odd n shifted by one.
@@ -31,10 +31,31 @@ def _parent(node: int, n: int) -> int:
     return parent if parent < n else node - level
 
 
+def rank_trees(size: int, nodes: int) -> list[list[int]]:
+    """The two trees as the parent of every rank.
+
+    The trees join the first ranks of the nodes, and a node's other ranks hang below its first in
+    a chain. On a single node that would leave only a chain, so there each rank counts as a node.
+    """
+    per_node = size // nodes if nodes > 1 else 1
+
+    def parent(rank: int, node_parents: list[int]) -> int:
+        node, place = divmod(rank, per_node)
+        if place > 0:
+            return rank - 1
+        return -1 if node_parents[node] == -1 else node_parents[node] * per_node
+
+    node_trees = double_binary_tree(size // per_node)
+    return [[parent(rank, tree) for rank in range(size)] for tree in node_trees]
+
+
 def depths(parents: list[int]) -> list[int]:
-    """How many links lie between each node and the root."""
+    """How many links lie between each member of a tree and its root."""
 
-    def depth(node: int) -> int:
-        return 0 if parents[node] == -1 else 1 + depth(parents[node])
+    def depth(member: int) -> int:
+        links = 0
+        while (member := parents[member]) != -1:
+            links += 1
+        return links
 
-    return [depth(node) for node in range(len(parents))]
+    return [depth(member) for member in range(len(parents))]

@@ -8,6 +8,9 @@ BUILT_IN = [
     ("all_gather", "ring"),
     ("broadcast", "ring"),
     ("reduce", "ring"),
+    ("all_reduce", "hierarchical"),
+    ("all_to_all", "pairwise"),
+    ("all_to_all", "bruck"),
 ]
 
 # A student's file with one mistake: the last step reduces where it should copy.
@@ -18,6 +21,16 @@ def build(size):
     there = [Send(1, 0, 0), Recv(0, 1, 0, reduce=True)]
     back = [Send(0, 1, 0), Recv(1, 0, 0, reduce=True)]
     return Schedule("all_reduce", size, 1, [there, back])
+"""
+
+# A right one: everyone sends to rank 0, which sends the total back.
+STAR = """
+from pynccl.algorithms import Recv, Schedule, Send
+
+def build(size):
+    inward = [a for r in range(1, size) for a in (Send(r, 0, 0), Recv(0, r, 0, reduce=True))]
+    outward = [a for r in range(1, size) for a in (Send(0, r, 0), Recv(r, 0, 0))]
+    return Schedule("all_reduce", size, 1, [inward, outward])
 """
 
 

@@ -67,6 +67,14 @@ def test_passing_on_a_chunk_in_the_step_that_brings_it_is_a_miss():
     assert "chunk 0 on rank 2 lacks the contribution of rank 0" in problem
 
 
+def test_all_to_all_misses_a_chunk_that_its_sender_never_had():
+    steps = [[Send(0, 1, 1), Recv(1, 0, 1)], [Send(1, 0, 2), Recv(0, 1, 2)]]
+    assert check(pair(*steps, collective="all_to_all", chunks=4)) == []
+    too_early = [Send(1, 0, 1), Recv(0, 1, 1)]  # wipes out what rank 0 has for rank 1
+    [problem] = check(pair(too_early, *steps, collective="all_to_all", chunks=4))
+    assert "chunk 1 on rank 1 lacks the contribution of rank 0" in problem
+
+
 def test_two_ranks_that_both_send_first_deadlock():
     sends = [Send(0, 1, 0), Send(1, 0, 0)]
     recvs = [Recv(0, 1, 0, reduce=True), Recv(1, 0, 0, reduce=True)]
@@ -125,6 +133,12 @@ def test_numpy_integers_will_do_beyond_64_ranks():
         (Schedule("reduce", "2", 1, []), "size is '2'"),
         (Schedule("reduce", 2, 1.0, []), "chunks is 1.0"),
         (Schedule("all_gather", 2, 1, []), "needs one per rank"),
+        (Schedule("all_gather", 2, 3, []), "so 2, or a multiple of that"),
+        (Schedule("all_to_all", 2, 2, []), "needs one per pair of ranks, so 4"),
+        (Schedule("reduce", 4, 1, [], nodes=3), "nodes is 3"),
+        (Schedule("reduce", 4, 1, [], nodes=0), "nodes is 0"),
+        (Schedule("reduce", 4, 1, [], nodes="2"), "nodes is '2'"),
+        (pair([Recv(1, 0, 1, reduce=True)], collective="all_to_all", chunks=4), "only copies"),
         (Schedule("reduce", 2, 1, [], root=2), "root is 2"),
         (Schedule("reduce", 2, 1, iter([])), "must be a list of steps"),
         (pair(Send(0, 1, 0)), "step 0 is of type Send"),

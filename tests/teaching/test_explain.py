@@ -1,11 +1,13 @@
 """`pynccl explain` in the terminal, and its page as a file."""
 
+import json
 import re
 
 import pytest
-from teaching.cases import BUILT_IN, COUNTS_TWICE
+from teaching.cases import BUILT_IN, COUNTS_TWICE, STAR
 
 from pynccl._cli import main
+from pynccl.algorithms import Link, schedule, simulate
 
 
 @pytest.fixture
@@ -45,6 +47,9 @@ def test_a_step_shows_who_sends_what_and_what_each_rank_then_holds(explain):
         ("all_reduce --ranks 4", "6", "1.5", "1.5"),
         ("all_reduce --ranks 8 --algorithm tree", "6", "1 to 2", "1.75"),
         ("all_reduce --ranks 8 --algorithm halving_doubling", "6", "1.75", "1.75"),
+        ("all_reduce --ranks 8 --algorithm hierarchical --channels 2", "8", "1.75", "1.75"),
+        ("all_to_all --ranks 8", "7", "0.875", "0.875"),
+        ("all_to_all --ranks 8 --algorithm bruck", "3", "1.5", "0.875"),
         ("all_gather --ranks 5", "4", "0.8", "0.8"),
         ("broadcast --ranks 3 --root 1", "4", "0 to 1", "1"),
     ],
@@ -82,6 +87,89 @@ def test_thousands_of_ranks_get_the_model(explain):
     code, out, _ = explain("all_reduce --ranks 4096 --nodes 512 --bandwidth 100")
     assert code == 0 and "the model only" in out
     assert "512 nodes with 8 Hopper GPUs each and a bus of 100 GB/s" in words(out)
+
+
+def test_nodes_are_named_and_what_crosses_them_is_counted(explain):
+    out = words(explain("all_reduce --algorithm hierarchical --ranks 6 --nodes 2")[1])
+    assert "Node 0 has ranks 0-2; node 1 has ranks 3-5." in out
+    assert re.findall(r"Step (\d): \w+ \(6 chunks between nodes\)", out) == ["2", "3"]
+    assert "Bytes between nodes 2 x buffer 12 of the 60 chunks sent cross" in out
+    assert "ring 10 3.333 x buffer" in out
+
+
+def test_all_to_all_shows_where_each_chunk_is(explain):
+    out = words(explain("all_to_all --algorithm bruck --ranks 4")[1])
+    # Rank 0's chunk for rank 3 has got as far as rank 1.
+    assert "Step 0: copy rank >0 >1 >2 >3 sent 0 0 1* 0 1* chunks 1, 3 to rank 1" in out
+    assert "a group of direct sends and receives" in out
+
+
+def test_the_links_of_the_flags_set_the_times(explain):
+    out = words(explain("all_reduce --ranks 4 --nodes 2 --inside 1,100 --between 100,1")[1])
+    # Each of 6 steps sends a quarter of the buffer between the nodes.
+    assert "1 KiB 1 MiB 1 GiB ring 6 3 x buffer 602 us 2.17 ms 1.61 s" in out
+
+
+def test_a_thousand_ranks_are_timed_without_their_steps(explain, tmp_path):
+    (tmp_path / "star.py").write_text(STAR)
+    code, out, _ = explain("all_reduce --algorithm star.py --ranks 1024 --nodes 128")
+    assert code == 0 and "Steps are shown for up to 256 ranks" in out
+    for row in ["star.py 2 2032 x", "ring 2046 255.8 x", "hierarchical 268 254 x"]:
+        assert row in words(out)
+
+
+def test_a_wrong_schedule_of_many_ranks_is_judged_and_not_timed(explain, tmp_path):
+    (tmp_path / "mine.py").write_text(STAR.replace("[inward, outward]", "[inward]"))
+    code, out, err = explain("all_reduce --algorithm mine.py --ranks 300")
+    assert code == 1 and "missed" in err and "Simulated" not in out
+
+
+@pytest.mark.parametrize(
+    ("parameters", "flags", "nodes"),
+    [("size, nodes", "--nodes 3", 3), ("size, nodes=2", "--nodes 3", 3), ("size, nodes=2", "", 2)],
+)
+def test_a_file_may_take_the_nodes(explain, tmp_path, parameters, flags, nodes):
+    (tmp_path / "mine.py").write_text(
+        f"from pynccl.algorithms import schedule\ndef build({parameters}):\n"
+        "    return schedule('all_reduce', 'hierarchical', size, nodes=nodes)"
+    )
+    out = words(explain(f"all_reduce --algorithm mine.py --ranks 6 {flags}")[1])
+    assert f"on 6 ranks in {nodes} nodes" in out
+    assert f"Bytes between nodes {2 * (nodes - 1)} x buffer" in out
+
+
+def plotted(page):
+    """The page's times for 1 MiB, by algorithm and number of ranks."""
+    times = json.loads(re.search(r'type="application/json">(.*?)</script>', page.read_text())[1])
+    times = times["times"]
+    size = times["sizes"].index("1 MiB")
+    return {
+        row[0]: {n: each[size] for n, each in zip(times["ranks"], curve, strict=True) if each}
+        for row, curve in zip(times["rows"], times["seconds"], strict=True)
+    }
+
+
+def test_the_plot_has_what_simulate_gives_up_to_1024_ranks(explain, tmp_path):
+    (tmp_path / "star.py").write_text(STAR)
+    explain("all_reduce --algorithm star.py --ranks 12 --nodes 3 --between 5,10 --html page.html")
+    curves = plotted(tmp_path / "page.html")
+    assert list(curves) == ["star.py", "ring", "tree", "halving_doubling", "hierarchical"]
+    for curve in curves.values():
+        assert list(curve) == [4, 8, 12, 16, 32, 64, 128, 256, 512, 1024]
+    star = curves.pop("star.py")
+    assert star[1024] == pytest.approx(2 * (5e-6 + 1020 * 2**20 / 10e9), rel=1e-3)
+    for name, curve in curves.items():
+        for size in (4, 12, 32):
+            built = schedule("all_reduce", name, size, nodes=size // 4)
+            seconds = simulate(built, 2**20, nodes=size // 4, between=Link(5e-6, 10e9)).seconds
+            assert curve[size] == pytest.approx(seconds, rel=1e-3)
+
+
+def test_a_file_is_plotted_only_where_it_is_right(explain, tmp_path):
+    picky = STAR.replace("[inward, outward]", "[inward, outward][: 1 if size == 16 else 2]")
+    (tmp_path / "mine.py").write_text(picky.replace(":\n", ":\n    assert 2 < size < 64\n", 1))
+    assert explain("all_reduce --algorithm mine.py --html page.html")[0] == 0
+    assert list(plotted(tmp_path / "page.html")["mine.py"]) == [4, 8, 32]
 
 
 def test_a_students_schedule_is_shown_and_judged(explain, tmp_path):
@@ -137,7 +225,16 @@ def test_the_page_is_one_file_that_refers_to_no_other(explain, tmp_path):
         ("broadcast --algorithm tree", "broadcast has no algorithm 'tree'; use ring"),
         ("all_reduce --algorithm absent.py", "there is no file 'absent.py'"),
         ("all_reduce --ranks 0", "--ranks must be from 1"),
-        ("all_reduce --ranks 65 --html page.html", "from 1 to 64 with --html"),
+        ("all_reduce --ranks 1025 --html page.html", "from 1 to 1024 with --html"),
+        ("all_reduce --ranks 1025 --algorithm mine.py", "from 1 to 1024 for your own file"),
+        ("all_reduce --ranks 200 --channels 2 --follow 1", "from 1 to 128"),
+        ("all_reduce --channels 0", "--channels must be from 1 to 8"),
+        ("all_reduce --channels 9", "--channels must be from 1 to 8"),
+        ("all_reduce --channels 2 --algorithm mine.py", "for the built-in algorithms only"),
+        ("all_to_all --algorithm ring", "use pairwise, bruck"),
+        ("all_reduce --inside 5", "'5' is not a latency"),
+        ("all_reduce --between 5,0", "'5,0' is not a latency"),
+        ("all_reduce --between nan,1", "'nan,1' is not a latency"),
         ("all_reduce --ranks 300 --follow 1", "from 1 to 256"),
         ("all_reduce --follow 4", "--follow must be a rank from 0 to 3"),
         ("all_reduce --root 1", "--root is for"),

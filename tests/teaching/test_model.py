@@ -2,8 +2,8 @@
 
 import pytest
 
-from pynccl._cli.explain import model
-from pynccl._cli.explain.model import Choice, Cluster
+from pynccl.algorithms._explain import model
+from pynccl.algorithms._explain.model import Choice, Cluster
 
 
 # The times are what ncclTopoGetAlgoTime of NCCL 2.30.7 returns for Hopper GPUs on Intel hosts,

@@ -29,8 +29,16 @@ def show(browser, tmp_path):
     """Opens a page. Afterwards it must have had no error and have fetched nothing."""
     page = tmp_path / "page.html"
 
-    def show(collective="all_reduce", algorithm="ring", ranks=4, **window):
-        flags = ["--algorithm", algorithm, "--ranks", str(ranks), "--html", str(page)]
+    def show(collective="all_reduce", algorithm="ring", ranks=4, more="", **window):
+        flags = [
+            "--algorithm",
+            algorithm,
+            "--ranks",
+            str(ranks),
+            "--html",
+            str(page),
+            *more.split(),
+        ]
         main(["explain", collective, *flags])
         browser.open(page, **window)
 
@@ -47,14 +55,21 @@ def numbers(text):
     return [int(number) for number in re.findall(r"\d+", text)]
 
 
-@pytest.mark.parametrize("ranks", [1, 3, 4, 13])
-@pytest.mark.parametrize(("collective", "algorithm"), BUILT_IN)
-def test_every_step_shows_what_the_schedule_does(browser, show, collective, algorithm, ranks):
-    show(collective, algorithm, ranks)
-    shown = schedule(collective, algorithm, ranks)
-    assert len(browser.each(".node")) == ranks * (2 if algorithm == "tree" else 1)
+@pytest.mark.parametrize(
+    ("ranks", "nodes", "channels"), [(1, 1, 1), (3, 3, 1), (4, 4, 1), (13, 13, 1), (6, 2, 2)]
+)
+@pytest.mark.parametrize(
+    ("collective", "algorithm"), [case for case in BUILT_IN if case[0] != "all_to_all"]
+)
+def test_every_step_shows_what_the_schedule_does(
+    browser, show, collective, algorithm, ranks, nodes, channels
+):
+    show(collective, algorithm, ranks, f"--nodes {nodes} --channels {channels}")
+    shown = schedule(collective, algorithm, ranks, nodes=nodes, channels=channels)
+    two_trees = algorithm == "tree" and nodes == ranks
+    assert len(browser.each(".node")) == ranks * (2 if two_trees else 1)
 
-    has_input = {"broadcast": lambda r, c: r == 0, "all_gather": lambda r, c: r == c}
+    has_input = {"broadcast": lambda r, c: r == 0, "all_gather": lambda r, c: r == c // channels}
     held = {
         (rank, chunk): [rank] if has_input.get(collective, lambda r, c: True)(rank, chunk) else []
         for rank in range(ranks)
@@ -74,11 +89,106 @@ def test_every_step_shows_what_the_schedule_does(browser, show, collective, algo
         assert list(map(len, colours)) == list(map(len, held.values()))
         pairs = {(recv.peer, recv.rank) for recv in recvs}
         assert {(n[0], n[-1]) for n in map(numbers, browser.each("#transfers li"))} == pairs
-        arrows = {(r.peer, r.rank, r.chunk if algorithm == "tree" else 0) for r in recvs}
+        arrows = {(r.peer, r.rank, r.chunk if two_trees else 0) for r in recvs}
         assert len(browser.each(".arrow")) == len(arrows)
 
     results = ranks * shown.chunks // (ranks if collective in ("reduce", "reduce_scatter") else 1)
     assert len(browser.each("#buffers td.done")) == results
+
+
+@pytest.mark.parametrize("algorithm", ["pairwise", "bruck"])
+def test_all_to_all_shows_where_every_chunk_is(browser, show, algorithm):
+    show("all_to_all", algorithm, 5)
+    places = [chunk // 5 for chunk in range(25)]
+    for step in schedule("all_to_all", algorithm, 5).steps:
+        for recv in (action for action in step if isinstance(action, Recv)):
+            places[recv.chunk] = recv.rank
+        browser.press("ArrowRight")
+        assert browser.each("#buffers td", "element.title") == [f"on rank {r}" for r in places]
+        arrived = [rank == chunk % 5 for chunk, rank in enumerate(places)]
+        assert browser.each("#buffers td", "element.matches('.done')") == arrived
+
+
+def boxes(browser, selector):
+    return browser.each(selector, "element.getBoundingClientRect().toJSON()")
+
+
+def encloses(outer, inner):
+    across = outer["left"] <= inner["left"] and inner["right"] <= outer["right"]
+    return across and outer["top"] <= inner["top"] and inner["bottom"] <= outer["bottom"]
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(8, 2), (12, 6)])
+def test_ranks_are_drawn_in_their_nodes_and_crossing_bytes_are_counted(browser, show, ranks, nodes):
+    show("all_reduce", "hierarchical", ranks, f"--nodes {nodes}")
+    per_node, machines = ranks // nodes, boxes(browser, ".machine")
+    homes = [[encloses(box, rank) for box in machines] for rank in boxes(browser, ".node")]
+    assert homes == [[node == r // per_node for node in range(nodes)] for r in range(ranks)]
+    for step in range(per_node):  # the last of these is the first between nodes
+        browser.press("ArrowRight")
+        assert len(browser.each(".uplink.busy")) == (nodes if step == per_node - 1 else 0)
+    assert browser.each(".load") == [f"{per_node} chunks"] * nodes
+    browser.press("End")
+    assert browser.each("#crossing")[0].endswith(f"in this step, {2 * (nodes - 1)} so far.")
+
+
+@pytest.mark.parametrize("height", [768, 650])  # the whole screen, and what a browser leaves of it
+@pytest.mark.parametrize(
+    ("algorithm", "ranks"), [("tree", 13), ("ring", 32), ("hierarchical", 16), ("ring", 4)]
+)
+def test_the_steps_fit_a_small_screen_and_stay_legible(browser, show, algorithm, ranks, height):
+    show(algorithm=algorithm, ranks=ranks, width=1366, height=height)
+    browser.press("ArrowRight")
+    window = {"left": 0, "top": 0, "right": 1366, "bottom": height}
+    parts = boxes(browser, "h1, #controls, #stage .note, .node, #buffers td")
+    assert all(encloses(window, part) for part in parts)
+    hidden = (
+        "[element.scrollWidth - element.clientWidth, element.scrollHeight - element.clientHeight]"
+    )
+    assert browser.each("#stage .scroll", hidden) == [[0, 0]]
+    assert min(rank["height"] for rank in boxes(browser, ".node circle")) >= 20
+
+
+def test_the_status_counts_down_to_the_last_step(browser, show):
+    show(ranks=2)
+    for status in [
+        "Start (2 steps to go)",
+        "Step 0: reduce (1 more to go)",
+        "Step 1: copy (the last)",
+    ]:
+        assert browser.each("#status") == [status]
+        browser.press("ArrowRight")
+
+
+@pytest.mark.parametrize("ranks", [16, 1024])
+def test_simulated_times_are_plotted_beside_the_others(browser, show, ranks):
+    show(algorithm="hierarchical", ranks=ranks)
+    names = browser.each("#times:not([hidden]) tbody td:first-child")
+    assert names == ["hierarchical", "ring", "tree", "halving_doubling"]
+    assert "1024" in browser.each("#by-ranks text")
+    assert browser.each("#stage", "element.checkVisibility()") == [ranks <= 64]
+    curves = browser.each("#times polyline", "element.getAttribute('points')")
+    assert len(curves) == 8 and not any("NaN" in points for points in curves)
+
+    browser.evaluate("document.querySelector('#size').focus()")
+    browser.press("End")
+    changed = browser.each("#times polyline", "element.getAttribute('points')")
+    assert changed[:4] == curves[:4] and changed[4:] != curves[4:]
+    assert position(browser) == 0
+
+
+def test_a_notebooks_frame_holds_a_page_that_works(browser, tmp_path):
+    cell = tmp_path / "cell.html"
+    cell.write_text(schedule("all_reduce", "tree", 6, nodes=3)._repr_html_(), encoding="utf-8")
+    browser.open(cell)
+    assert browser.errors == []
+    # The sandbox keeps the notebook out of the frame, so look at its page by itself.
+    [page] = browser.each("iframe", "element.srcdoc")
+    cell.write_text(page, encoding="utf-8")
+    browser.open(cell, width=900, height=620)
+    browser.press("End")
+    assert len(browser.each(".machine")) == 3 and len(browser.each("#buffers td.done")) == 12
+    assert browser.errors == []
 
 
 def test_buttons_step_and_stop_at_the_ends(browser, show):
@@ -88,7 +198,7 @@ def test_buttons_step_and_stop_at_the_ends(browser, show):
     for button, expected in [("back", 0), ("next", 1), ("last", 6), ("next", 6), ("back", 5)]:
         browser.click(f"#{button}")
         assert position(browser) == expected
-    assert browser.each("#status") == ["Step 4: copy (5 of 6 done)"]
+    assert browser.each("#status") == ["Step 4: copy (1 more to go)"]
     browser.click("#slider")
     assert position(browser) == 3
     browser.click("#first")
@@ -132,9 +242,9 @@ def test_the_model_is_drawn_and_labelled(browser, show):
     assert len(browser.each("#chart .curve")) == len(browser.each("#choices tbody tr")) == 6
 
 
-@pytest.mark.parametrize("algorithm", ["ring", "tree", "halving_doubling"])
+@pytest.mark.parametrize("algorithm", ["ring", "tree", "halving_doubling", "hierarchical"])
 def test_the_page_fits_a_phone(browser, show, algorithm):
-    show(algorithm=algorithm, ranks=13, width=390)
+    show(algorithm=algorithm, ranks=12 if algorithm == "hierarchical" else 13, width=390)
     assert browser.each("html", "element.scrollWidth - element.clientWidth") == [0]
 
 

@@ -29,16 +29,18 @@ def numpy_result(collective, inputs, rank, root):
     total = inputs.sum(axis=0)
     if collective == "reduce_scatter":
         return total[rank]
+    if collective == "all_to_all":
+        return inputs[:, rank]
     if collective == "reduce":
         return total if rank == root else None
     return {"all_reduce": total, "all_gather": inputs, "broadcast": inputs[root]}[collective]
 
 
-def equals_numpy(comm, collective, algorithm):
+def equals_numpy(comm, collective, algorithm, nodes=1, channels=1):
     root = last_root(collective, comm.size)
-    steps = schedule(collective, algorithm, comm.size, root=root)
+    steps = schedule(collective, algorithm, comm.size, root=root, nodes=nodes, channels=channels)
     for shape in [(0,), (1,), (11, 3)]:  # no elements, fewer than chunks, and an uneven cut
-        shape = (comm.size, *shape) if collective == "reduce_scatter" else shape
+        shape = (comm.size, *shape) if collective in ("reduce_scatter", "all_to_all") else shape
         inputs = np.random.default_rng(8).integers(-(2**40), 2**40, (comm.size, *shape))
         x = inputs[comm.rank].copy()
         result = run(comm, steps, x)
@@ -57,6 +59,19 @@ def test_every_schedule_equals_numpy(collective, algorithm, size):
 @pytest.mark.parametrize(("collective", "algorithm"), BUILT_IN)
 def test_schedules_run_on_every_backend(comm, collective, algorithm):
     equals_numpy(comm, collective, algorithm)
+
+
+@pytest.mark.parametrize(("size", "nodes", "channels"), [(6, 2, 1), (6, 3, 4), (3, 1, 2)])
+@pytest.mark.parametrize(("collective", "algorithm"), BUILT_IN)
+def test_nodes_and_channels_leave_the_result_alone(collective, algorithm, size, nodes, channels):
+    on_threads(equals_numpy, size, collective, algorithm, nodes, channels)
+
+
+@pytest.mark.slow
+@pytest.mark.worlds("host", "nccl", "mpi", sizes=(4,))
+def test_nodes_and_channels_run_on_every_backend(comm):
+    for collective, algorithm in BUILT_IN:
+        equals_numpy(comm, collective, algorithm, nodes=2, channels=2)
 
 
 @pytest.mark.worlds("host", "nccl", "mpi", sizes=(3,))
@@ -129,12 +144,14 @@ INPUTS = {
         ("all_gather", {"tiled": True}),
         ("reduce_scatter", {}),
         ("reduce_scatter", {"tiled": True}),
+        ("all_to_all", {}),
     ],
 )
 def test_inputs_and_shapes_are_treated_as_the_communicator_does(comm, collective, options, kind):
     x = INPUTS[kind](comm.rank)
     expected = outcome(lambda: getattr(comm, collective)(x, **options))
-    got = outcome(lambda: run(comm, schedule(collective, "ring", 3), x, **options))
+    algorithm = "bruck" if collective == "all_to_all" else "ring"
+    got = outcome(lambda: run(comm, schedule(collective, algorithm, 3), x, **options))
     if isinstance(expected, type):
         assert got is expected
     else:
@@ -221,6 +238,8 @@ def test_a_bad_call_is_refused_before_anything_is_sent(comm):
         run(comm, schedule("broadcast", "ring", 3), 1.0, "max")
     with pytest.raises(ValueError, match="leave out tiled"):
         run(comm, ring, [1.0], tiled=True)
+    with pytest.raises(ValueError, match=r"cannot cut shape \(4,\) into 3 blocks"):
+        run(comm, schedule("all_to_all", "pairwise", 3), np.zeros(4))
     with pynccl.group(), pytest.raises(ValueError, match="outside the group"):
         run(comm, ring, 1.0)
     assert comm.history() == before

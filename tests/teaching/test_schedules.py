@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -106,6 +107,76 @@ def test_halving_doubling_halves_and_doubles_what_a_rank_sends(size, chunks_sent
     assert [sum(s.rank == 0 for s in actions(step, Send)) for step in steps] == chunks_sent
 
 
+def hops(steps):
+    return [(send.rank, send.peer) for step in steps for send in actions(step, Send)]
+
+
+@pytest.mark.parametrize(("collective", "algorithm"), BUILT_IN)
+def test_any_nodes_and_channels_pass_the_checker(collective, algorithm):
+    for size, nodes, channels in [
+        (4, 2, 2),
+        (6, 2, 4),
+        (6, 3, 1),
+        (5, 5, 3),
+        (15, 5, 2),
+        (1, 1, 64),
+    ]:
+        root = last_root(collective, size)
+        built = schedule(collective, algorithm, size, root=root, nodes=nodes, channels=channels)
+        assert (check(built), built.nodes, built.root) == ([], nodes, root)
+
+
+@pytest.mark.parametrize(("collective", "algorithm"), BUILT_IN)
+def test_each_channel_is_the_whole_algorithm_on_its_own_chunks(collective, algorithm):
+    one, three = (schedule(collective, algorithm, 5, channels=channels) for channels in (1, 3))
+    assert three.chunks == 3 * one.chunks
+    for channel in range(3):
+        own = [
+            [replace(each, chunk=each.chunk // 3) for each in step if each.chunk % 3 == channel]
+            for step in three.steps
+        ]
+        assert own == one.steps
+
+
+def test_the_rings_of_different_channels_cross_between_different_ranks():
+    step = schedule("all_gather", "ring", 6, nodes=2, channels=3).steps[0]
+    crossing = {(s.chunk % 3, s.rank, s.peer) for s in actions(step, Send) if s.rank < 3 <= s.peer}
+    assert crossing == {(0, 2, 3), (1, 0, 4), (2, 1, 5)}
+
+
+def test_on_several_nodes_the_trees_join_nodes_and_chain_their_ranks():
+    steps = schedule("all_reduce", "tree", 12, nodes=4).steps
+    chains = {(rank, rank - 1) for rank in range(12) if rank % 3}
+    for chunk, parents in enumerate(double_binary_tree(4)):
+        ups = [r for step in steps for r in actions(step, Recv) if r.reduce and r.chunk == chunk]
+        between = {(3 * node, 3 * parent) for node, parent in enumerate(parents) if parent != -1}
+        assert Counter((recv.peer, recv.rank) for recv in ups) == Counter(chains | between)
+
+
+def test_hierarchical_crosses_nodes_only_in_the_middle_and_between_like_places():
+    steps = schedule("all_reduce", "hierarchical", 12, nodes=3).steps
+    assert len(steps) == 3 + 4 + 3
+    assert all(source // 4 == dest // 4 for source, dest in hops(steps[:3] + steps[7:]))
+    assert all(dest == (source + 4) % 12 for source, dest in hops(steps[3:7]))
+
+
+@pytest.mark.parametrize("nodes", [1, 6])
+def test_hierarchical_with_only_one_level_is_the_ring(nodes):
+    ring = schedule("all_reduce", "ring", 6, nodes=nodes)
+    assert schedule("all_reduce", "hierarchical", 6, nodes=nodes) == ring
+
+
+@pytest.mark.parametrize("size", [2, 5, 8, 13])
+def test_pairwise_sends_a_chunk_once_and_bruck_once_for_each_bit_of_its_distance(size):
+    pairwise, bruck = (schedule("all_to_all", name, size).steps for name in ("pairwise", "bruck"))
+    assert (len(pairwise), len(bruck)) == (size - 1, (size - 1).bit_length())
+    assert sorted(hops(pairwise)) == [(s, d) for s in range(size) for d in range(size) if s != d]
+    journeys = Counter(send.chunk for step in bruck for send in actions(step, Send))
+    for chunk in range(size * size):
+        source, dest = divmod(chunk, size)
+        assert journeys[chunk] == ((dest - source) % size).bit_count()
+
+
 def test_a_schedule_is_plain_data_that_belongs_to_its_caller():
     ring = schedule("all_reduce", "ring", np.int64(3))
     assert pickle.loads(pickle.dumps(ring)) == ring == eval(repr(ring), vars(algorithms).copy())
@@ -123,6 +194,13 @@ def test_a_schedule_is_plain_data_that_belongs_to_its_caller():
         (lambda: schedule("reduce", "ring", 2, root=2), ValueError, "from 0 to 1, not 2"),
         (lambda: schedule("reduce", "ring", 2, root="0"), TypeError, "root must be an integer"),
         (lambda: schedule("all_gather", "ring", 2, root=1), ValueError, "has no root"),
+        (lambda: schedule("all_to_all", "ring", 2), ValueError, "use pairwise, bruck"),
+        (lambda: schedule("reduce", "ring", 4, nodes=3), ValueError, "divide the 4 ranks evenly"),
+        (lambda: schedule("reduce", "ring", 4, nodes=0), ValueError, "nodes must be at least 1"),
+        (lambda: schedule("reduce", "ring", 4, nodes=2.0), TypeError, "nodes must be an integer"),
+        (lambda: schedule("reduce", "ring", 4, channels=0), ValueError, "at least 1, not 0"),
+        (lambda: schedule("reduce", "ring", 4, channels=65), ValueError, "at most 64, not 65"),
+        (lambda: schedule("reduce", "ring", 4, channels=None), TypeError, "must be an integer"),
         (lambda: double_binary_tree(-1), ValueError, "n must be at least 1"),
         (lambda: double_binary_tree(True), TypeError, "n must be an integer"),
     ],

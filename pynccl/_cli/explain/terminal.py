@@ -7,65 +7,82 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from ..._errors import name_ranks
+from ...algorithms._explain import costs, model
+from ...algorithms._explain.choice import PROTOCOL_NOTE, assumptions, name_sizes, why_none
+from ...algorithms._explain.story import Cell, Explanation, Frame, Story
+from ...algorithms._explain.subject import Subject
 from ...algorithms._replay import Holding, members
-from . import model
-from .story import (
-    PROTOCOL_NOTE,
-    Frame,
-    Story,
-    assumptions,
-    bus_factor_row,
-    costs,
-    count,
-    name_chunks,
-    name_sizes,
-)
+from ...algorithms._simulate import Traffic
+from ...algorithms._words import count, name_chunks, name_ranks, name_size, printable
+from .flags import MOST_RANKS_STEPPED
 
 WIDTH = 100
 MOST_RANKS_SPELLED = 8  # up to here a cell lists its contributions; beyond, it counts them
 MOST_RANKS_TABLED = 16  # beyond this, one rank stands for all
 MOST_RANKS_IN_TREE = 32
+MOST_NODES_LISTED = 4
+LONGEST_LIST = 20  # characters; a longer list of chunks is shown as their number
 LONGEST_RUN = 12  # of like steps; when no rank was asked for, a longer one shows only its ends
 STEPS_AT_EACH_END = 3
 
 
-def lines(story: Story, cluster: model.Cluster, *, follow: int | None) -> Iterator[str]:
+def lines(explanation: Explanation, *, follow: int | None) -> Iterator[str]:
     """The whole explanation. With `follow`, the steps are those of that rank alone."""
-    schedule = story.schedule
-    yield story.title
-    yield paragraph(
-        f"{story.idea} The buffer is cut into {count(schedule.chunks, 'chunk')}.".strip()
-    )
+    subject, story, traffic, problems = explanation
+    yield subject.title
+    too_many = f"Steps are shown for up to {MOST_RANKS_STEPPED // subject.channels} ranks."
+    yield paragraph(f"{subject.idea} {story.cut if story else too_many}".strip())
     yield ""
-    if schedule.size <= MOST_RANKS_IN_TREE:
-        for chunk, parents in enumerate(story.trees):
-            yield f"Tree {chunk}, for chunk {chunk}"
-            yield from _tree(parents, parents.index(-1), "  ", "  ")
-            yield ""
-    if follow is None and max(schedule.size, schedule.chunks) <= MOST_RANKS_TABLED:
-        yield from _all_ranks(story)
-    else:
-        yield from _one_rank(story, follow or 0, every_step=follow is not None)
-    if not story.problems:
+    if story:
+        yield from _steps(story, follow)
+    if not problems:
         yield "Cost"
-        yield from _table(costs(story))
+        yield from _table(costs.costs(subject, traffic[subject.ranks]))
         yield ""
-        yield from _model(schedule.collective, cluster)
+        if subject.ranks.size > 1:
+            yield from _times(subject, traffic[subject.ranks])
+        yield from _model(subject)
 
 
-def prediction(collective: str, cluster: model.Cluster) -> Iterator[str]:
-    """What can be said without building a schedule."""
-    yield f"{collective} on {cluster.ranks} ranks"
-    yield from _table([bus_factor_row(collective, cluster.ranks)])
+def model_only(subject: Subject) -> Iterator[str]:
+    """What can be said without going through a schedule."""
+    most = costs.MOST_RANKS_SIMULATED
+    yield f"Schedules are simulated for up to {most} ranks, so this is the model only."
     yield ""
-    yield from _model(collective, cluster)
+    yield f"{subject.collective} on {subject.ranks.size} ranks"
+    yield from _table([costs.bus_factor_row(subject)])
+    yield ""
+    yield from _model(subject)
 
 
 def paragraph(text: str, *, bullet: str = "") -> str:
     """`text` wrapped, with any control character in it made harmless."""
-    text = "".join(letter if letter.isprintable() else "?" for letter in text)
-    return textwrap.fill(text, WIDTH, initial_indent=bullet, subsequent_indent=" " * len(bullet))
+    indent = " " * len(bullet)
+    return textwrap.fill(printable(text), WIDTH, initial_indent=bullet, subsequent_indent=indent)
+
+
+def _steps(story: Story, follow: int | None) -> Iterator[str]:
+    subject = story.subject
+    size, nodes, _ = subject.ranks
+    if subject.grouped:
+        held = [range(first, first + size // nodes) for first in range(0, size, size // nodes)]
+        names = [f"node {node} has {name_ranks(ranks)}" for node, ranks in enumerate(held)]
+        if nodes > MOST_NODES_LISTED:
+            names[2:-1] = ["..."]
+        yield paragraph(f"{'; '.join(names).capitalize()}.")
+        yield ""
+    if size <= MOST_RANKS_IN_TREE:
+        # On other channels, other ranks of each node are first in its chain.
+        differ = subject.grouped and subject.channels > 1
+        for tree, parents in enumerate(subject.trees):
+            chunks = name_chunks(subject.tree_chunks(tree)[: 1 if differ else None])
+            yield f"Tree {tree}{' of channel 0' if differ else ''}, for {chunks}"
+            yield from _tree(parents, parents.index(-1), "  ", "  ")
+            yield ""
+    if follow is None and max(size, story.columns) <= MOST_RANKS_TABLED:
+        yield from _all_ranks(story)
+    else:
+        yield from _one_rank(story, follow or 0, every_step=follow is not None)
 
 
 def _tree(parents: list[int], node: int, lead: str, indent: str) -> Iterator[str]:
@@ -78,12 +95,15 @@ def _tree(parents: list[int], node: int, lead: str, indent: str) -> Iterator[str
 
 
 def _all_ranks(story: Story) -> Iterator[str]:
-    size, chunks = story.schedule.size, range(story.schedule.chunks)
-    spelled = story.reducing and max(size, len(chunks)) <= MOST_RANKS_SPELLED
+    size, chunks = story.schedule.size, range(story.columns)
+    scattered = story.subject.collective == "all_to_all"
+    spelled = story.subject.reducing and max(size, len(chunks)) <= MOST_RANKS_SPELLED
     if spelled:
         legend = "A cell lists the ranks whose contributions the chunk holds"
-    elif story.reducing:
+    elif story.subject.reducing:
         legend = f"A cell counts the contributions that the chunk holds, out of {size}"
+    elif scattered:
+        legend = "A cell is a chunk that the row's rank has for the column's, and says where it is"
     else:
         legend = "A cell names the rank whose data the chunk holds"
     twice = ", and ! one that is counted twice" if story.problems else ""
@@ -100,21 +120,25 @@ def _all_ranks(story: Story) -> Iterator[str]:
                 else "."
                 for rank in range(size)
             )
-        if story.reducing:
+        if story.subject.reducing:
             return f"{holding.ranks.bit_count()}{'!' if holding.twice else ''}"
         return str(holding.ranks.bit_length() - 1) if holding.ranks else "."
 
-    held: dict[tuple[int, int], Holding] = {}
+    heads = [
+        story.column_name(chunk).replace("chunk ", "c").replace("for ", ">") for chunk in chunks
+    ]
+    held: dict[tuple[int, int], Cell] = {}
     for frame in story.frames:
-        held |= frame.changes
-        fresh = {} if frame is story.frames[0] else frame.changes
+        held |= frame.cells
+        fresh = {} if frame is story.frames[0] else frame.cells
         # Room for the mark in every cell keeps the columns in place from step to step.
-        rows = [["rank", *(f"c{chunk}".ljust(len(f"c{chunks[-1]}")) for chunk in chunks), ""]]
+        rows = [["rank", *(head.ljust(len(heads[-1])) for head in heads), ""]]
         for rank in range(size):
-            cells = [cell(held[rank, c]) + ("*" if (rank, c) in fresh else " ") for c in chunks]
+            cells = [cell(held[rank, c].holding) + " *"[(rank, c) in fresh] for c in chunks]
             rows.append([f"{rank:4}", *cells, _sends(frame, rank)])
         rows[0][-1] = "sent" if frame.transfers else ""
-        yield frame.title
+        crossing = sum(story.leaving(frame)) if story.subject.grouped else 0
+        yield frame.title + (f" ({count(crossing, 'chunk')} between nodes)" if crossing else "")
         if max(map(len, _table(rows, gap=1))) > WIDTH:
             for row in rows:
                 row[-1] = re.sub(r"ranks? ", "", re.sub(r"chunks? ", "c", row[-1]))
@@ -148,13 +172,15 @@ def _one_rank(story: Story, rank: int, *, every_step: bool) -> Iterator[str]:
 def _step_rows(story: Story, rank: int, number: int) -> Iterator[list[str]]:
     frame = story.frames[number + 1]
     receives = [
-        f"{'reduces' if transfer.reduce else 'copies'} {name_chunks(transfer.chunks)} "
+        f"{'reduces' if transfer.reduce else 'copies'} {_briefly(transfer.chunks)} "
         f"from rank {transfer.source}"
         for transfer in frame.transfers
         if transfer.dest == rank
     ]
-    holdings = (holding for (owner, _), holding in frame.changes.items() if owner == rank)
-    holds = dict.fromkeys(_contents(story, holding) for holding in holdings)
+    holdings = (holding for (owner, _), holding in frame.arrivals.items() if owner == rank)
+    holds = list(dict.fromkeys(_contents(story, holding) for holding in holdings))
+    if story.subject.collective == "all_to_all" and len(holds) > 1:
+        holds = [f"data of {len(holds)} ranks"]
     sends = (_sends(frame, rank) or "-").split("; ")
     for row in itertools.zip_longest([str(number)], sends, receives or ["-"], holds, fillvalue=""):
         yield list(row)
@@ -164,15 +190,20 @@ def _sends(frame: Frame, rank: int) -> str:
     peers: dict[str, set[int]] = {}
     for transfer in frame.transfers:
         if transfer.source == rank:
-            peers.setdefault(name_chunks(transfer.chunks), set()).add(transfer.dest)
+            peers.setdefault(_briefly(transfer.chunks), set()).add(transfer.dest)
     return "; ".join(f"{chunks} to {name_ranks(dests)}" for chunks, dests in peers.items())
+
+
+def _briefly(chunks: list[int]) -> str:
+    listed = name_chunks(chunks)
+    return listed if len(listed) <= LONGEST_LIST else count(len(chunks), "chunk")
 
 
 def _contents(story: Story, holding: Holding) -> str:
     ranks = members(holding.ranks)
     if not ranks:
         return "nothing"
-    if not story.reducing:
+    if not story.subject.reducing:
         return f"the data of rank {ranks[0]}"
     text = name_ranks(ranks)
     if len(ranks) == story.schedule.size:
@@ -182,10 +213,19 @@ def _contents(story: Story, holding: Holding) -> str:
     return f"{text}, some twice" if holding.twice else text
 
 
-def _model(collective: str, cluster: model.Cluster) -> Iterator[str]:
+def _times(subject: Subject, traffic: Traffic) -> Iterator[str]:
+    yield "Simulated time, by size of buffer"
+    yield paragraph(costs.links_note(subject), bullet="  ")
+    head = ["algorithm", "steps", "between nodes", *map(name_size, costs.SIZES_TABLED)]
+    yield from _table([head, *costs.time_table(subject, traffic)])
+    yield ""
+
+
+def _model(subject: Subject) -> Iterator[str]:
+    collective, cluster = subject.collective, subject.cluster
     yield "What NCCL would choose: a model, not a measurement"
-    if cluster.ranks == 1:
-        yield "  Nothing: one rank only copies."
+    if reason := why_none(subject):
+        yield f"  {reason}"
         return
     yield paragraph(assumptions(cluster), bullet="  ")
     yield ""

@@ -1,6 +1,6 @@
 // The table that follows the chunks.
 
-const MOST_STRIPES_LABELLED = 8; // beyond this, a stripe is too narrow for its rank's number
+const MOST_STRIPES_LABELLED = 64; // in a row; beyond this, a stripe is too narrow for its rank's number
 const MOST_RANKS_ROOMY = 16; // beyond this, the table is packed
 
 const allRanks = () => [...Array(steps.size).keys()];
@@ -51,7 +51,7 @@ function paint(cell, counts) {
   cell.title = names.length ? `${where} rank${names.length > 1 ? "s" : ""} ${names.join(", ")}` : "empty";
   cell.setAttribute("aria-label", cell.title);
   cell.replaceChildren();
-  if (slots.length <= MOST_STRIPES_LABELLED) {
+  if (slots.length * steps.columns.length <= MOST_STRIPES_LABELLED) {
     const numbers = add(cell, "div", { "aria-hidden": "true" });
     for (const rank of slots) {
       add(numbers, "span", { "data-count": counts[rank] }, ["", rank, "!"][counts[rank]]);

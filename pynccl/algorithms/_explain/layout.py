@@ -22,7 +22,8 @@ PACKED_SPACING = 56
 OUTER_ORBIT = 88
 TREE_COLUMN = 36
 TREE_ROW = 68
-SEAT = 84  # from a rank to the next in a node, and to the one in the same place on the next node
+SEAT = 84  # from a rank to the next in its node, and at least from a node to the next
+SPREAD = 170  # a few nodes spread out over this much, which makes room for the arrows between them
 BOX = 30  # from a rank's centre to the edge of its node
 LEAD = 104  # from the network to the edge of a node
 NETWORK_WIDTH = 24
@@ -49,8 +50,9 @@ def _nodes(subject: Subject) -> Panel:
         return [*point(along, across), *point(length, breadth)]
 
     edge, top = NETWORK_WIDTH + LEAD, MARGIN
-    length, breadth = 2 * BOX + (per_node - 1) * SEAT, 2 * BOX + (nodes - 1) * SEAT
-    middles = [top + BOX + node * SEAT for node in range(nodes)]
+    apart = max(SEAT, SPREAD // (nodes - 1))
+    length, breadth = 2 * BOX + (per_node - 1) * SEAT, 2 * BOX + (nodes - 1) * apart
+    middles = [top + BOX + node * apart for node in range(nodes)]
     width, height = point(edge + length + MARGIN, breadth + 2 * MARGIN)
     return {
         "shape": "nodes",

@@ -2,7 +2,7 @@
 
 const RANK_RADIUS = 16;
 const RIM = RANK_RADIUS + 3; // where an arrow starts and ends
-const LONGEST_LABEL = 5; // characters; a longer list of chunks is shown as their number
+const LONGEST_LABEL = 4; // characters; a longer list of chunks is shown as their number
 
 const nodeOf = (rank) => Math.floor((rank * steps.nodes) / steps.size);
 

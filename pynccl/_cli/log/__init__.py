@@ -1,8 +1,9 @@
-"""`pynccl log`: what NCCL chose, read from its NCCL_DEBUG=INFO output.
+"""`pynccl log`: why a job failed and what NCCL chose, read from the job's output.
 
-The stages, each a module: `reader` makes lines of bytes, `records` finds NCCL's messages in them,
-`grammar` turns those into `facts`, `job` and `communicators` add them up in bounded memory,
-`report` and `advice` draw the conclusions, and `text` prints them.
+The stages, each a module: `reader` makes lines of bytes. `records` finds NCCL's messages in them,
+and `programs` the failures of PyTorch and others. `grammar` turns INFO messages into `facts`, and
+`known` recognizes warnings. `job` adds them up in bounded memory, with `communicators`, `trouble`
+and `watchdog`. `report` and `advice` draw the conclusions, and `text` prints them.
 """
 
 from __future__ import annotations

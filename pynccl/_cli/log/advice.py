@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from . import watchdog
 from .job import Job
-from .known import TOPICS
-from .wording import plural, spell_ranks
+from .known import Role
+from .trouble import Event, Outcome
+from .wording import plural, spell_gaps, spell_ranks
 
 HOW_TO_LOG = (
     "Run the job with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,ENV,GRAPH,TUNING set on every "
@@ -15,6 +17,9 @@ HOW_TO_LOG = (
     "each process."
 )
 _SLOW_BOOTSTRAP = 10.0  # seconds
+_SLOW_PROVIDERS = ("tcp", "sockets", "udp")
+# The first of each pair is only another line about the second.
+_COVERED_BY = {"shm-failed": "shm-full", "no-provider": "plugin-failed"}
 _LOCAL_INTERFACES = ("docker", "virbr", "veth", "br-")
 
 Report = dict[str, Any]
@@ -22,22 +27,62 @@ Report = dict[str, Any]
 
 def findings(job: Job, report: Report) -> list[Report]:
     """The findings for a report that is complete but for them."""
-    found = [*_known_messages(job)]
-    for check in (_unfinished, _sockets, _same_host, _gpu_direct, _differences, _start):
+    found = [*_known_messages(job, report)]
+    checks = (_unfinished, _sockets, _provider, _same_host, _gpu_direct, _differences, _start)
+    for check in checks:
         found += check(job, report)
     return found
 
 
-def _finding(name: str, title: str, advice: str, evidence: Iterable[str] = ()) -> Report:
-    return {"id": name, "title": title, "evidence": list(evidence), "advice": advice}
+def _finding(
+    name: str, title: str, advice: str, evidence: Iterable[str] = (), outcome: str = "unknown"
+) -> Report:
+    return {
+        "id": name,
+        "title": title,
+        "evidence": list(evidence),
+        "advice": advice,
+        "outcome": outcome,
+    }
 
 
-def _known_messages(job: Job) -> Iterator[Report]:
-    for name, seen in job.topics.items():
-        topic = TOPICS[name]
-        if topic.advice and not (name == "shm-failed" and "shm-full" in job.topics):
-            where = f"{plural(seen.count, 'line')}, first at {seen.file}:{seen.line}"
-            yield _finding(name, topic.title, topic.advice, [where])
+def _known_messages(job: Job, report: Report) -> Iterator[Report]:
+    """The first fatal cause, if there is one, and then the other topics, fatal ones first."""
+    cause, best = job.trouble.cause, job.trouble.best
+    if cause:
+        yield _explained(cause, job, report)
+    for name, event in sorted(best.items(), key=lambda item: (-item[1].outcome, item[1].order)):
+        told = cause and cause.topic and cause.topic.name == name
+        covered = _COVERED_BY.get(name) in best
+        if event.topic and event.topic.advice and event.role < Role.ECHO and not (told or covered):
+            yield _explained(event, job, report)
+
+
+def _explained(event: Event, job: Job, report: Report) -> Report:
+    topic, outcome = event.topic, event.outcome.name.lower()
+    if topic is None or not topic.advice:
+        advice = (
+            "There is no advice for this message. Search for it in the issues of NCCL or of its "
+            "network plugin, and read the lines before it."
+        )
+        return _finding(
+            "unexplained", "An NCCL call failed after this warning", advice, (), outcome
+        )
+    seen = job.trouble.topics[topic.name]
+    evidence = [f"{plural(seen.count, 'line')}, first at {seen.position}", *event.details]
+    opening = {Outcome.FATAL: topic.if_fatal, Outcome.SURVIVED: topic.if_survived}
+    title, advice = topic.title, f"{opening.get(event.outcome, '')} {topic.advice}".strip()
+    if topic.name == "watchdog-timeout":
+        evidence += watchdog.evidence(report["timeouts"], report["ranks"]["count"])
+        title, advice = watchdog.verdict(report["timeouts"]) or (title, advice)
+    return _finding(topic.name, title, advice, evidence, outcome)
+
+
+def _reasons(job: Job, *names: str) -> list[str]:
+    """The titles of those topics that were seen, to be given as evidence for another finding."""
+    events = (job.trouble.best[name] for name in names if name in job.trouble.best)
+    titles = (event.topic.title for event in events if event.topic)
+    return [title[0].lower() + title[1:] for title in titles]
 
 
 def _unfinished(job: Job, report: Report) -> Iterator[Report]:
@@ -45,9 +90,8 @@ def _unfinished(job: Job, report: Report) -> Iterator[Report]:
     for each in report["communicators"]:
         if each["ranks_unfinished"]:
             line = f"communicator {each['number']}: {spell_ranks(each['ranks_unfinished'])} began"
-            if (absent := each["size"] - len(each["ranks_seen"])) > 0:
-                gaps = _gaps(each["ranks_seen"], each["size"])
-                line += f"; no line names rank{'s' * (absent > 1)} {gaps}"
+            if absent := spell_gaps(each["ranks_seen"], each["size"]):
+                line += f"; no line names {absent}"
             evidence.append(line)
     if evidence:
         yield _finding(
@@ -57,12 +101,6 @@ def _unfinished(job: Job, report: Report) -> Iterator[Report]:
             "appear or that warned: they did not start, failed, or could not reach rank 0.",
             evidence,
         )
-
-
-def _gaps(seen: list[int], size: int) -> str:
-    edges = zip([-1, *seen], [*seen, size], strict=True)
-    gaps = [(low + 1, high - 1) for low, high in edges if high - low > 1]
-    return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in gaps)
 
 
 def _sockets(job: Job, report: Report) -> Iterator[Report]:
@@ -77,8 +115,7 @@ def _sockets(job: Job, report: Report) -> Iterator[Report]:
         for value in settings.get(name, ())
         if value.lower() in ("1", "socket")
     ]
-    lacking = [name for name in ("plugin-failed", "no-verbs", "no-adapter") if name in job.topics]
-    reasons = [TOPICS[name].title[0].lower() + TOPICS[name].title[1:] for name in lacking]
+    reasons = _reasons(job, "plugin-failed", "no-verbs", "adapter-unusable", "no-adapter")
     verb = "fell back to" if reasons and not asked else "chose"
     advice = (
         "Sockets are far slower than InfiniBand, RoCE or EFA. If the machines have one of those, "
@@ -89,6 +126,17 @@ def _sockets(job: Job, report: Report) -> Iterator[Report]:
     if not used:
         advice = f"No connection in this log uses them, and within one node none should. {advice}"
     yield _finding("sockets", f"NCCL {verb} TCP sockets as its network", advice, asked + reasons)
+
+
+def _provider(job: Job, report: Report) -> Iterator[Report]:
+    slow = [name for name in report["network"]["ofi_providers"] if name.startswith(_SLOW_PROVIDERS)]
+    if slow and report["nodes"] != {"count": 1, "exact": True}:
+        yield _finding(
+            "slow-provider",
+            f"The OFI plugin chose libfabric's {slow[0]} provider, which has no RDMA",
+            "If the machines have EFA or Slingshot, check that `fi_info` lists it inside the job, "
+            "and check FI_PROVIDER.",
+        )
 
 
 def _same_host(job: Job, report: Report) -> Iterator[Report]:
@@ -122,16 +170,17 @@ def _gpu_direct(job: Job, report: Report) -> Iterator[Report]:
         yield _finding(
             "no-gpu-direct",
             "The network connections seen do not use GPUDirect RDMA",
-            "Their data passes through host memory. GPUDirect needs the nvidia-peermem module or "
+            "Their data passes through CPU memory. GPUDirect needs the nvidia-peermem module or "
             "DMA-BUF, and an adapter near the GPU: see `nvidia-smi topo -m` and "
             "NCCL_NET_GDR_LEVEL.",
-            staged,
+            staged + _reasons(job, "ofi-no-gpu-direct"),
         )
 
 
 def _differences(job: Job, report: Report) -> Iterator[Report]:
-    versions, networks = report["versions"]["nccl"], report["network"]["networks"]
-    if len(versions) > 1 and "version-mismatch" not in job.topics:
+    versions = report["versions"]["nccl"] or report["versions"]["rccl"]
+    networks = report["network"]["networks"]
+    if len(versions) > 1 and "version-mismatch" not in job.trouble.topics:
         yield _finding(
             "several-versions",
             f"The log has several versions of NCCL: {', '.join(versions)}",

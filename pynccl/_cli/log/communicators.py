@@ -4,6 +4,9 @@ Rings, trees and the like do not name their communicator. They belong to the one
 is setting up: that of the "Init START" before them or, up to 2.18.1, the "Init COMPLETE" after.
 Across ranks, a communicator is known by its commId, or by its parent and color. Where the log has
 neither, those of one size are pooled, and nothing is shown that their lines disagree on.
+
+A line whose header is damaged or gone has no thread to go by. It is placed by the communicator's
+address if it gives one, and otherwise only if the log has a single communicator.
 """
 
 from __future__ import annotations
@@ -12,7 +15,17 @@ import re
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from .facts import Layout, Lifecycle, Property, RingLink, RingOrder, SetupFact, TableRow, TreeLinks
+from .facts import (
+    Layout,
+    Lifecycle,
+    Property,
+    RingLink,
+    RingOrder,
+    SetupFact,
+    TableRow,
+    TreeLinks,
+    highest_rank,
+)
 from .limits import CAPS, Limits
 from .records import Thread
 from .topology import Ring, Tree
@@ -27,7 +40,8 @@ class Member:
     """A rank of a communicator."""
 
     host: str | None
-    handle: int  # stands for its process and the communicator's address there
+    pid: int | None
+    pointer: str  # the communicator's address in that process
     repeated: bool = False  # it came again, so this is several communicators that look alike
     started: bool = False
     completed: bool = False
@@ -83,11 +97,17 @@ class Directory:
         self._setups: OrderedDict[Thread, _Setup] = OrderedDict()
         self._by_pointer: OrderedDict[tuple[str, int, str], Communicator] = OrderedDict()
         self._waiting = 0
+        # For lines with a damaged header: the same two tables, without the host's name
+        self._by_ids: dict[tuple[int, int], Thread] = {}
+        self._by_address: OrderedDict[str, tuple[int | None, Communicator]] = OrderedDict()
+        self._headless: list[SetupFact] = []
+        self._headless_weight = 0
 
     def add_lifecycle(self, thread: Thread | None, fact: Lifecycle) -> None:
         if not fact.event.startswith("Init "):
             if fact.event.startswith("Abort "):
-                communicator = self._find(thread, fact.pointer) or self._identify(thread, fact)
+                communicator = self._find(thread, fact.pointer, fact.size)
+                communicator = communicator or self._identify(thread, fact)
                 if member := self._member(communicator, thread, fact.pointer, fact.rank):
                     member.aborted = True
             return
@@ -96,12 +116,12 @@ class Directory:
         if member := self._member(communicator, thread, fact.pointer, fact.rank):
             member.started |= starting
             member.completed = not starting
+        if communicator:
+            self._remember(thread, fact.pointer, communicator)
         if thread is None:
             return
-        if communicator:
-            self._by_pointer[thread.host, thread.pid, fact.pointer] = communicator
-            if len(self._by_pointer) > 2 * CAPS["processes"]:
-                self._by_pointer.popitem(last=False)
+        if not starting:
+            thread = self._mended(thread)
         if setup := self._setups.get(thread):
             if not starting and setup.pointer in (None, fact.pointer):
                 setup.known, setup.communicator = True, communicator
@@ -111,8 +131,9 @@ class Directory:
 
     def add_setup_fact(self, thread: Thread | None, fact: SetupFact) -> None:
         if thread is None:
-            self._apply(self._pool(fact.size if isinstance(fact, Layout) else None), None, fact)
+            self._add_headless(fact)
             return
+        thread = self._mended(thread)
         setup = self._setups.get(thread)
         if setup and isinstance(fact, Layout) and setup.pointer not in (None, fact.pointer):
             self._close(thread)  # the thread has moved on, and the lines between are missing
@@ -132,24 +153,76 @@ class Directory:
         """Place the facts whose "Init COMPLETE" never came."""
         for thread in list(self._setups):
             self._close(thread)
+        self._place_headless()
+
+    def _add_headless(self, fact: SetupFact) -> None:
+        if isinstance(fact, Layout) and (named := self._find(None, fact.pointer, fact.size)):
+            self._apply(named, None, fact)
+            return
+        self._headless.append(fact)
+        self._headless_weight += _weight(fact)
+        if self._headless_weight > _MAX_WAITING:
+            self._place_headless()
+
+    def _place_headless(self) -> None:
+        facts, self._headless, self._headless_weight = self._headless, [], 0
+        for fact in facts:
+            if isinstance(fact, Layout):
+                named = self._find(None, fact.pointer, fact.size)
+                self._apply(named or self._pool(fact.size), None, fact)
+        sized = [each for each in self.communicators.values() if each.size]
+        rest = [fact for fact in facts if not isinstance(fact, Layout)]
+        if rest:
+            fits = len(sized) == 1 and max(map(highest_rank, rest)) < (sized[0].size or 0)
+            communicator = sized[0] if fits else self._pool(None)
+            for fact in rest:
+                self._apply(communicator, None, fact)
+
+    def _mended(self, thread: Thread) -> Thread:
+        """The thread with an open setup that this one is, but for the start of its host's name."""
+        if thread in self._setups or (other := self._by_ids.get(thread[1:])) is None:
+            return thread
+        alike = thread.host.endswith(other.host) or other.host.endswith(thread.host)
+        return other if alike else thread
 
     def _open(self, thread: Thread, setup: _Setup) -> _Setup:
         if len(self._setups) >= CAPS["processes"]:
             self._close(next(iter(self._setups)))
         self._setups[thread] = setup
+        self._by_ids[thread[1:]] = thread
         return setup
 
     def _close(self, thread: Thread) -> None:
         setup = self._setups.pop(thread)
-        communicator = setup.communicator if setup.known else self._pool(setup.size)
+        if self._by_ids.get(thread[1:]) == thread:
+            del self._by_ids[thread[1:]]
+        communicator = setup.communicator
+        if not setup.known:
+            communicator = self._find(thread, setup.pointer, setup.size) or self._pool(setup.size)
         for fact in setup.waiting:
             self._waiting -= _weight(fact)
             self._apply(communicator, thread, fact)
 
-    def _find(self, thread: Thread | None, pointer: str | None) -> Communicator | None:
-        if thread is None or pointer is None:
+    def _remember(self, thread: Thread | None, pointer: str, communicator: Communicator) -> None:
+        self._by_address[pointer] = thread.pid if thread else None, communicator
+        if thread:
+            self._by_pointer[thread.host, thread.pid, pointer] = communicator
+        for table in (self._by_address, self._by_pointer):
+            if len(table) > 2 * CAPS["processes"]:
+                table.popitem(last=False)
+
+    def _find(
+        self, thread: Thread | None, pointer: str | None, size: int | None = None
+    ) -> Communicator | None:
+        """The communicator at this address in the thread's process, if it has this size."""
+        if pointer is None:
             return None
-        return self._by_pointer.get((thread.host, thread.pid, pointer))
+        found = self._by_pointer.get((thread.host, thread.pid, pointer)) if thread else None
+        if found is None and pointer in self._by_address:
+            pid, candidate = self._by_address[pointer]
+            if thread is None or pid in (None, thread.pid):
+                found = candidate
+        return found if found and size in (None, found.size) else None
 
     def _pool(self, size: int | None) -> Communicator | None:
         return self.limits.entry(
@@ -173,14 +246,16 @@ class Directory:
     ) -> Member | None:
         if communicator is None or rank >= (communicator.size or 0):
             return None
-        # The host is left out: other output may have run into its name.
-        host, handle = (
-            (thread.host, hash((thread.pid, pointer))) if thread else (None, hash(pointer))
-        )
+        host, pid = thread[:2] if thread else (None, None)
         member = self.limits.entry(
-            _DETAILS, communicator.members, rank, lambda: Member(host, handle)
+            _DETAILS, communicator.members, rank, lambda: Member(host, pid, pointer)
         )
-        if member and member.handle != handle:
+        if member is None:
+            return None
+        if member.pid is None:
+            member.host, member.pid = host, pid
+        # Hosts are not compared: other output may have run into their names.
+        if member.pointer != pointer or pid not in (None, member.pid):
             member.repeated = True
         return member
 

@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 
 class Version(NamedTuple):
-    nccl: str
+    library: str  # "nccl", or "rccl" for AMD's port
+    number: str
     cuda: str | None
 
 
@@ -129,3 +130,15 @@ Fact: TypeAlias = (
     | InitTime
     | Failure
 )
+
+
+def highest_rank(fact: SetupFact) -> int:
+    """The highest rank in a ring or a tree, and -1 for any other fact."""
+    match fact:
+        case RingOrder():
+            return max(fact.ranks, default=-1)
+        case RingLink():
+            return max(fact[1:])
+        case TreeLinks(links):
+            return max(max(link.parent, link.rank, *link.children) for link in links)
+    return -1

@@ -245,7 +245,37 @@ def _init_time(match: _Match) -> Fact:
 
 @_rule("NCCL version ", r"^NCCL version (\d\.\d{1,2}\.\d{1,2}[\w.-]{0,20})\+(?:cuda(\d\d?\.\d))?")
 def _version(match: _Match) -> Fact:
-    return Version(match[1], match[2])
+    return Version("rccl" if "+hip" in match.string else "nccl", match[1], match[2])
+
+
+@_rule("RCCL version", r"^RCCL version (?:: )?(\d\.\d{1,2}\.\d{1,2})[+-]")
+def _rccl_version(match: _Match) -> Fact:
+    return Version("rccl", match[1], None)
+
+
+@_rule("ROCm version", r"^ROCm version : (\d{1,2}\.\d{1,2}\.\d{1,2})[.-]")
+def _rocm_version(match: _Match) -> Fact:
+    return Detail("rocm", match[1])
+
+
+@_rule("NET/OFI ", r"^NET/OFI (?:Initializing|Using) aws-ofi-nccl (\S{1,40})")
+def _ofi_version(match: _Match) -> Fact:
+    return Detail("ofi_plugin", match[1])
+
+
+@_rule("NET/OFI ", r"^NET/OFI Using Libfabric version (\d{1,2}\.\d{1,2})")
+def _libfabric_version(match: _Match) -> Fact:
+    return Detail("libfabric", match[1])
+
+
+@_rule("NET/OFI ", r"^NET/OFI Selected [pP]rovider is ([\w;]{1,40})")
+def _ofi_provider(match: _Match) -> Fact:
+    return Detail("ofi_providers", match[1])
+
+
+@_rule("NET/OFI ", r"^NET/OFI Using transport protocol (RDMA|SENDRECV)")
+def _ofi_protocol(match: _Match) -> Fact:
+    return Detail("ofi_protocols", match[1])
 
 
 @_rule("cudaDriverVersion", r"^cudaDriverVersion (\d\d)0(\d)0\b")

@@ -3,42 +3,23 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
-from . import facts, grammar, known
+from . import facts, grammar, programs
 from .communicators import Directory
 from .limits import Limits
-from .reader import Source
-from .records import Record, find_records
+from .reader import Position, Source
+from .records import Record, find_records, unwrap, without_ray_suffix
+from .trouble import Sighting, Trouble
+from .watchdog import Watchdog
 
-MAX_HOSTS_NAMED = 16
-# Warnings that differ only in these are counted as one. Error codes, the group, are not among them.
-_VARYING = re.compile(
-    r"((?:status=|error |failure )[0-9]+)|\b(?:0x)?[0-9a-f]{8,}\b|0x\w+|[0-9]+|(?<=/nccl-)\w+"
-)
+_VERSION_IN_ERROR = re.compile(r", NCCL version (2\.[0-9]{1,2}\.[0-9]{1,2})\b")
 _IN_PROGRESS = 7
 _CALLS = "kinds of calls and algorithms"
 _SETTINGS = "settings and versions"
 # These facts end in fixed words. Of any other, a cut may have taken digits or a suffix unnoticed.
 _SAFE_WHEN_CUT = (facts.Call, facts.Choice, facts.Lifecycle, facts.Version, facts.InitTime)
-
-
-@dataclass
-class Sighting:
-    """Messages of one kind: the first as an example, and how many there were."""
-
-    level: str
-    message: str
-    file: str
-    line: int
-    topic: str | None = None  # a key of known.TOPICS
-    count: int = 0
-    hosts: set[str] = field(default_factory=set)  # the first few
-
-    def count_in(self, record: Record) -> None:
-        self.count += 1
-        if record.thread and len(self.hosts) <= MAX_HOSTS_NAMED:
-            self.hosts.add(record.thread.host)
 
 
 @dataclass
@@ -82,58 +63,75 @@ class Job:
         self.choices: dict[tuple[str | None, str, str | None], Span] = {}
         self.calls: dict[str, Span] = {}
         self.slowest_init: facts.InitTime | None = None
-        self.warnings: dict[str, Sighting] = {}
-        self.topics: dict[str, Sighting] = {}
+        self.trouble = Trouble(self.limits)
+        self.watchdog = Watchdog(self.limits)
+        self.origins: Counter[str] = Counter()  # how many messages each program printed
         self.failures: dict[int, Sighting] = {}
         self.levels: set[str] = set()
         self.garbled = 0
         self.folded = 0
 
     def read(self, source: Source) -> None:
-        for number, line in source.lines():
-            for record in find_records(line):
-                source.messages += self._add(record, source.name, number)
+        others = programs.Finder()
+        for position, wrapped in source.lines(others.is_wanted):
+            for whole in unwrap(wrapped):
+                line = without_ray_suffix(whole)
+                found = 0
+                for record in find_records(line):
+                    found += self._add(record, position, line)
+                if not found:
+                    for record in others.find_records(line):
+                        found += self._add_foreign(record, position, line)
+                source.messages += found
+                self.folded += found > 0 and line is not whole
 
-    def _add(self, record: Record, file: str, line: int) -> bool:
-        """Take a message in. Returns False if, after all, it seems not to be NCCL's."""
-        thread, level, text, certain, cut, folded = record
-        warns = level in ("WARN", "ATTN") or text.startswith("HINT: ")
-        fact = None if warns else grammar.parse(text)
-        if fact is None and not certain:
+    def finish(self) -> None:
+        """Decide what had to wait for the end of the last file."""
+        self.directory.finish()
+        self.trouble.finish()
+        self.highest_rank = max(self.highest_rank, self.watchdog.highest_rank)
+
+    def _add(self, record: Record, position: Position, line: str) -> bool:
+        """Take a message of NCCL's in. Returns False if, after all, it seems not to be one."""
+        thread, level, text, certain, cut = record[:5]
+        if level in ("WARN", "ATTN") or text.startswith("HINT: "):
+            understood = self.trouble.add_warning(record, position, line)
+        elif (fact := grammar.parse(text)) is None:
+            understood = self.trouble.add_info(record, position)
+        else:
+            understood = True
+            if not isinstance(fact, facts.Failure):
+                self.trouble.add_activity(thread)
+            if not cut or isinstance(fact, _SAFE_WHEN_CUT):
+                self._add_fact(fact, record, position)
+        if not (understood or certain):
             return False
+        self.origins["NCCL"] += 1
         self.levels.add(level)
-        self.folded += folded
         self.garbled += cut
         if thread:
             process = thread[:2]
             if process in self.processes or self.limits.take("processes"):
                 self.processes[process] = self.processes.get(process, 0) + 1
-        if warns:
-            self._add_warning(record, file, line)
-        elif fact is None:
-            self._add_topic(known.topic_of_info(text), record, file, line)
-        elif not cut or isinstance(fact, _SAFE_WHEN_CUT):
-            self._add_fact(fact, record, file, line)
         return True
 
-    def _add_warning(self, record: Record, file: str, line: int) -> None:
-        shape = _VARYING.sub(lambda match: match[1] or "#", record.text)
-        sighting = self.warnings.get(shape)
-        topic = sighting.topic if sighting else known.topic_of_warning(record.text)
-        if sighting is None and self.limits.take("distinct warnings"):
-            level = "HINT" if record.level == "INFO" else record.level
-            sighting = self.warnings[shape] = Sighting(level, record.text, file, line, topic)
-        if sighting:
-            sighting.count_in(record)
-        self._add_topic(topic, record, file, line)  # even if the table of warnings is full
+    def _add_foreign(self, record: Record, position: Position, line: str) -> bool:
+        """The same for a message of another program's."""
+        if record.level == programs.DETAIL:
+            self.trouble.add_detail(record)
+        else:
+            quoted = record.level == programs.QUOTED
+            add = self.trouble.add_quote if quoted else self.trouble.add_warning
+            if not add(record, position, line):
+                return False
+        self.origins[record.origin] += 1
+        if record.origin == "PyTorch":
+            self.watchdog.add(record)
+            if version := _VERSION_IN_ERROR.search(record.text):
+                self.limits.add(_SETTINGS, self.details, facts.Detail("quoted_nccl", version[1]))
+        return True
 
-    def _add_topic(self, topic: str | None, record: Record, file: str, line: int) -> None:
-        if topic is not None:
-            if topic not in self.topics:
-                self.topics[topic] = Sighting(record.level, record.text, file, line, topic)
-            self.topics[topic].count_in(record)
-
-    def _add_fact(self, fact: facts.Fact, record: Record, file: str, line: int) -> None:
+    def _add_fact(self, fact: facts.Fact, record: Record, position: Position) -> None:
         limits = self.limits
         match fact:
             case facts.Call():
@@ -148,12 +146,16 @@ class Job:
             case facts.Lifecycle():
                 self.largest_size = max(self.largest_size, fact.size)
                 self.directory.add_lifecycle(record.thread, fact)
-            case facts.Version(nccl, cuda):
-                limits.add(_SETTINGS, self.details, facts.Detail("nccl", nccl))
+                if fact.event == "Init COMPLETE":
+                    self.trouble.add_progress(record.thread)
+            case facts.Version(library, number, cuda):
+                limits.add(_SETTINGS, self.details, facts.Detail(library, number))
                 if cuda:
                     limits.add(_SETTINGS, self.details, facts.Detail("built_for_cuda", cuda))
             case facts.Detail():
                 limits.add(_SETTINGS, self.details, fact)
+                if fact.topic == "networks":
+                    self.trouble.add_progress(record.thread)
             case facts.Setting():
                 limits.add(_SETTINGS, self.settings, fact)
             case facts.InitTime():
@@ -161,24 +163,14 @@ class Job:
                     self.slowest_init = fact
             case facts.Failure(place, code):
                 if code != _IN_PROGRESS:
-                    first = Sighting(record.level, place, file, line)
+                    first = Sighting(record._replace(place=place), position)
+                    self.trouble.add_trace(record.thread, fact)
                     self.failures.setdefault(code, first).count_in(record)
             case _:
-                self._note_ranks(fact)
+                if isinstance(fact, facts.Layout):
+                    self.largest_size = max(self.largest_size, fact.size)
+                self.highest_rank = max(self.highest_rank, facts.highest_rank(fact))
                 self.directory.add_setup_fact(record.thread, fact)
-
-    def _note_ranks(self, fact: facts.SetupFact) -> None:
-        ranks: tuple[int, ...] = ()
-        match fact:
-            case facts.Layout():
-                self.largest_size = max(self.largest_size, fact.size)
-            case facts.RingOrder():
-                ranks = fact.ranks
-            case facts.RingLink():
-                ranks = fact[1:]
-            case facts.TreeLinks(links):
-                ranks = tuple(max(link.parent, link.rank, *link.children) for link in links)
-        self.highest_rank = max((self.highest_rank, *ranks))
 
     def _add_connection(self, fact: facts.Connection, record: Record) -> None:
         transport = self.limits.entry("transports", self.transports, fact.transport, Transport)

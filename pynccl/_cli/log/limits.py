@@ -13,6 +13,8 @@ CAPS = {
     "communicators": 1_000,
     "details of communicators": 300_000,  # members, links of rings and trees, table cells
     "distinct warnings": 200,
+    "quoted warnings": 200,
+    "calls that timed out": 65_536,
     "transports": 32,
     "pairs of connected ranks": 50_000,
     "kinds of calls and algorithms": 200,

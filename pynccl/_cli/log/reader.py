@@ -1,15 +1,16 @@
-"""From a file, however it is compressed or encoded, to the lines that mention NCCL."""
+"""From a file, however it is compressed or encoded, to the lines that are worth parsing."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import importlib
 import io
 import itertools
 import sys
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
+
+import webencodings
 
 MAX_LINE = 65536  # characters; NCCL's own lines stop near 1024
 
@@ -17,12 +18,22 @@ MAX_LINE = 65536  # characters; NCCL's own lines stop near 1024
 _CHUNK = MAX_LINE
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
 _UNSUPPORTED = {b"\x28\xb5\x2f\xfd": "zstd -dc", b"PK\x03\x04": "unzip -p"}
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it is tried first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+
+
+class Position(NamedTuple):
+    """Where a line is. Ask for its `line` only when the whole file has been read."""
+
+    source: Source
+    newlines: int  # before it
+    returns: int  # carriage returns before it, counted up to the first newline
+
+    @property
+    def line(self) -> int:
+        """As `grep -n` counts, unless the file's lines end in carriage returns alone."""
+        return 1 + (self.newlines if self.source.has_newlines else self.returns)
+
+    def __str__(self) -> str:
+        return f"{self.source.name}:{self.line}"
 
 
 class Source:
@@ -33,19 +44,23 @@ class Source:
         self.name = "standard input" if path == "-" else path
         self.messages = 0
         self.problems: list[str] = []
+        self.has_newlines = False  # between its lines: one at the very end does not count
 
-    def lines(self) -> Iterator[tuple[int, str]]:
-        """Each line that holds "NCCL", with its number as `grep -n` counts.
+    def lines(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[Position, str]]:
+        """The lines that `is_wanted` accepts. It sees whole chunks too, to skip them quickly.
 
         A carriage return ends a line too, since a progress bar may write for hours with no newline.
         """
-        number, unfinished, skipping = 1, "", False
-        skipped, first_skipped = 0, 0
+        newlines, returns, unfinished, skipping = 0, 0, "", False
+        skipped, first_skipped = 0, None
         for text in itertools.chain(self._texts(), ["\n"]):
             end = min((at for at in (text.find("\n"), text.find("\r")) if at >= 0), default=None)
+            if not self.has_newlines:
+                later = text if newlines else text.partition("\n")[2]
+                self.has_newlines = bool(later.strip())
             if not skipping and len(unfinished) + len(text[:end]) > MAX_LINE:
-                unfinished, skipping = "", True
-                skipped, first_skipped = skipped + 1, first_skipped or number
+                unfinished, skipping, skipped = "", True, skipped + 1
+                first_skipped = first_skipped or Position(self, newlines, returns)
             if skipping:
                 if end is None:
                     continue
@@ -53,26 +68,25 @@ class Source:
             text = unfinished + text
             last = max(text.rfind("\n"), text.rfind("\r")) + 1
             text, unfinished = text[:last], text[last:]
-            if "NCCL" in text:
-                for at, line in enumerate(text.split("\n"), number):
-                    if "NCCL" in line:
-                        for piece in line.split("\r"):
-                            yield at, piece
-            number += text.count("\n")
-        if skipped:
+            if is_wanted(text):
+                for above, line in enumerate(text.split("\n"), newlines):
+                    if is_wanted(line):
+                        for before, piece in enumerate(line.split("\r"), returns):
+                            if piece:
+                                yield Position(self, above, before), piece
+            if not newlines:
+                returns += text.count("\r")
+            newlines += text.count("\n")
+        if first_skipped:
             self.problems.append(
                 f"skipped {skipped} line{'s' * (skipped > 1)} longer than {MAX_LINE} characters, "
-                f"first at line {first_skipped}"
+                f"first at line {first_skipped.line}"
             )
 
     def _texts(self) -> Iterator[str]:
-        chunks = self._chunks()
-        first = next(chunks, b"")
-        encoding = next((name for mark, name in _MARKS.items() if first.startswith(mark)), None)
-        decoder = codecs.getincrementaldecoder(encoding or "utf-8-sig")(errors="replace")
-        for chunk in itertools.chain([first], chunks):
-            # Dropping NULs also reads UTF-16 that has no mark, or was appended to a UTF-8 file.
-            yield decoder.decode(chunk).replace("\0", "")
+        texts, _ = webencodings.iter_decode(self._chunks(), "utf-8", errors="replace")
+        # A log that was truncated or shared while it was being written has runs of NULs.
+        return (text.replace("\0", "") for text in texts)
 
     def _chunks(self) -> Iterator[bytes]:
         with contextlib.ExitStack() as stack:

@@ -18,10 +18,29 @@ _MAX_HEADER = 400
 
 _MARKER = re.compile(r"NCCL (INFO|WARN|ATTN|TRACE) ")
 _THREAD = re.compile(r":([0-9]{1,10}):([0-9]{1,10}) \[-?[0-9]{1,4}\] ")
-_DEVICE_OR_PLACE = re.compile(r"\[-?[0-9]{1,4}\] $|:[0-9]{1,6} (?:\(\S{1,80}\) )?$")
+_DEVICE = re.compile(r"\[-?[0-9]{1,4}\] ")
+_LINE_NUMBER = re.compile(r":[0-9]{1,6}(?= (?:\(\S{1,80}\) )?$)")
 _HOUR = re.compile(r"(?:[0-9-]{8,10}[T_-])?[0-9]{1,2}")
 _HOST_CHARACTERS = string.ascii_letters + string.digits + "._-"
-_BANNER = re.compile(r"NCCL version [0-9.]{5,12}[\w.-]{0,20}\+\w{1,20}\.[0-9]{1,2}")
+# Output that ends in characters which a host name has too, and so runs into one.
+_GLUED = re.compile(
+    r"""
+      (?<![0-9])[0-9]{2}:[0-9]{2}:[0-9]{2}            # a time of day,
+        (?:[.,](?:[0-9]{9}|[0-9]{6}|[0-9]{3}))?       # its fraction
+        (?:Z|[+-][0-9]{2}:?[0-9]{2})?                 # and its zone
+    | \[(?:[0-9;]{1,20}m|[AK])                        # a terminal code that lost its escape
+    | (?:it|B)/s | s/it                               # the end of a progress bar
+    | (?<![\w.-])-?[0-9]{1,12}\.[0-9]{1,20}(?=[a-zA-Z])  # a decimal number
+    | \.{2,200}                                       # "loading..."
+    | \\[tr]                                          # a quoted tab or carriage return
+    """,
+    re.VERBOSE,
+)
+_BANNER = re.compile(
+    r"NCCL version [0-9.]{5,12}[\w.-]{0,20}\+\w{1,20}\.[0-9]{1,2}"
+    r"|RCCL version (?:: )?[0-9.]{5,12}[+-]"
+    r"|ROCm version : [0-9.]{5,12}-"
+)
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b]{0,400}(?:\x07|\x1b\\))")
 _RAY_REPEATS = re.compile(r" ?\[repeated [0-9]{1,9}x across cluster\]")
 
@@ -33,24 +52,32 @@ class Thread(NamedTuple):
 
 
 class Record(NamedTuple):
-    """One message. `thread` is None if its header is gone."""
+    """One message. `thread` is None if its header is gone, or if NCCL did not print it."""
 
     thread: Thread | None
     level: str
     text: str
-    certain: bool = True  # False if only the words "NCCL INFO" suggest that NCCL wrote it
+    certain: bool = True  # False if it is to be believed only where its text is a known one
     cut: bool = False  # another message ran into this one, so its end cannot be trusted
-    folded: bool = False  # Ray printed it in place of many like it
+    place: str = ""  # in the source of whoever printed it, such as "transport/nvls.cc:254"
+    origin: str = "NCCL"  # who printed it
+    rank: int | None = None  # in the whole job, where the line says
 
 
-def find_records(line: str) -> list[Record]:
-    """The messages in a line. Ranks that share a pipe may put several in one."""
+class _Header(NamedTuple):
+    thread: Thread | None
+    certain: bool
+    length: int
+    place: str
+
+
+def unwrap(line: str) -> list[str]:
+    """The plain lines that a line of the file holds: one, unless it quotes several."""
     if line.startswith("{") and (inner := _json_text(line)):
-        return [record for piece in inner.splitlines() for record in _plain_records(piece)]
-    if "\\n" in line:  # quoted, as in a notebook's file or the repr of captured output
-        pieces = line.replace("\\r", "").split("\\n")
-        return [record for piece in pieces for record in _plain_records(piece)]
-    return _plain_records(line)
+        return [*map(_plain, inner.splitlines())]
+    if "\\n" in line:  # as in a notebook's file or the repr of captured output
+        return [*map(_plain, line.replace("\\r", "").split("\\n"))]
+    return [_plain(line)]
 
 
 def _json_text(line: str) -> str:
@@ -62,46 +89,63 @@ def _json_text(line: str) -> str:
     return "\n".join(value for value in fields.values() if isinstance(value, str))
 
 
-def _plain_records(line: str) -> list[Record]:
+def _plain(line: str) -> str:
     if "\x1b" in line:
         line = _ESCAPE.sub("", line)
-    if "&gt;" in line:  # copied from a web page's source
+    if "&gt;" in line or "&#" in line:  # copied from a web page's source
         line = html.unescape(line[:MAX_MESSAGE])
     if "  " in line or not line.isprintable():
         line = " ".join(line.split())
-    folded = "across cluster]" in line and _RAY_REPEATS.search(line)
-    if folded:
-        line = line[: folded.start()]
+    return line
 
+
+def without_ray_suffix(line: str) -> str:
+    """The line without what Ray appends when it prints it in place of many like it."""
+    folded = "across cluster]" in line and _RAY_REPEATS.search(line)
+    return line[: folded.start()] if folded else line
+
+
+def find_records(line: str) -> list[Record]:
+    """NCCL's messages in a plain line. Ranks that share a pipe may put several in one."""
     # The pieces alternate: header, level, text running into the next header, level, ..., text.
     pieces = _MARKER.split(line)
     records = []
-    if "NCCL version" in pieces[0] and (banner := _BANNER.search(pieces[0])):
+    if " version " in pieces[0] and (banner := _BANNER.search(pieces[0])):
         records.append(Record(None, "VERSION", banner[0]))
     for index in range(1, len(pieces), 2):
-        level, text = pieces[index], pieces[index + 1]
-        thread, certain, _ = _header(pieces[index - 1][-_MAX_HEADER:])
+        before, level, text = pieces[index - 1 : index + 2]
+        thread, certain, _, place = _header(before[-_MAX_HEADER:])
         if cut := index + 2 < len(pieces):
-            text = text[: len(text) - _header(text[-_MAX_HEADER:])[2]]
-        if level == "WARN" and pieces[index - 1] == "":
-            certain = True
-        records.append(
-            Record(thread, level, text[:MAX_MESSAGE].strip(), certain, cut, bool(folded))
-        )
+            last = pieces[index + 3].rstrip(" |")
+            if last and text.startswith(f"{last} |"):
+                continue  # a table copied from CloudWatch has the same message in two columns
+            text = text[: len(text) - _header(text[-_MAX_HEADER:]).length]
+        certain = certain or (level == "WARN" and before == "")
+        records.append(Record(thread, level, text[:MAX_MESSAGE].strip(), certain, cut, place))
     return records
 
 
 @functools.lru_cache(maxsize=4096)
-def _header(before: str) -> tuple[Thread | None, bool, int]:
-    """From the text before a marker: the thread, whether it is NCCL's header, and its length."""
+def _header(before: str) -> _Header:
+    """What the text before a marker says. Posters often edit parts of the header out."""
+    device = max((match.end() for match in _DEVICE.finditer(before)), default=None)
+    place = ""
+    if number := _LINE_NUMBER.search(before):  # a plugin's place is a signature, with spaces
+        place = before[device : number.end()] if device else before[: number.end()].split()[-1]
     matches = list(_THREAD.finditer(before))
     if not matches:
-        return None, bool(_DEVICE_OR_PLACE.search(before)), 0
+        return _Header(None, bool(place) or device == len(before), 0, place)
     match = matches[-1]
-    prefix = before[: match.start()]
-    host = prefix[len(prefix.rstrip(_HOST_CHARACTERS)) :].rpartition("..")[2].lstrip(".-")
+    host = _host_at_end(before[: match.start()])
     length = len(before) - match.start() + len(host)
     # With the host edited out, a time of day looks just like host:pid:tid.
     if not host or (len(match[1]) == len(match[2]) == 2 and _HOUR.fullmatch(host)):
-        return None, True, length
-    return Thread(host[-64:], int(match[1]), int(match[2])), True, length  # HOST_NAME_MAX
+        return _Header(None, True, length, place)
+    thread = Thread(host[-64:], int(match[1]), int(match[2]))  # HOST_NAME_MAX
+    return _Header(thread, True, length, place)
+
+
+def _host_at_end(text: str) -> str:
+    start = len(text.rstrip(_HOST_CHARACTERS))
+    glued = max((match.end() for match in _GLUED.finditer(text)), default=0)
+    return text[max(start, glued) :].lstrip(".-")

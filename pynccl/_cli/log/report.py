@@ -9,9 +9,10 @@ from typing import Any
 from ... import nccl
 from .advice import HOW_TO_LOG, Report, findings
 from .communicators import Communicator
-from .job import MAX_HOSTS_NAMED, Job, Sighting
+from .job import Job
 from .limits import CAPS
 from .reader import Source
+from .trouble import MAX_HOSTS_NAMED, Event, Sighting
 from .wording import plural
 
 _RESULTS = {
@@ -21,15 +22,15 @@ _RESULTS = {
         *("ncclInvalidUsage", "ncclRemoteError", "ncclTimeout"),
     )
 }
-_VERSIONS = ("nccl", "built_for_cuda", "cuda_driver")
+_VERSIONS = ("nccl", "built_for_cuda", "cuda_driver", "rccl", "rocm", "ofi_plugin", "libfabric")
 _NETWORK = (
     *("networks", "bootstrap_interfaces", "socket_interfaces", "ib_devices"),
-    *("gpu_direct_checks", "nvls"),
+    *("gpu_direct_checks", "nvls", "ofi_providers", "ofi_protocols"),
 )
 
 
 def build_report(job: Job, sources: list[Source]) -> Report:
-    job.directory.finish()
+    job.finish()
     aliases = _host_aliases(job.processes)
     processes = {(aliases.get(host, host), pid) for host, pid in job.processes}
     hosts = sorted({host for host, _ in processes})
@@ -39,13 +40,17 @@ def build_report(job: Job, sources: list[Source]) -> Report:
     ranks, nodes = _extent(job, communicators, len(hosts), len(processes))
     details = _grouped(job.details)
     versions = {topic: details.get(topic, []) for topic in _VERSIONS}
+    if not versions["nccl"] and not versions["rccl"]:
+        versions["nccl"] = details.get("quoted_nccl", [])
+    warnings = sorted(job.trouble.warnings.values(), key=lambda each: each.order)
     report = {
-        "summary": _summary(ranks, nodes, versions["nccl"]),
+        "summary": _summary(ranks, nodes, versions),
         "ranks": ranks,
         "nodes": nodes,
         "versions": versions,
         "hosts_seen": hosts,
         "processes_seen": len(processes),
+        "messages": dict(job.origins),
         "files": [
             {"name": source.name, "messages": source.messages, "problems": source.problems}
             for source in sources
@@ -82,19 +87,43 @@ def build_report(job: Job, sources: list[Source]) -> Report:
             for name, span in sorted(job.calls.items())
         ],
         "settings": _grouped(job.settings),
-        "warnings": [_warning(each, aliases) for each in job.warnings.values()],
+        "warnings": [_warning(each, aliases) for each in warnings],
+        "timeouts": job.watchdog.report(),
         "error_traces": [
             {
                 "code": code,
                 "name": _RESULTS.get(code),
                 "lines": seen.count,
-                "first_place": seen.message,
+                "first_place": seen.record.place,
             }
             for code, seen in job.failures.items()
         ],
         "notes": _notes(job),
     }
-    return {**report, "findings": findings(job, report)}
+    found = findings(job, report)
+    cause = job.trouble.cause
+    return {"cause": cause and _cause(cause, found[0], aliases), **report, "findings": found}
+
+
+def _cause(event: Event, finding: Report, aliases: dict[str, str]) -> Report:
+    record, thread = event.record, event.record.thread
+    return {
+        "finding": finding["id"],
+        "title": finding["title"],
+        **_message(event),
+        "host": aliases.get(thread.host, thread.host) if thread else None,
+        "rank": record.rank,
+    }
+
+
+def _message(seen: Event | Sighting) -> Report:
+    return {
+        "message": seen.record.text,
+        "origin": seen.record.origin,
+        "place": None if seen.record.place in ("", "traceback") else seen.record.place,
+        "file": seen.position.source.name,
+        "line": seen.position.line,
+    }
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
@@ -108,7 +137,7 @@ def _host_aliases(processes: dict[tuple[str, int], int]) -> dict[str, str]:
     """Map damaged host names to the real ones, lest they count as nodes.
 
     A line cut at its start loses letters, and one that follows unfinished output gains some. Either
-    way one name ends in the other, has the same pid, and is much the rarer.
+    way one name ends in the other, is much the rarer, and has the same pid or only a single line.
     """
     lines: dict[str, int] = defaultdict(int)
     for (host, _), count in processes.items():
@@ -116,7 +145,7 @@ def _host_aliases(processes: dict[tuple[str, int], int]) -> dict[str, str]:
     aliases = {}
     for host, pid in processes:
         for start in range(1, len(host)):
-            if (host[start:], pid) in processes:
+            if (host[start:], pid) in processes or (lines[host] == 1 and host[start:] in lines):
                 rare, common = sorted((host, host[start:]), key=lines.__getitem__)
                 if 3 * lines[rare] <= lines[common]:
                     aliases[rare] = common
@@ -139,14 +168,19 @@ def _extent(
     )
 
 
-def _summary(ranks: Report, nodes: Report, versions: list[str]) -> str:
+def _summary(ranks: Report, nodes: Report, versions: dict[str, list[str]]) -> str:
     def spell(number: Report, noun: str) -> str:
         return f"{'' if number['exact'] else 'at least '}{plural(number['count'], noun)}"
 
     text = spell(ranks, "rank") if ranks["count"] else "an unknown number of ranks"
     if nodes["count"]:
         text += f" on {spell(nodes, 'node')}"
-    text += f", NCCL {' and '.join(versions) or 'version not shown'}"
+    libraries = [
+        f"{name.upper()} {' and '.join(versions[name])}"
+        for name in ("nccl", "rccl")
+        if versions[name]
+    ]
+    text += f", {', '.join(libraries) or 'NCCL version not shown'}"
     return text[0].upper() + text[1:]
 
 
@@ -214,11 +248,10 @@ def _by_channels(shapes: Iterable[tuple[int, Report]]) -> list[Report]:
 def _warning(seen: Sighting, aliases: dict[str, str]) -> Report:
     hosts = sorted({aliases.get(host, host) for host in seen.hosts})
     return {
-        "level": seen.level,
-        "message": seen.message,
+        "level": "HINT" if seen.record.level == "INFO" else seen.record.level,
+        **_message(seen),
         "lines": seen.count,
-        "file": seen.file,
-        "line": seen.line,
+        "outcome": seen.outcome.name.lower(),
         "hosts": hosts[:MAX_HOSTS_NAMED],
         "more_hosts": len(seen.hosts) > MAX_HOSTS_NAMED,
     }
@@ -226,8 +259,8 @@ def _warning(seen: Sighting, aliases: dict[str, str]) -> Report:
 
 def _notes(job: Job) -> list[str]:
     notes = []
-    if "INFO" not in job.levels:
-        notes.append(f"The log has no INFO lines. {HOW_TO_LOG}")
+    if "INFO" not in job.levels and set(job.origins) != {"pynccl"}:  # which may run without NCCL
+        notes.append(f"The log has no INFO lines of NCCL's. {HOW_TO_LOG}")
     if job.folded:
         notes.append("Ray has folded similar lines into one. RAY_DEDUP_LOGS=0 keeps them all.")
     if job.garbled:

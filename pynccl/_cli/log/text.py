@@ -17,7 +17,7 @@ _TRANSPORTS = {  # the first that a name starts with
     "P2P/MNNVL": "NVLink between nodes",
     "P2P/indirect": "NVLink, through a third GPU",
     "P2P": "GPU to GPU, over NVLink or PCIe",
-    "SHM": "through host memory",
+    "SHM": "through CPU memory",
     "NET/Socket": "TCP",
     "NET/IB": "InfiniBand or RoCE",
     "NET": "a network plugin",
@@ -25,12 +25,22 @@ _TRANSPORTS = {  # the first that a name starts with
 }
 _NETWORK = {
     "networks": "Network chosen",
+    "ofi_providers": "OFI provider",
+    "ofi_protocols": "OFI protocol",
     "bootstrap_interfaces": "Bootstrap interface",
     "socket_interfaces": "Socket interfaces found",
     "ib_devices": "RDMA adapters found",
     "gpu_direct_checks": "GPUDirect RDMA checks",
     "nvls": "NVLink SHARP (NVLS)",
 }
+_VERSIONS = {
+    "built_for_cuda": "NCCL built for CUDA",
+    "cuda_driver": "Driver for CUDA",
+    "rocm": "ROCm",
+    "ofi_plugin": "OFI plugin (aws-ofi-nccl)",
+    "libfabric": "libfabric",
+}
+_OUTCOMES = {"fatal": " (fatal)", "survived": " (not fatal)", "unknown": ""}
 _SHAPE = ("size", "nodes", "rings", "trees", "channels", "ranks_unfinished", "ranks_aborted")
 _DISPUTED = "the lines disagree; they are damaged, or of different communicators"
 
@@ -38,13 +48,18 @@ _DISPUTED = "the lines disagree; they are damaged, or of different communicators
 def render(report: Report, *, everything: bool) -> str:
     """The whole text. Unless `everything` is asked for, long lists are shortened."""
     page = _Page(everything)
-    _opening(page, report)
+    findings = report["findings"]
+    if report["cause"]:
+        _cause(page, report["cause"], findings[0])
+        findings = findings[1:]
+    _opening(page, report, len(findings))
     _communicators(page, report["communicators"])
-    _transports(page, report)
-    _algorithms(page, report)
+    if "NCCL" in report["messages"]:
+        _transports(page, report)
+        _algorithms(page, report)
     _settings(page, report["settings"])
     _warnings(page, report)
-    _findings(page, report["findings"])
+    _findings(page, findings)
     if page.shortened:
         report = {**report, "notes": [*report["notes"], "Lists were shortened; --all shows more."]}
     if report["notes"]:
@@ -96,16 +111,35 @@ class _Page:
         return f"{', '.join(items[:most])} and {len(items) - most} more"
 
 
-def _opening(page: _Page, report: Report) -> None:
+def _cause(page: _Page, cause: Report, finding: Report) -> None:
+    page.add(f"First fatal error: {cause['title']}", depth=0)
+    page.add(cause["message"] or "(cut off)")
+    where = _where(cause)
+    if cause["host"]:
+        where += f", on {cause['host']}"
+    if cause["rank"] is not None:
+        where += f", on rank {cause['rank']}"
+    page.add(f"at {where}", depth=3)
+    for evidence in page.some(finding["evidence"][1:], 8, "case"):  # the first only counts lines
+        page.add(f"- {evidence}")
+    page.add(finding["advice"], hang=0)
+    page.lines.append("")
+
+
+def _where(message: Report) -> str:
+    where = f"{message['file']}:{message['line']}"
+    return where if message["origin"] == "NCCL" else f"{where}, from {message['origin']}"
+
+
+def _opening(page: _Page, report: Report, findings: int) -> None:
     page.add(report["summary"], depth=0)
-    seen = plural(sum(file["messages"] for file in report["files"]), "NCCL line")
+    counts = dict(report["messages"])
+    seen = plural(counts.pop("NCCL", 0), "NCCL line")
     if hosts := report["hosts_seen"]:
         seen += f" from {plural(report['processes_seen'], 'process')} on {page.join(hosts, 6)}"
-    page.add(f"Seen: {seen}")
-    for key, label in (
-        ("built_for_cuda", "NCCL built for CUDA"),
-        ("cuda_driver", "Driver for CUDA"),
-    ):
+    others = (f"{plural(count, 'line')} from {origin}" for origin, count in counts.items())
+    page.add(f"Seen: {'; '.join([seen, *others])}")
+    for key, label in _VERSIONS.items():
         if values := report["versions"][key]:
             page.add(f"{label} {', '.join(values)}")
     if init := report["slowest_init"]:
@@ -114,8 +148,9 @@ def _opening(page: _Page, report: Report) -> None:
             longest = max(phases, key=phases.get)
             text += f" ({longest} {phases[longest]:g} s)"
         page.add(text)
-    if count := len(report["findings"]):
-        page.add(f"{plural(count, 'finding')}, at the end")
+    if findings:
+        noun = "more finding" if report["cause"] else "finding"
+        page.add(f"{plural(findings, noun)}, at the end")
 
 
 def _communicators(page: _Page, communicators: list[Report]) -> None:
@@ -268,14 +303,14 @@ def _warnings(page: _Page, report: Report) -> None:
         page.add("None seen.")
     for warning in page.some(report["warnings"], 10, "kind"):
         page.add(warning["message"] or "(cut off)")
-        where = f"{warning['file']}:{warning['line']}"
+        where = _where(warning)
         if warning["lines"] > 1:
             where += f", and {warning['lines'] - 1} more like it"
         if warning["more_hosts"]:
-            where += f", on more than {len(warning['hosts'])} hosts"
+            where += f", on more than {len(warning['hosts'])} machines"
         elif warning["hosts"]:
             where += f", on {page.join(warning['hosts'], 3)}"
-        page.add(f"at {where}", depth=3)
+        page.add(f"at {where}{_OUTCOMES[warning['outcome']]}", depth=3)
     for trace in report["error_traces"]:
         page.add(
             f"Error trace: {trace['name'] or 'code'} ({trace['code']}) in "
@@ -287,7 +322,7 @@ def _findings(page: _Page, findings: list[Report]) -> None:
     if findings:
         page.heading("Findings")
     for finding in findings:
-        page.add(finding["title"])
+        page.add(finding["title"] + _OUTCOMES[finding["outcome"]])
         for evidence in page.some(finding["evidence"], 4, "case", depth=2):
             page.add(f"- {evidence}", depth=2)
         page.add(finding["advice"], depth=2, hang=0)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from ..._errors import name_ranks as spell_ranks
 
-__all__ = ["plural", "printable", "spell_bytes", "spell_numbers", "spell_ranks"]
+__all__ = ["plural", "printable", "spell_bytes", "spell_gaps", "spell_numbers", "spell_ranks"]
 
 
 def printable(text: str) -> str:
@@ -23,6 +23,15 @@ def plural(count: int, noun: str) -> str:
 def spell_numbers(noun: str, numbers: Collection[int]) -> str:
     """Like "channel 3" or "channels 0-2, 5"."""
     return spell_ranks(numbers).replace("rank", noun)
+
+
+def spell_gaps(seen: Collection[int], size: int) -> str:
+    """The ranks below `size` that are not among those seen, like "ranks 3, 5-9", or ""."""
+    ordered = sorted(rank for rank in seen if rank < size)
+    edges = zip([-1, *ordered], [*ordered, size], strict=True)
+    gaps = [(low + 1, high - 1) for low, high in edges if high - low > 1]
+    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in gaps)
+    return text and f"rank{'s' * (size - len(ordered) > 1)} {text}"
 
 
 def spell_bytes(count: int) -> str:

@@ -82,3 +82,13 @@ def four_ranks():
         info("AllReduce: 4096 Bytes -> Algo TREE proto LL channel{Lo..Hi}={0..1}"),
         warn("NET/IB : mlx5_1:1 Got async event : port error", "elm", 703),
     ]
+
+
+def warn_at(place, text, **thread):
+    return warn(text, **thread).replace("init.cc:321", place)
+
+
+def cause_of(log):
+    """The finding that the report leads with, or None if nothing was fatal."""
+    report = report_of(log)
+    return report["cause"] and report["findings"][0]

@@ -221,3 +221,64 @@ def test_mangled_logs_still_give_a_report(seed):
         junk = rng.choice([b"", b"\n", b"-1", b"0", b"9" * 5000, "²".encode(), rng.randbytes(2)])
         data[at : at + rng.choice([0, 1, 30])] = junk
     assert "\nWarnings\n" in text_of(bytes(data), "--all")
+
+
+@pytest.mark.parametrize("end", ["", "\n"])
+@pytest.mark.parametrize("filler", [0, 3 * MAX_LINE])
+def test_lines_that_end_in_a_carriage_return_alone_are_counted(end, filler):
+    log = "\n" * filler + LOG
+    assert report_of(log.replace("\n", "\r") + end) == report_of(log)
+    assert report_of(log)["warnings"][0]["line"] == filler + 42
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        "2031-02-03T04:05:06.789-07:00{}".format,
+        "2031-02-03T04:05:06.789012Z{}".format,
+        "2031-02-03 04:05:06,789{}".format,
+        "04:05:06{}".format,
+        "[0m{}".format,
+        "#033[1;32m{}".format,
+        "\\u001b[A{}".format,
+        " 9%|# | 3.1it/s{}".format,
+        "loss=0.125{}".format,
+        " | 2031-02-03T04:05:06.789+01:00{0} | {0}".format,
+    ],
+)
+def test_a_prefix_that_is_glued_to_the_header_is_no_part_of_the_host(wrap):
+    assert report_of([*map(wrap, four_ranks())]) == clean()
+
+
+@pytest.mark.parametrize("host", ["10-1-2-3", "7f3a9c", "10.1.2.3", "n1.example", "Zed", "0m1"])
+def test_a_host_that_looks_like_a_prefix_is_kept(host):
+    assert report_of([info("a", host), f"04:05:06 {info('a', host)}"])["hosts_seen"] == [host]
+
+
+def headless(line):
+    return line[line.index("NCCL ") :]
+
+
+def shapes(report):
+    keys = ("size", "nodes", "id", "several", "ranks_seen", "ranks_unfinished", "rings", "trees")
+    return [[each[key] for key in keys] for each in report["communicators"]]
+
+
+@pytest.mark.parametrize("damage", [headless, "done{}".format])
+def test_no_damaged_header_invents_a_host_or_a_communicator(damage):
+    for at in range(len(four_ranks())):
+        lines = four_ranks()
+        lines[at] = damage(lines[at])
+        report = report_of(lines)
+        assert (report["hosts_seen"], shapes(report)) == (["ash", "elm"], shapes(clean())), at
+
+
+def test_a_log_with_no_headers_has_one_communicator():
+    report = report_of([*map(headless, four_ranks())])
+    assert (report["hosts_seen"], shapes(report)) == ([], shapes(clean()))
+
+
+def test_a_ring_with_no_header_is_not_given_to_one_of_several_communicators():
+    lines = [init("COMPLETE", 0, 2, f"commId {n} ", f"0x{n}") for n in (1, 2)]
+    report = report_of([*lines, "NCCL INFO Channel 00/01 : 0 1"])
+    assert [each["size"] for each in report["communicators"] if each["rings"]] == [None]

@@ -53,12 +53,17 @@ def everything_distinct():
         yield info(f"Channel 00/0 : {n}[0] -> 0[0] [send] via NET/{word(n % 30)}/{n}", **thread)
         yield info(f"{word(n)}: 8 Bytes -> Algo RING proto LL channel", **thread)
         yield info(f"NCCL_{n} set by environment to {n}", **thread)
+        yield f"NCCL INFO Trees {trees}"
+        yield f"[rank{n}]: Last error:\n[rank{n}]: {word(n)}"
+        yield f"[Rank {n}] Watchdog caught collective operation timeout: WorkNCCL(OpType=SEND,"
 
 
 def awkward_lines():
     pieces = ["1", ":1", "a.", " ", "[", "\x1b[", "\x1b]", "{", "NCCL WARN ", "comm 0x1 rank 1 "]
+    pieces += ["Cuda failure ", "Error: ", "[rank1]: ", "\\", "libfabric:1:", "[PG 1 Rank 1] "]
     for start, piece in itertools.cycle(itertools.product((info, warn), pieces)):
         yield piece * (30_000 // len(piece)) + start(piece * (30_000 // len(piece)))
+        yield "[rank1]: NcclError: " + piece * (30_000 // len(piece))
 
 
 def one_endless_line():

@@ -13,14 +13,14 @@ DETAIL = "DETAIL"  # the level of a later line of one of pynccl's messages
 
 # Every line that is read has one of these. They have no spaces, of which a log may have any kind.
 _HINTS = (
-    *("CCL", "nccl", "ROCm", "ibfabric", "c10d", "Error", "Exception", "error:", "exitcode"),
+    *("CCL", "nccl", "ROCm", "ibfabric", "Error", "Exception", "error:", "exitcode"),
     "CANCELLED",
 )
 _MAX_PREFIX = 400
 _PATIENCE = 40  # lines, of any rank, within which the rest of a message must come
 _MAX_OPEN = 16
 
-_RANK = re.compile(r"\[rank([0-9]{1,9})\]: ?")
+_RANK = re.compile(r"(?:\[rank([0-9]{1,9})\]: ?){1,2}")  # a launcher may add the same again
 _TORCH_LOG = re.compile(
     r"\b([WEF])(?:[0-9]{3,8} [0-9:.]{8,20})? (?:[0-9]{1,10} )?"
     r"((?:ProcessGroupNCCL|NCCLUtils|socket|TCPStore)\.[ch]pp:[0-9]{1,6})\] (.+)"
@@ -33,9 +33,9 @@ _EXCEPTION = re.compile(r"(?:\w{1,40}\.){0,8}\w{0,60}(?:Error|Exception)(?::.*)?
 _ERRORS = tuple(
     (origin, re.compile(pattern))
     for origin, pattern in (
-        ("pynccl", r"\bpynccl\.(?:Nccl|Cuda|Mismatch|PeerLost|CommTimeout)?Error: "),
-        ("pynccl", r"\bpynccl(?: run: rank [0-9]|: init timed out| bench: (?!warning))"),
-        ("libfabric", r"Libfabric error: \("),
+        ("pynccl", r"(?<!except )\bpynccl\.(?:Nccl|Cuda|Mismatch|PeerLost|CommTimeout)?Error: "),
+        ("pynccl", r"\bpynccl(?: run: rank [0-9]|: init timed out)"),
+        ("libfabric", r"Libfabric error: \(|Unable to write to EQ: "),
         (
             "PyTorch",
             r"(?:\[(?:PG [^\]]{1,200})?Rank [0-9]{1,9}\] )?(?:Watchdog caught collective"
@@ -88,28 +88,25 @@ class Finder:
         line = line[: _MAX_PREFIX + MAX_MESSAGE].strip()
         if self._open:
             self._open = {key: m for key, m in self._open.items() if m.expires >= self._lines}
-        records = []
-        if record := _failure(line):
-            records.append(record)
+        if (record := _failure(line)) is None:
+            records = [*self._continuation(line)] if self._open else []
+        else:
+            records = [record._replace(text=_QUOTE.split(record.text)[0].strip())]
             if record.text.startswith("pynccl."):
-                self._expect(line[: line.index("pynccl.")], DETAIL, "pynccl")
-        elif self._open:
-            records += self._continuation(line)
+                self._expect(line.removesuffix(record.text), DETAIL, "pynccl")
         if line.endswith(_LAST_ERROR):
             self._expect("" if record else line.removesuffix(_LAST_ERROR), QUOTED, "PyTorch")
-        elif "Last " in line and (quote := _QUOTE.search(line)):
-            text = _AFTER_QUOTE.split(quote[1])[0].strip()
+        elif (quote := _QUOTE.search(line)) and (text := _AFTER_QUOTE.split(quote[1])[0].strip()):
             origin = record.origin if record else "PyTorch"
-            records += [Record(None, QUOTED, text, bool(record), origin=origin)] if text else []
+            records.append(Record(None, QUOTED, text, certain=bool(record), origin=origin))
         return records
 
     def _expect(self, prefix: str, level: str, origin: str) -> None:
         if len(self._open) < _MAX_OPEN:
-            key = _CHANGING.sub("", prefix).strip()
-            self._open[key] = _Unfinished(level, origin, self._lines + _PATIENCE)
+            self._open[_steady(prefix)] = _Unfinished(level, origin, self._lines + _PATIENCE)
 
     def _continuation(self, line: str) -> Iterator[Record]:
-        line = _CHANGING.sub("", line).strip()
+        line = _steady(line)
         prefix = max((key for key in self._open if line.startswith(key)), key=len, default=None)
         if prefix is None:
             return
@@ -121,6 +118,13 @@ class Finder:
         if message.level == QUOTED and text and not text.startswith("Exception raised from"):
             # Without a prefix to go by, the next line may be anybody's.
             yield Record(None, QUOTED, text, certain=bool(prefix), origin=message.origin)
+
+
+def _steady(line: str) -> str:
+    """The line without the part of its prefix that changes from one line to the next."""
+    if rank := _RANK.search(line):  # it says whose line this is, so the rest is not needed
+        return line[rank.start() :].strip()
+    return _CHANGING.sub("", line).strip()
 
 
 def _failure(line: str) -> Record | None:

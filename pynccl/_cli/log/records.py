@@ -42,6 +42,7 @@ _BANNER = re.compile(
     r"|ROCm version : [0-9.]{5,12}-"
 )
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b]{0,400}(?:\x07|\x1b\\))")
+_QUOTED_NEWLINE = re.compile(r"(?:\\{1,4}r)?\\{1,4}n")  # perhaps quoted more than once
 _RAY_REPEATS = re.compile(r" ?\[repeated [0-9]{1,9}x across cluster\]")
 
 
@@ -76,7 +77,7 @@ def unwrap(line: str) -> list[str]:
     if line.startswith("{") and (inner := _json_text(line)):
         return [*map(_plain, inner.splitlines())]
     if "\\n" in line:  # as in a notebook's file or the repr of captured output
-        return [*map(_plain, line.replace("\\r", "").split("\\n"))]
+        return [*map(_plain, _QUOTED_NEWLINE.split(line))]
     return [_plain(line)]
 
 

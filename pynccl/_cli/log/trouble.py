@@ -2,8 +2,8 @@
 
 NCCL prints fatal and harmless warnings alike. Two things tell them apart. One is the source, which
 `known` records. The other is what follows, so a warning is held open until its process goes on to
-choose a network or finish an init, or until the log ends. An error trace that its thread prints right
-after it shows that it failed a call.
+choose a network or finish an init, or until the log ends. An error trace that its thread prints
+right after it shows that it failed a call.
 """
 
 from __future__ import annotations
@@ -71,12 +71,15 @@ class Event:
     kind: Sighting | None = None  # None if there was no room for it
     is_latest: bool = True  # its thread has printed only warnings and traces since
     failed_a_call: bool = False
+    is_explained: bool = False  # it is not a known one, but the next of its thread is
     outcome: Outcome = Outcome.UNKNOWN
     details: list[str] = field(default_factory=list)
 
     @property
     def role(self) -> Role:
-        return self.topic.role if self.topic else Role.CAUSE
+        if self.topic:
+            return self.topic.role
+        return Role.ECHO if self.is_explained else Role.CAUSE
 
     def tells_more_than(self, other: Event) -> bool:
         """Whether this is the more serious of the two or, failing that, the earlier."""
@@ -230,6 +233,9 @@ class Trouble:
             self.topics.setdefault(topic.name, first()).count_in(event.record)
 
     def _hold(self, event: Event) -> None:
+        if event.topic and event.role is Role.CAUSE:
+            for earlier in self._latest(event.record.thread):
+                earlier.is_explained = True
         events = self._open.setdefault(_process(event.record.thread), [])
         events.append(event)
         self._open_count += 1

@@ -9,8 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .limits import Limits
 from .records import Record
@@ -42,8 +41,7 @@ _DEFAULT_GROUP = "0"
 _Who = tuple[int | None, int]
 
 
-@dataclass(slots=True)
-class _Stall:
+class _Stall(NamedTuple):
     rank: int  # in the job where known, else in the group
     member: int  # in the group
     number: int | None
@@ -57,7 +55,7 @@ class Watchdog:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self.highest_rank = -1
-        self._stalls: dict[tuple[_Who, int | None], _Stall] = {}
+        self._stalls: set[tuple[_Who, _Stall]] = set()
         self._groups: dict[tuple[_Who, int | None], str] = {}
         self._idle: dict[tuple[str, int], int] = {}  # (group, rank) to its last call, which ended
 
@@ -72,7 +70,7 @@ class Watchdog:
             number, elements = (int(n) if n else None for n in match.group("number", "elements"))
             stall = _Stall(_rank(who(match)), int(match["member"]), number, match["name"], elements)
             self.highest_rank = max(self.highest_rank, stall.rank)
-            entry(_CAP, self._stalls, (who(match), number), lambda: stall)
+            self._limits.add(_CAP, self._stalls, (who(match), stall))
             if group := re.match(_GROUP, text):  # the watchdog's last words repeat the timeout
                 entry(_CAP, self._groups, (who(match), number), lambda: group["group"])
         elif failed := _FAILED_AT.search(text):
@@ -87,11 +85,11 @@ class Watchdog:
 
     def _by_group(self) -> dict[str | None, list[_Stall]]:
         # A timeout is printed again without the job's rank, as the exception that ends the process.
-        named = {(who[1], number) for who, number in self._stalls if who[0] is not None}
+        named = {stall[1:] for who, stall in self._stalls if who[0] is not None}
         groups: dict[str | None, list[_Stall]] = defaultdict(list)
-        for (who, number), stall in self._stalls.items():
-            if who[0] is not None or (who[1], number) not in named:
-                groups[self._groups.get((who, number))].append(stall)
+        for who, stall in sorted(self._stalls, key=lambda item: _order(item[1])):
+            if who[0] is not None or stall[1:] not in named:
+                groups[self._groups.get((who, stall.number))].append(stall)
         if None in groups and len(groups) == 2:  # an excerpt may name the group for some ranks only
             (group,) = (name for name in groups if name is not None)
             if _is_one_group([*groups[group], *groups[None]]):
@@ -100,7 +98,7 @@ class Watchdog:
 
     def _group_report(self, group: str | None, stalls: list[_Stall]) -> dict[str, Any]:
         first: dict[int, _Stall] = {}
-        for stall in sorted(stalls, key=lambda each: (each.number or 0, each.rank)):
+        for stall in sorted(stalls, key=_order):
             first.setdefault(stall.rank, stall)
         calls = defaultdict(list)
         for rank, stall in first.items():
@@ -121,14 +119,20 @@ class Watchdog:
         }
 
 
+def _order(stall: _Stall) -> tuple[int, int, str, int]:
+    return stall.number or 0, stall.rank, stall.name, stall.elements or 0
+
+
 def _rank(who: _Who) -> int:
     return who[1] if who[0] is None else who[0]
 
 
 def _is_one_group(stalls: list[_Stall]) -> bool:
-    """False if two ranks have the same place in the group, or one rank has two."""
+    """False if two ranks have one place in the group, or a rank has two places or two calls."""
     pairs = {(stall.rank, stall.member) for stall in stalls}
-    return len(pairs) == len({rank for rank, _ in pairs}) == len({member for _, member in pairs})
+    calls = [(s.rank, s.number) for s in stalls if s.number and s.name not in _TRANSFERS]
+    ranks, members = {rank for rank, _ in pairs}, {member for _, member in pairs}
+    return len(pairs) == len(ranks) == len(members) and len(calls) == len(set(calls))
 
 
 def verdict(groups: list[dict[str, Any]]) -> tuple[str, str] | None:

@@ -6,8 +6,17 @@ from .topic import Ending, Topic
 
 TOPICS = (
     Topic(
+        "ras-unavailable",
+        r"^Call to ",
+        "NCCL's monitoring service (RAS) could not start",
+        "The job does not need it. Usually another job on the machine has its port; NCCL_RAS_ADDR "
+        "chooses another, and NCCL_RAS_ENABLE=0 turns it off.",
+        Ending.GOES_ON,
+        place=r"\bras/",
+    ),
+    Topic(
         "shm-full",
-        r"(?:failed to extend|shared memory segment|posix_fallocate).{0,200}No space left"
+        r"(?:failed to extend|shared memory segment|posix_fallocate|shm_open).{0,200}No space left"
         r"|failed to extend /dev/shm/\S{1,100} to \d{1,20} bytes$",
         "/dev/shm is full",
         "NCCL keeps buffers in /dev/shm, and Docker gives a container only 64 MB of it. Start the "
@@ -64,7 +73,8 @@ TOPICS = (
         r"Could not find real path of /sys/class/pci_bus|Attribute \w{1,30} of node \w{1,30} not"
         r"|too many (?:XML|Topo|nodes)|Could not find (?:NET with id|any local path|NIC for rank"
         r"|intermediate GPU|gpu rank|net id|node of type)|could not find (?:CPU close|GPU|DEV)"
-        r"|No path computed|ring \d{1,3} does not (?:loop|contain)|ncclTopo\w{1,20} could not find",
+        r"|No path computed|ring \d{1,3} does not (?:loop|contain)|ncclTopo\w{1,20} could not find"
+        r"|Failed to find reverse path|Could not find rev link",
         "NCCL could not make sense of the machine's topology",
         "Check that /sys is mounted in the job and shows the PCI tree, and that NCCL_TOPO_FILE, if "
         "set, is for this kind of machine. NCCL_TOPO_DUMP_FILE=topo.xml shows what NCCL saw. A "

@@ -11,7 +11,7 @@ _SECURITY_GROUP = (
 )
 _MEMORY = Topic(
     "ofi-memory",
-    r"(?:^NET/OFI |^Libfabric error: ).{0,200}Cannot allocate memory",
+    r"(?:^NET/OFI |^Libfabric error: |^Unable to write to EQ).{0,200}Cannot allocate memory",
     "libfabric could not allocate or pin memory",
     "`ulimit -l` should say unlimited inside the job (Docker: --ulimit memlock=-1). On EFA, the "
     "huge pages may have run out: FI_EFA_USE_HUGE_PAGE=0 does without them.",
@@ -33,7 +33,8 @@ _NOT_STARTED = Topic(
 )
 _TRANSFER = Topic(
     "ofi-transfer",
-    _OFI + r"(?:complete[d]? with error|Unable to retrieve completion queue)|^Libfabric error: ",
+    _OFI + r"(?:complete[d]? with error|Unable to retrieve completion queue)"
+    r"|^Libfabric error: |^Unable to write to EQ",
     "A transfer through libfabric failed",
     f"If no transfer ever worked, traffic is blocked. {_SECURITY_GROUP} If the job had been "
     "running, read the peer's output: it may have died. FI_LOG_LEVEL=warn prints more.",
@@ -90,6 +91,14 @@ TOPICS = (
         _OFI + r"Unexpected number of remote (?:control )?rails",
         "The machines have different numbers of network adapters",
         "Use one instance type, and compare `fi_info -p efa` inside the job on each machine.",
+    ),
+    Topic(
+        "no-gdrcopy",
+        _OFI + r"GDRCopy",
+        "The OFI plugin could not use GDRCopy",
+        "Collectives do not need it, but networking that kernels start themselves (GIN) does. For "
+        "that, load the gdrdrv module and give the job /dev/gdrdrv.",
+        Ending.EITHER,
     ),
     _NOT_STARTED,
     _NOT_STARTED._replace(

@@ -145,7 +145,7 @@ GENERAL = (
     ),
     Topic(
         "pynccl-error",
-        r"^pynccl(?:\.\w{0,20}Error| bench):",
+        r"^pynccl\.\w{0,20}Error:",
         "pynccl raised an error",
         "`pynccl doctor` checks the installation, and docs/troubleshooting.md lists the messages.",
     ),

@@ -95,11 +95,16 @@ TOPICS = (
     ),
     Topic(
         "adapter-counts",
-        r"mixed local (?:Coll)?Net device counts|has a different number of devices"
-        r"|that NIC is not available",
+        r"mixed local (?:Coll)?Net device counts|that NIC is not available",
         "The machines have different numbers of network adapters",
         "Look for a port that is down (ibstat), or name the same adapters everywhere in "
         "NCCL_IB_HCA.",
+    ),
+    Topic(
+        "adapter-counts",
+        r"has a different number of devices",
+        "Two ranks have joined different numbers of ports into one adapter",
+        "A port may be down (ibstat). NCCL_IB_MERGE_NICS=0 uses each port by itself.",
         Ending.EITHER,
     ),
     Topic(

@@ -82,6 +82,7 @@ def test_a_fatal_warning_leads_with_its_own_advice(text, topic, words):
     [
         ("transport/nvls.cc:20", "NCCL_NVLS_ENABLE=0"),
         ("/src/nccl/transport/nvls.cc:20 (bindMemory)", "NCCL_NVLS_ENABLE=0"),
+        ("transport/nvls.cc:", "NCCL_NVLS_ENABLE=0"),
         ("transport/p2p.cc:20", "NCCL_P2P_DISABLE=1"),
         ("include/alloc.h:20", "NCCL_CUMEM_HOST_ENABLE=0"),
         ("misc/cudawrap.cc:20", "libcuda.so"),
@@ -160,6 +161,17 @@ def test_an_unknown_warning_is_judged_by_its_own_threads_next_lines(after, outco
     assert (report["cause"] and report["cause"]["finding"]) == (
         "unexplained" if outcome == "fatal" else None
     )
+
+
+def test_a_failure_of_gin_is_fatal_only_if_a_call_then_failed():
+    log = [warn("Unable to use GIN: Peermem is not supported")]
+    assert cause_of(log) is None
+    assert cause_of([*log, "RuntimeError: NCCL exception (a.cu:9): 5"])["id"] == "gin-failed"
+
+
+def test_a_header_with_no_real_device_still_gives_the_host_and_the_place():
+    cause = report_of([NO_MEMORY.replace("[0]", "[32700]")])["cause"]
+    assert (cause["host"], cause["place"]) == ("elm", "init.cc:321")
 
 
 def test_a_later_init_does_not_undo_a_failed_call():

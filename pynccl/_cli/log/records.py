@@ -17,9 +17,9 @@ MAX_MESSAGE = 2048  # NCCL's own buffer is half of this, so only foreign text is
 _MAX_HEADER = 400
 
 _MARKER = re.compile(r"NCCL (INFO|WARN|ATTN|TRACE) ")
-_THREAD = re.compile(r":([0-9]{1,10}):([0-9]{1,10}) \[-?[0-9]{1,4}\] ")
-_DEVICE = re.compile(r"\[-?[0-9]{1,4}\] ")
-_LINE_NUMBER = re.compile(r":[0-9]{1,6}(?= (?:\(\S{1,80}\) )?$)")
+_THREAD = re.compile(r":([0-9]{1,10}):([0-9]{1,10}) \[-?[0-9]{1,10}\] ")
+_DEVICE = re.compile(r"\[-?[0-9]{1,10}\] ")  # any number, if NCCL found no GPU
+_LINE_NUMBER = re.compile(r"(?::[0-9]{1,6}|\.(?:cc|h):)(?= (?:\(\S{1,80}\) )?$)")
 _HOUR = re.compile(r"(?:[0-9-]{8,10}[T_-])?[0-9]{1,2}")
 _HOST_CHARACTERS = string.ascii_letters + string.digits + "._-"
 # Output that ends in characters which a host name has too, and so runs into one.

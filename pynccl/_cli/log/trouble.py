@@ -23,6 +23,7 @@ MAX_HOSTS_NAMED = 16
 _MAX_OPEN = 5_000  # warnings; past it, the oldest are judged by their text alone
 _MAX_OPEN_IN_PROCESS = 16
 _INTERNAL_ERROR = 3
+_MAX_PREFIX = 200  # characters searched for a time; a long line may hold thousands of messages
 _MAX_DETAILS = 18  # pynccl's longest table, and its heading
 # Warnings that differ only in these are counted as one. Error codes, the group, are not among them.
 _VARYING = re.compile(
@@ -217,7 +218,7 @@ class Trouble:
 
     def _event(self, record: Record, position: Position, line: str) -> Event:
         self._order += 1
-        time = _TIME.search(line)
+        time = _TIME.search(line, 0, _MAX_PREFIX)
         moment = (int(time[1]), int(time[2]), time[3]) if time else None
         return Event(record, position, self._order, moment)
 

@@ -136,7 +136,8 @@ TOPICS = (
         )
         for pattern, place in (
             (r"failed to peer with|IpcGetMemHandle failed|(?:open|get) CUDA IPC handle", ""),
-            (_FAILED + r"peer (?:access is not supported|mapping resources exhausted)", ""),
+            (_FAILED + r"(?:peer access is not supported|peer mapping resources exh)", ""),
+            (_NCCL_FAILED + r" 217\b", ""),  # the code of the first of those
             (_NCCL_FAILED, r"p2p\.c"),
         )
     ),

@@ -137,7 +137,8 @@ SPECIFIC = (
 GENERAL = (
     Topic(
         "nccl-error",
-        r"NCCL [eE]rror|^nccl\w{1,20}(?:Error|Usage|Argument):|Test NCCL failure|NCCL operation "
+        r"NCCL (?:[eE]rror|exception)|^nccl\w{1,20}(?:Error|Usage|Argument):"
+        r"|Test NCCL failure|NCCL operation "
         r"|NCCL communicator (?:was aborted|encountered error)",
         "An NCCL call failed",
         "NCCL's own warning gives the reason. NCCL_DEBUG=INFO prints it, with what led to it.",

@@ -117,6 +117,15 @@ TOPICS = (
         fatal_with=NO_NETWORK,
     ),
     Topic(
+        "gin-failed",
+        r"Unable to use GIN|GIN GDAKI NICs have been created|GIN Error detected",
+        "Networking that kernels start themselves (GIN) failed",
+        "It needs nvidia-peermem or DMA-BUF, and support in every adapter that is used. Name only "
+        "such adapters in NCCL_IB_HCA.",
+        Ending.EITHER,
+        fatal_with=("nccl-error", "rank-raised"),
+    ),
+    Topic(
         "collnet-unavailable",
         r"Cannot initialize CollNet|CollNet (?:is not supported|currently only supports)",
         "Reduction in the switches (CollNet) is not available",

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -11,9 +12,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from streams.support import controls
 
 import pynccl
-from pynccl._cli.bench import flags, sweep
+from pynccl._cli.bench import flags, measure, sweep
 from pynccl._cli.bench.collectives import COLLECTIVES
 
 FACTORS = {  # on three ranks
@@ -96,6 +98,8 @@ def test_every_type_and_op_is_right_on_every_backend(comm, name):
         "--buffers array -z 1 -a 2",
         "--buffers numpy",
         "--prepared",
+        "-m 3 -z 2",
+        "-m 2 -R 1 --prepared",
     ],
 )
 def test_every_way_of_calling_gives_a_checked_row(comm, options):
@@ -120,6 +124,72 @@ def test_iteration_flags_count_the_calls(comm):
 
 
 @HOST
+def test_cycles_repeat_the_sizes_of_each_root(comm):
+    _, _, rows = bench(comm, "broadcast -b 8 -e 16 -f 2 -N 2 -r all")
+    expected = [(root, size) for root in range(3) for size in (8, 16, 8, 16)]
+    assert [(row["root"], row["size"]) for row in rows] == expected
+
+
+@THREE
+def test_split_groups_run_apart_and_are_all_checked(comm):
+    with mock.patch.dict(os.environ, NCCL_TESTS_SPLIT_MASK="0x2"):
+        with spoiled(comm, "all_gather", "last"):
+            code, text, (row,) = bench(comm, "all_gather -b 1K -e 1K")
+        assert bench(comm, "broadcast -r 1")[0] == 2  # rank 2 is alone, so its group has no rank 1
+    assert [line.split()[4] for line in text.splitlines() if "Group" in line] == ["0", "0", "2"]
+    assert (code, row["count"], row["in_place"]["nwrong"]) == (1, 128, 1)
+
+
+STANDIN = pytest.mark.worlds("standin", sizes=(3,))
+
+
+@STANDIN
+def test_aggregated_calls_are_launched_in_groups(comm):
+    spy = mock.patch.object(measure, "group", wraps=pynccl.group)
+    with spy as group, controls().counting() as calls:
+        code, _, _ = bench(comm, "reduce -b 1K -e 1K -m 3 -n 5")
+    iterations = 2 * (1 + 5 + 1)  # in each half: to connect, timed, and checked
+    assert (code, group.call_count, calls["ncclReduce"]) == (0, iterations, 3 * iterations)
+
+
+@HOST
+def test_the_time_is_that_of_one_call_and_each_call_of_a_group_is_checked(comm):
+    with mock.patch.object(measure, "_timed", return_value=600.0):  # so no output is written
+        code, _, (row,) = bench(comm, "all_reduce -b 8 -e 8 -m 3 -n 5")
+    assert (code, row["out_of_place"]["time"]) == (1, 40)
+    assert row["out_of_place"]["nwrong"] == 2 * 3 * comm.size
+
+
+@STANDIN
+def test_a_graph_is_captured_once_and_launched_again_and_again(comm):
+    with controls().counting() as calls:
+        code, _, (row,) = bench(comm, "reduce -b 1K -e 1K -n 5 -G 4 -c 2")
+    assert (code, row["out_of_place"]["nwrong"], row["in_place"]["nwrong"]) == (0, 0, 0)
+    # In each half: one call to connect, five in the timed graph and one in the checked graph.
+    assert (calls["ncclReduce"], calls["cuGraphLaunch"]) == (2 * 7, 2 * (4 + 2))
+    assert calls["cuGraphExecDestroy"] == calls["cuGraphDestroy"] == 2 * 2
+
+
+@pytest.mark.worlds("nccl", sizes=(3,))
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_what_cannot_be_captured_is_timed_without_a_graph_and_says_so(comm, name):
+    code, text, (row,) = bench(comm, f"{name} -b 1K -e 1K -G 2 -m 2")
+    plain = [half for half in ("out_of_place", "in_place") if "not_captured" in row[half]]
+    copies = ["in_place"] if name in ("all_to_all", "send_recv") else []
+    assert (code, plain) == (0, ["out_of_place", "in_place"] if name == "scan" else copies)
+    assert text.count("# Timed without a graph") == len(plain)
+
+
+@STANDIN
+@pytest.mark.parametrize(("mode", "buffers", "windows"), [(0, 0, 0), (1, 2, 0), (2, 0, 2)])
+def test_both_buffers_are_registered_once_for_all_rows(comm, mode, buffers, windows):
+    with controls().counting() as calls:
+        code, _, _ = bench(comm, f"all_reduce -b 1K -e 8K -f 8 -R {mode}")
+    registered = calls["ncclCommRegister"], calls["ncclCommWindowRegister"]
+    assert (code, registered) == (0, (buffers, windows))
+
+
+@HOST
 def test_all_roots_take_turns_and_unchecked_rows_say_so(comm):
     code, text, rows = bench(comm, "broadcast -b 8 -e 8 -r all -c 0")
     assert [words[4::4] for words in table(text)] == [[root, "N/A", "N/A"] for root in "012"]
@@ -130,11 +200,11 @@ def test_all_roots_take_turns_and_unchecked_rows_say_so(comm):
 def test_each_row_is_printed_before_the_next_is_measured(comm):
     real, seen = sweep.measure, []
 
-    def measure(*arguments):
+    def spy(*arguments):
         seen.append(len(table(sys.stdout.getvalue())))
         return real(*arguments)
 
-    with mock.patch.object(sweep, "measure", measure):
+    with mock.patch.object(sweep, "measure", spy):
         bench(comm, "all_reduce -b 8 -e 32 -f 2")
     assert seen == ([0, 0, 1, 1, 2, 2] if comm.rank == 0 else [0] * 6)
 
@@ -243,6 +313,7 @@ def test_a_wrong_result_of_the_second_collective_fails_the_run(comm):
     ("options", "message"),
     [
         ("-r 3", "pass a rank from 0 to 2"),
+        ("-G 1", "-G needs CUDA graphs, which the host backend lacks"),
         ("-J /nowhere/results.json", "cannot write '/nowhere/results.json'"),
         ("--plot curves.txt", "end the name in one of .png"),
     ],

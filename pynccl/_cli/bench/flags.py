@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable
 from fractions import Fraction
 
+from . import variables
 from .collectives import COLLECTIVES
+from .settings import Settings
 from .values import DTYPES, OPS, ops_for
 
 COMPUTATIONS = ("compute", "matmul")
@@ -16,49 +20,27 @@ _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 _LARGEST = 1 << 50
 _PAIR_ONLY = ("pair_size", "priority", "pair_priority")
 
-
-@dataclass(frozen=True)
-class Settings:
-    collective: str
-    minbytes: int
-    maxbytes: int
-    stepbytes: int
-    stepfactor: int
-    iters: int
-    warmup_iters: int
-    kinds: tuple[tuple[str, str], ...]  # type and op
-    root: int  # -1 for each in turn
-    check: int
-    blocking: int
-    average: int
-    buffers: str | None
-    prepared: bool
-    pair: str | None
-    pair_size: int | None
-    priority: int | str | None
-    pair_priority: int | str | None
-    json: str | None
-    plot: str | None
-
-    def sizes(self) -> Iterator[int]:
-        size = self.minbytes
-        while size < self.maxbytes:
-            yield size
-            size = size * self.stepfactor if self.stepfactor > 1 else size + self.stepbytes
-        if size == self.maxbytes:
-            yield size
-
-    @property
-    def rooted(self) -> bool:
-        names = (self.collective, self.pair)
-        return any(each.rooted for each in COLLECTIVES.values() if each.name in names)
+# The flags of nccl-tests that are taken only at their default, and what another value asks for.
+_DEFAULT_ONLY = (
+    ("-y", "--stream_null", 0, "timing on CUDA's default stream"),
+    ("-C", "--report_cputime", 0, "a column of CPU time"),
+    ("-S", "--report_timestamps", 0, "a column of timestamps"),
+    ("-x", "--cta_policy", -1, "a choice of CTA policy (NCCL_CTA_POLICY makes one)"),
+    ("-D", "--device_implementation", 0, "kernels that use NCCL's device API"),
+    ("-V", "--device_cta_count", 16, "kernels that use NCCL's device API"),
+    ("-M", "--memory", 0, "a report of GPU memory in use"),
+    ("-u", "--unalign", 0, "misaligned buffers"),
+    ("-I", "--per_iter_timing", 0, "the time of each iteration"),
+    ("-K", "--per_iter_skip", 0, "the time of each iteration"),
+)
+_OTHER_TESTS = ("alltoallv", "hypercube", "bisection")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s COLLECTIVE [--ranks N] [options]"
     add = parser.add_argument
-    add("collective", type=_name(*COLLECTIVES), metavar="COLLECTIVE", help=", ".join(COLLECTIVES))
-    add("--ranks", type=_whole(1), metavar="N", help="start N ranks here, with no launcher")
+    add("collective", type=_collective, metavar="COLLECTIVE", help=", ".join(COLLECTIVES))
+    add("--ranks", type=_whole(1), metavar="N", help="start N processes, with no launcher")
     add("--backend", choices=("nccl", "host", "mpi"), help="default: the one that init chooses")
     add(
         "--buffers",
@@ -69,19 +51,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="FILE", help="draw latency and bandwidth (.png, .svg or .pdf)")
 
     add = parser.add_argument_group("as in nccl-tests; a SIZE may end in K, M or G").add_argument
+    add("-t", "--nthreads", type=_whole(1), default=1, metavar="N", help="threads a process (1)")
+    add("-g", "--ngpus", type=_whole(1), default=1, metavar="N", help="ranks a thread (1)")
     add("-b", "--minbytes", type=_size, default="32M", metavar="SIZE", help="first size (32M)")
     add("-e", "--maxbytes", type=_size, default="32M", metavar="SIZE", help="largest size (32M)")
     add("-i", "--stepbytes", type=_size, default="1M", metavar="SIZE", help="step (1M)")
     add(
         "-f",
         "--stepfactor",
-        type=_whole(1),
+        type=_whole(0),
         default=1,
         metavar="N",
         help="multiply, in place of -i",
     )
     add("-n", "--iters", type=_whole(1), default=20, metavar="N", help="timed calls (20)")
     add("-w", "--warmup_iters", type=_whole(0), default=1, metavar="N", help="untimed calls (1)")
+    add("-m", "--agg_iters", type=_whole(1), default=1, metavar="N", help="calls a group (1)")
+    cycles = "passes over the sizes; 0 for no end (1)"
+    add("-N", "--run_cycles", type=_whole(0), default=1, metavar="N", help=cycles)
     types = f"{', '.join(DTYPES)}, NumPy's names for them, or all (float)"
     add("-d", "--datatype", type=_type, default="float", metavar="TYPE", help=types)
     ops = f"{', '.join(OPS)} or all (sum)"
@@ -98,9 +85,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     average = "the time of: 0 rank 0, 1 the average rank (default), 2 the fastest, 3 the slowest"
     add("-a", "--average", type=int, choices=range(4), default=1, help=average)
-    add("-g", "--ngpus", type=int, choices=[1], help="each process is one rank")
-    add("-t", "--nthreads", type=int, choices=[1], help=argparse.SUPPRESS)
+    graph = "capture the timed calls as a CUDA graph, and launch it N times (0)"
+    add("-G", "--cudagraph", type=_whole(0), default=0, metavar="N", help=graph)
+    register = "register the buffers with NCCL: 0 no (default), 1 yes, 2 as symmetric windows"
+    add("-R", "--local_register", type=int, choices=range(3), default=0, help=register)
+    timeout = "fail after waiting this long; 0 for init's timeout (0)"
+    add("-T", "--timeout", type=_timeout, metavar="SECONDS", help=timeout)
+    parallel = "no effect: a process's ranks always start in parallel"
+    add("-p", "--parallel_init", type=int, choices=range(2), help=parallel)
     add("-J", "--output_file", dest="json", metavar="FILE", help="write the results as JSON")
+    for short, long, default, lacking in _DEFAULT_ONLY:
+        add(short, long, type=_only(default, lacking), metavar=str(default), help="no other value")
 
     add = parser.add_argument_group("overlap").add_argument
     add(
@@ -118,21 +113,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read(args: argparse.Namespace) -> Settings:
-    """Raises ValueError for flags that do not go together."""
+    """Raises ValueError for flags that do not go together, and for a bad NCCL_TESTS_ variable."""
     if args.minbytes > args.maxbytes:
         raise ValueError(f"-b is {args.minbytes} bytes, above -e's {args.maxbytes}; raise -e")
     if args.minbytes < args.maxbytes:
         if args.stepfactor > 1 and args.minbytes == 0:
             raise ValueError("-f cannot make a size of 0 grow; start -b at 1 or more")
-        if args.stepfactor == 1 and args.stepbytes == 0:
+        if args.stepfactor <= 1 and args.stepbytes == 0:
             raise ValueError("-i is 0, so the size would never grow; raise it, or use -f")
     for name in _PAIR_ONLY:
         if args.pair is None and getattr(args, name) is not None:
             raise ValueError(f"--{name.replace('_', '-')} needs --pair")
     if args.ranks is not None and args.backend == "mpi":
         raise ValueError("the mpi backend needs its launcher; use `mpiexec -n N pynccl bench ...`")
-    given = {name: value for name, value in vars(args).items() if name in Settings.__annotations__}
-    return Settings(**given, kinds=_kinds(args))
+    if args.run_cycles == 0 and args.plot is not None:
+        raise ValueError("-N 0 never ends, so --plot would never be drawn; pass a number of cycles")
+    if args.cudagraph and args.blocking in (1, 2):
+        raise ValueError(f"-z {args.blocking} waits after each call, which -G cannot capture")
+    fields = {field.name for field in dataclasses.fields(Settings)}
+    given = {name: value for name, value in vars(args).items() if name in fields}
+    if args.cudagraph and args.blocking == 3:  # nccl-tests goes on too
+        print("pynccl bench: -z 3 does not go with -G, and is ignored", file=sys.stderr)
+        given["blocking"] = 0
+    return Settings(**given, kinds=_kinds(args), **variables.read())
 
 
 def _kinds(args: argparse.Namespace) -> tuple[tuple[str, str], ...]:
@@ -171,17 +174,44 @@ def _whole(least: int) -> Callable[[str], int]:
     return number
 
 
-def _name(*names: str) -> Callable[[str], str]:
-    """Also takes the spellings of NCCL and nccl-tests: AllReduce, alltoall, sendrecv_perf."""
+def _timeout(text: str) -> int | None:
+    return _whole(0)(text) or None
 
+
+def _only(default: int, lacking: str) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if text != str(default):
+            raise argparse.ArgumentTypeError(
+                f"{text!r} asks for {lacking}, which pynccl bench lacks; only {default} is taken"
+            )
+        return default
+
+    return number
+
+
+def _squeezed(text: str) -> str:
+    """What the spellings of a name have in common: AllReduce, all-reduce, all_reduce_perf_mpi."""
+    return re.sub("_perf.*|[-_]", "", text.lower())
+
+
+def _name(*names: str) -> Callable[[str], str]:
     def name(text: str) -> str:
-        squeezed = re.sub("[-_]", "", text.lower().removesuffix("_perf"))
         for each in names:
-            if each.replace("_", "") == squeezed:
+            if _squeezed(each) == _squeezed(text):
                 return each
         raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
 
     return name
+
+
+def _collective(text: str) -> str:
+    """Also takes the path of a program of nccl-tests, such as ./build/all_reduce_perf."""
+    program = os.path.basename(text)
+    if _squeezed(program) in _OTHER_TESTS:
+        raise argparse.ArgumentTypeError(
+            f"pynccl bench lacks the {_squeezed(program)} test; it has {', '.join(COLLECTIVES)}"
+        )
+    return _name(*COLLECTIVES)(program)
 
 
 def _type(text: str) -> str:

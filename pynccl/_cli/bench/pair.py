@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from ... import Communicator, Event, Stream
+from .buffers import allocate
 from .collectives import COLLECTIVES
-from .flags import Settings
 from .measure import bandwidths, count_wrong, over_ranks
+from .ranks import Rank
+from .settings import Settings
 from .trial import Matmul, Request, Trial, Work
 
 _MATMUL_BYTES = 1 << 20
@@ -23,8 +25,9 @@ def overlap(first: float, second: float, both: float) -> float:
 
 
 class Pair:
-    def __init__(self, comm: Communicator, settings: Settings) -> None:
-        self._comm, self._settings = comm, settings
+    def __init__(self, rank: Rank, settings: Settings) -> None:
+        comm = rank.comm
+        self._job, self._comm, self._settings = rank.job, comm, settings
         # One communicator runs its calls in order, so overlap takes a second.
         second = comm.split(comm.rank if settings.pair == "compute" else 0)
         assert second is not None
@@ -34,8 +37,8 @@ class Pair:
 
     def measure(self, request: Request) -> dict[str, Any]:
         """The fields that a paired row has beyond the usual ones."""
-        comm, settings = self._comm, self._settings
-        works = [self._trial(comm, request, 0), self._partner(request)]
+        job, settings = self._job, self._settings
+        works = [self._trial(self._comm, request, 0), self._partner(request)]
         for index, work in enumerate(works):
             work.fill(index)
             self._time(works, index)  # connecting blocks, so each does that alone
@@ -44,12 +47,12 @@ class Pair:
             alone = self._time(works, 0) + self._time(works, 1)
             together = self._time(works, 0, 1)
             rounds.append([*alone, *together, max(together)])
-        times = over_ranks(comm, settings, rounds[settings.warmup_iters :])
+        times = over_ranks(job, settings, rounds[settings.warmup_iters :])
         p50, p95 = np.percentile(times, [50, 95], axis=0).tolist()
         wrong: list[int | None] = []
         for index, work in enumerate(works):
-            wrong += count_wrong(comm, settings, [work], partial(self._time, works, index))
-        wrong += count_wrong(comm, settings, works, partial(self._time, works, 0, 1))
+            wrong += count_wrong(job, settings, [work], partial(self._time, works, index))
+        wrong += count_wrong(job, settings, works, partial(self._time, works, 0, 1))
         fields: dict[str, Any] = {
             "pair": works[1].name,
             "pair_size": works[1].size,
@@ -66,7 +69,8 @@ class Pair:
 
     def _trial(self, comm: Communicator, request: Request, index: int) -> Trial:
         prepared, stream = self._settings.prepared, self._streams[index]
-        return Trial(comm, request, arrays=True, prepared=prepared, stream=stream)
+        x, out = (allocate(comm, request.nbytes, arrays=True) for _ in range(2))
+        return Trial(comm, request, (x, out), prepared=prepared, stream=stream)
 
     def _partner(self, request: Request) -> Work:
         name, size = self._settings.pair, self._settings.pair_size
@@ -85,7 +89,7 @@ class Pair:
     def _time(self, works: list[Work], *which: int) -> list[float]:
         """Start these works at once, and return the microseconds until each ended."""
         streams = [self._streams[index] for index in which]
-        self._comm.barrier()
+        self._job.barrier()
         start = Event(timing=True).record(streams[0])
         for stream in streams[1:]:
             stream.wait_for(start)

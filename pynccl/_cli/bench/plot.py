@@ -35,7 +35,7 @@ def draw(rows: list[Row], title: str, path: str) -> None:
     figure = Figure(figsize=(13 if paired else 10, 4.4), layout="constrained")
     panels = figure.subplots(1, 3 if paired else 2)
     series: dict[str, list[Row]] = {}
-    for row in rows:
+    for row in sorted(rows, key=lambda row: row["size"]):  # -N repeats the sizes
         if row["size"]:  # 0 has no place on a logarithmic axis
             words = [row["type"], row["redop"], f"root {row['root']}"]
             name = " ".join(word for word in words if word not in ("none", "root -1"))

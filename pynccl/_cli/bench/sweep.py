@@ -1,151 +1,124 @@
-"""What every rank runs: the rows one after another, and on rank 0 the table and the files."""
+"""What every rank runs: the rows, one after another."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import dataclasses
 import itertools
-import json
 import os
 import socket
-import statistics
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from ... import Communicator, Error, __version__
-from . import plot, table
+from ... import Communicator, __version__
+from . import buffers, report, table
 from .collectives import COLLECTIVES
-from .flags import Settings
 from .measure import measure
 from .pair import Pair
+from .ranks import Rank, Team, in_group
+from .settings import Settings
 from .table import Row
 from .trial import Request, Trial
 from .values import DTYPES
 
 
-def run(comm: Communicator, settings: Settings) -> int:
+def run(job: Communicator, settings: Settings, team: Team | None = None) -> int:
     """Returns the exit code, which is the same on all ranks."""
-    speaks = comm.rank == 0
-
-    def say(lines: Iterable[str]) -> None:
-        if speaks:
-            print("\n".join(lines), flush=True)
-
-    if problem := comm.broadcast_object(_problem(comm, settings) if speaks else None):
-        if speaks:
-            print(f"pynccl bench: {problem}", file=sys.stderr, flush=True)
-        comm.barrier()
-        return 2
-    about = _about(comm, settings)
-    say(table.header(settings, about))
-    rows: list[Row] = []
-    try:
-        with contextlib.ExitStack() as stack:
-            pair = Pair(comm, settings) if settings.pair else None
-            if pair is not None:
-                stack.enter_context(pair.second)
-            for row in _rows(comm, settings, pair, arrays=about["buffers"] == "array"):
-                rows.append(row)
-                say(table.lines(settings, row))
-    finally:  # a run that is cut short keeps the rows that it has
-        if speaks and settings.json:
-            _write_json(settings, about, rows)
-    say(table.footer(settings, _failures(rows), _mean_bandwidth(rows)))
-    if speaks and settings.plot:
-        beside = f" beside {settings.pair}" if settings.pair else ""
-        where = f"{comm.size} {comm.backend} rank{'s' * (comm.size > 1)}"
-        with _writing(settings.plot):
-            plot.draw(rows, f"{settings.collective}{beside} on {where}", settings.plot)
-    comm.barrier()  # a launcher may end the job as soon as one rank exits with a failure
-    return 1 if _failures(rows) else 0
+    speaks = job.rank == 0
+    with in_group(job, settings, team or Team()) as rank:
+        about = _about(rank, settings)
+        arrays = about["buffers"] == "array"
+        if problem := job.broadcast_object(_problem(rank, settings, arrays) if speaks else None):
+            if speaks:
+                print(f"pynccl bench: {problem}", file=sys.stderr, flush=True)
+            job.barrier()
+            return 2
+        asked, settings = settings, buffers.within_memory(job, settings)
+        results = report.Report(settings, about, writes=speaks)
+        results.say(table.header(settings, about, reduced=settings != asked))
+        try:
+            _sweep(rank, settings, results, arrays=arrays)
+        finally:  # a run that is cut short keeps the rows that it has
+            results.write_json()
+        # Rank 0's group decides, since groups of different sizes have different bandwidths. The
+        # others wait for it, because a launcher may end the job once one rank exits with a failure.
+        return 0 if job.broadcast_object(results.finish()) else 1
 
 
-def _rows(
-    comm: Communicator, settings: Settings, pair: Pair | None, *, arrays: bool
-) -> Iterator[Row]:
-    collective = COLLECTIVES[settings.collective]
-    roots = range(comm.size) if settings.root < 0 and settings.rooted else [settings.root]
-    for (name, op), root in itertools.product(settings.kinds, roots):
-        # nccl-tests shows the op for sendrecv too, which has no use for it.
-        shows_op = collective.reduces or collective.name == "send_recv"
-        for nbytes in settings.sizes():
-            request = Request(collective, nbytes, DTYPES[name], op, root)
-            itemsize = request.dtype.itemsize
-            count = collective.count(nbytes, itemsize, comm.size)
-            row: Row = {
-                "size": collective.size(count, itemsize, comm.size),
-                "count": count,
-                "type": name,
-                "redop": op if shows_op else "none",
-                "root": root if collective.rooted else -1,
-            }
+def _sweep(rank: Rank, settings: Settings, results: report.Report, *, arrays: bool) -> None:
+    comm = rank.comm
+    with contextlib.ExitStack() as stack:
+        pair = Pair(rank, settings) if settings.pair else None
+        if pair is not None:
+            stack.enter_context(pair.second)
+        memory = stack.enter_context(buffers.for_sweep(comm, settings, arrays=arrays))
+        for type_name, request in _requests(settings, _smallest_group(rank)):
+            row = _labels(request, type_name, comm.size)
             for half, in_place in (("out_of_place", False), ("in_place", True)):
-                options = {"arrays": arrays, "in_place": in_place, "prepared": settings.prepared}
-                row[half] = measure(comm, settings, Trial(comm, request, stream=None, **options))
-            yield row if pair is None else row | pair.measure(request)
+                trials = [
+                    Trial(comm, request, each, in_place=in_place, prepared=settings.prepared)
+                    for each in memory
+                ]
+                row[half] = measure(rank, settings, trials)
+            results.add(row if pair is None else row | pair.measure(request))
 
 
-def _problem(comm: Communicator, settings: Settings) -> str | None:
+def _requests(settings: Settings, ranks: int) -> Iterator[tuple[str, Request]]:
+    """Each row, in nccl-tests' order, with the name of its type."""
+    roots = range(ranks) if settings.root < 0 and settings.rooted else [settings.root]
+    collective = COLLECTIVES[settings.collective]
+    for (name, op), root in itertools.product(settings.kinds, roots):
+        for _ in range(settings.run_cycles) if settings.run_cycles else itertools.count():
+            for nbytes in settings.sizes():
+                yield name, Request(collective, nbytes, DTYPES[name], op, root)
+
+
+def _labels(request: Request, type_name: str, ranks: int) -> Row:
+    collective, itemsize = request.collective, request.dtype.itemsize
+    count = collective.count(request.nbytes, itemsize, ranks)
+    # nccl-tests shows the op for sendrecv too, which has no use for it.
+    shows_op = collective.reduces or collective.name == "send_recv"
+    return {
+        "size": collective.size(count, itemsize, ranks),
+        "count": count,
+        "type": type_name,
+        "redop": request.op if shows_op else "none",
+        "root": request.root if collective.rooted else -1,
+    }
+
+
+def _smallest_group(rank: Rank) -> int:
+    return min(collections.Counter(rank.groups).values())
+
+
+def _problem(rank: Rank, settings: Settings, arrays: bool) -> str | None:
     """What would stop the run later, found before it has taken any time."""
-    if settings.rooted and settings.root >= comm.size:
-        return f"-r is {settings.root}; pass a rank from 0 to {comm.size - 1}"
-    if settings.plot is not None and (reason := plot.why_not(settings.plot)):
-        return reason
-    for path in (settings.json, settings.plot):
-        if path is not None:
-            existed = os.path.lexists(path)
-            try:
-                with _writing(path):
-                    open(path, "a").close()
-            except Error as error:
-                return str(error)
-            if not existed:
-                os.remove(path)
-    return None
+    on_gpu = rank.comm.device.kind == "cuda"
+    if settings.rooted and settings.root >= _smallest_group(rank):
+        return f"-r is {settings.root}; pass a rank from 0 to {_smallest_group(rank) - 1}"
+    if settings.cudagraph and not on_gpu:
+        return f"-G needs CUDA graphs, which the {rank.comm.backend} backend lacks; pass -G 0"
+    if on_gpu and not arrays and (settings.cudagraph or settings.local_register):
+        return "-G and -R need buffers on the GPU; leave out --buffers numpy"
+    return report.why_not(settings)
 
 
-@contextlib.contextmanager
-def _writing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Error(f"cannot write {path!r}: {error.strerror}") from None
-
-
-def _about(comm: Communicator, settings: Settings) -> dict[str, Any]:
-    device = comm.device
+def _about(rank: Rank, settings: Settings) -> dict[str, Any]:
+    job, device = rank.job, rank.job.device
     on_gpu = device.kind == "cuda"
-    me = {"rank": comm.rank, "pid": os.getpid(), "hostname": socket.gethostname()}
-    me |= {"device": str(device), "index": device.index if on_gpu else 0}
+    me = {
+        "rank": job.rank,
+        "group": rank.groups[job.rank],
+        "pid": os.getpid(),
+        "hostname": socket.gethostname(),
+        "device": str(device),
+        "index": device.index if on_gpu else 0,
+        "name": device.name if on_gpu else "CPU",
+    }
     return {
         "version": __version__,
-        "backend": comm.backend,
+        "backend": job.backend,
         "buffers": settings.buffers or ("array" if on_gpu else "numpy"),
-        "devices": comm.all_gather_object({**me, "name": device.name if on_gpu else "CPU"}),
+        "devices": job.all_gather_object(me),
     }
-
-
-def _failures(rows: list[Row]) -> int:
-    """The measurements that had a wrong element."""
-    parts = (part for row in rows for part in row.values() if isinstance(part, dict))
-    return sum(1 for part in parts if part.get("nwrong"))
-
-
-def _mean_bandwidth(rows: list[Row]) -> float:
-    rates = [row[half]["bus_bw"] for row in rows for half in ("out_of_place", "in_place")]
-    return statistics.fmean(rates or [0])
-
-
-def _write_json(settings: Settings, about: dict[str, Any], rows: list[Row]) -> None:
-    assert settings.json is not None
-    failures = _failures(rows)
-    document = {
-        **about,
-        "config": dataclasses.asdict(settings),
-        "results": rows,
-        "out_of_bounds": {"count": failures, "okay": not failures},
-        "average_bus_bandwidth": {"bandwidth": _mean_bandwidth(rows)},
-    }
-    with _writing(settings.json), open(settings.json, "w") as file:
-        print(json.dumps(document, indent=1), file=file)

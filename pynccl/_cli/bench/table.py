@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .flags import Settings
+from .settings import Settings
 
 Row = dict[str, Any]
 
 _LEFT = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
 _HALF = "  {:>7}  {:>6}  {:>6}  {:>6}"
 _DEVICE = (
-    "#  Rank {rank:2} Group  0 Pid {pid:6} on {hostname:>10} device {index:2} [{device}] {name}"
+    "#  Rank {rank:2} Group {group:2} Pid {pid:6} on {hostname:>10} "
+    "device {index:2} [{device}] {name}"
 )
 _PAIRED = "# {:>10}  {:>12}  {:<8}  {:<14}  {:>7}  {:>7}  {:>6}  {:>6}  {:>6}"
 
@@ -27,9 +28,9 @@ def number(value: float | None, width: int) -> str:
     return f"{value:.{1 if width >= 7 else 0}e}"
 
 
-def header(settings: Settings, about: dict[str, Any]) -> Iterator[str]:
+def header(settings: Settings, about: dict[str, Any], *, reduced: bool) -> Iterator[str]:
     step = f"{settings.stepfactor}(factor)"
-    if settings.stepfactor == 1:
+    if settings.stepfactor <= 1:
         step = f"{settings.stepbytes}(bytes)"
     buffers = "Arrays timed by events" if about["buffers"] == "array" else "NumPy arrays"
     yield f"# Collective test starting: {settings.collective}"
@@ -38,16 +39,20 @@ def header(settings: Settings, about: dict[str, Any]) -> Iterator[str]:
         + ", prepared" * settings.prepared
     )
     yield (
-        f"# nThread 1 nGpus 1 minBytes {settings.minbytes} maxBytes {settings.maxbytes} "
-        f"step: {step} warmup iters: {settings.warmup_iters} iters: {settings.iters} "
-        f"agg iters: 1 validation: {settings.check} graph: 0"
+        f"# nThread {settings.nthreads} nGpus {settings.ngpus} "
+        f"minBytes {settings.minbytes} maxBytes {settings.maxbytes} step: {step} "
+        f"warmup iters: {settings.warmup_iters} iters: {settings.iters} "
+        f"agg iters: {settings.agg_iters} validation: {settings.check} graph: {settings.cudagraph}"
     )
     yield "#"
     yield "# Using devices"
     for each in about["devices"]:
         yield "".join(c if c.isprintable() else "?" for c in _DEVICE.format(**each)).rstrip()
     if len(about["devices"]) == 1:
-        yield "# One rank has nobody to talk to: pass --ranks N, or use a launcher."
+        yield "# One rank has nobody to talk to: pass --ranks N or -g N, or use a launcher."
+    if reduced:
+        yield "#"
+        yield f"# Reducing maxBytes to {settings.maxbytes} due to memory limitation"
     yield "#"
     yield f"#{'':62}out-of-place{'':23}in-place"
     for left, half in (
@@ -62,6 +67,9 @@ def lines(settings: Settings, row: Row) -> Iterator[str]:
     for half in (row["out_of_place"], row["in_place"]):
         text += _HALF.format(number(half["time"], 7), *_rates(half))
     yield text
+    for half in ("out_of_place", "in_place"):
+        if reason := row[half].get("not_captured"):
+            yield f"# Timed without a graph, {half.replace('_', ' ')}: {reason}"
     if "pair" not in row:
         return
     titles = ("size", "count", "runs", "what", "p50", "p95", "algbw", "busbw", "#wrong")
@@ -82,8 +90,11 @@ def _rates(part: Row) -> tuple[str, str, str]:
     return number(part["alg_bw"], 6), number(part["bus_bw"], 6), wrong
 
 
-def footer(settings: Settings, failures: int, bandwidth: float) -> Iterator[str]:
+def footer(
+    settings: Settings, failures: int, bandwidth: float, fast_enough: bool | None
+) -> Iterator[str]:
+    verdict = {None: "", True: " OK", False: " FAILED"}[fast_enough]
     yield f"# Out of bounds values : {failures} {'FAILED' if failures else 'OK'}"
-    yield f"# Avg bus bandwidth    : {bandwidth:g}"
+    yield f"# Avg bus bandwidth    : {bandwidth:g}{verdict}"
     yield "#"
     yield f"# Collective test concluded: {settings.collective}"

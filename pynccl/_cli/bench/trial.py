@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ... import Communicator, Stream, empty, premul_sum
-from ..._dtypes import DType, NDArray
+from ... import Communicator, Stream, premul_sum
 from . import values
+from .buffers import Buffers
 from .collectives import Collective
-from .values import PERIOD
+from .values import PERIOD, DType, NDArray
 
-_CHUNK = PERIOD * 1024  # elements that are on the host at a time
+_CHUNK = PERIOD * 1024  # elements that are filled or checked at a time
 
 
 class Work(Protocol):
@@ -47,32 +47,32 @@ class Trial:
         self,
         comm: Communicator,
         request: Request,
+        buffers: Buffers,
         *,
-        arrays: bool,
         in_place: bool = False,
         prepared: bool = False,
         stream: Stream | None = None,
     ) -> None:
         collective, nbytes, dtype, op, root = request
         rank, ranks = comm.rank, comm.size
-        self.name, self.arrays = collective.name, arrays
+        self.name, self.arrays = collective.name, not isinstance(buffers[0], np.ndarray)
         self.count = count = collective.count(nbytes, dtype.itemsize, ranks)
         self.size = collective.size(count, dtype.itemsize, ranks)
         self.bus_factor: float | None = collective.bus_factor(ranks)
         self._rank, self._ranks, self._root = rank, ranks, root
         self._dtype, self._op = dtype, op if collective.reduces else None
 
-        def make(length: int) -> Any:
-            return empty(length, dtype, device=comm.device) if arrays else np.empty(length, dtype)
+        def part_of(buffer: Any, length: int) -> Any:
+            return buffer[: length * dtype.itemsize].view(dtype)
 
         sent = count * ranks if collective.sends_blocks else count
         received = count * ranks if collective.receives_blocks else count
         if in_place:  # NCCL's rule: the smaller buffer is this rank's block of the larger
-            whole = make(max(sent, received))
+            whole = part_of(buffers[1], max(sent, received))
             block = whole if sent == received else whole[rank * count : (rank + 1) * count]
             self._x, self._out = (block, whole) if sent < received else (whole, block)
         else:
-            self._x, self._out = make(sent), make(received)
+            self._x, self._out = part_of(buffers[0], sent), part_of(buffers[1], received)
 
         options: dict[str, Any] = {"out": self._out}
         if stream is not None:

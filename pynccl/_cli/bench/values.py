@@ -11,8 +11,10 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import numpy.typing as npt
 
-from ..._dtypes import DType, NDArray
+DType = np.dtype[Any]
+NDArray = npt.NDArray[Any]
 
 PERIOD = 1021  # a prime, so that data which lands a chunk or a block away looks wrong
 

@@ -5,7 +5,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 BUILD = $(MAKE) -s -j2 -f src/build.mk
 
-.PHONY: demo build lint test test-all test-slow test-sanitizers test-gpu bench bench-gpu ptx clean
+.PHONY: demo build wheel lint test test-all test-slow test-sanitizers test-gpu bench bench-gpu ptx clean
 
 demo: .venv/has-$(CUDA)
 	@$(BUILD) PYTHON=$(BIN)/python
@@ -13,6 +13,14 @@ demo: .venv/has-$(CUDA)
 
 build: .venv/has-dev
 	@$(BUILD) PYTHON=$(BIN)/python
+
+# An sdist, and from it a wheel that installs without a compiler. auditwheel tags the wheel with the
+# oldest glibc that it runs on.
+wheel: .venv-wheel/ready
+	rm -rf build/wheel
+	.venv-wheel/bin/python -m build --outdir build/wheel
+	PATH="$(CURDIR)/.venv-wheel/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -62,6 +70,11 @@ $(BIN)/python:
 .venv/has-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$(CUDA),dev]"
 	@touch $@ .venv/has-$(CUDA)
+
+.venv-wheel/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q build "auditwheel>=6.4" patchelf
+	@touch $@
 
 # Two MPIs cannot share an environment, and PyTorch brings its own NCCL.
 .venv-mpich/ready: PACKAGES = mpich mpi4py

@@ -168,7 +168,7 @@ def test_the_first_gpu_can_be_chosen(count):
 @pytest.mark.parametrize(
     ("backend", "extra", "message"),
     [
-        ("standin", {}, r"put 8 ranks on \S+, which has 4 GPUs"),
+        ("standin", {}, r"put 8 ranks on \S+, where they see 4 GPU"),
         ("standin", {"NCCL_TESTS_DEVICE": "1"}, "need 5 GPUs, and 4 are visible"),
         ("mpi", {}, "on the mpi backend a process is one rank"),
     ],

@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="FILE", help="draw latency and bandwidth (.png, .svg or .pdf)")
 
     add = parser.add_argument_group("as in nccl-tests; a SIZE may end in K, M or G").add_argument
-    add("-t", "--nthreads", type=_whole(1), default=1, metavar="N", help="threads a process (1)")
-    add("-g", "--ngpus", type=_whole(1), default=1, metavar="N", help="ranks a thread (1)")
+    add("-t", "--nthreads", type=_whole(1), default=1, metavar="N", help="threads per process (1)")
+    add("-g", "--ngpus", type=_whole(1), default=1, metavar="N", help="GPUs per thread (1)")
     add("-b", "--minbytes", type=_size, default="32M", metavar="SIZE", help="first size (32M)")
     add("-e", "--maxbytes", type=_size, default="32M", metavar="SIZE", help="largest size (32M)")
     add("-i", "--stepbytes", type=_size, default="1M", metavar="SIZE", help="step (1M)")
@@ -64,9 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="multiply, in place of -i",
     )
-    add("-n", "--iters", type=_whole(1), default=20, metavar="N", help="timed calls (20)")
+    add("-n", "--iters", type=_whole(1), default=20, metavar="N", help="timed iterations (20)")
     add("-w", "--warmup_iters", type=_whole(0), default=1, metavar="N", help="untimed calls (1)")
-    add("-m", "--agg_iters", type=_whole(1), default=1, metavar="N", help="calls a group (1)")
+    add("-m", "--agg_iters", type=_whole(1), default=1, metavar="N", help="calls per group (1)")
     cycles = "passes over the sizes; 0 for no end (1)"
     add("-N", "--run_cycles", type=_whole(0), default=1, metavar="N", help=cycles)
     types = f"{', '.join(DTYPES)}, NumPy's names for them, or all (float)"
@@ -95,7 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-p", "--parallel_init", type=int, choices=range(2), help=parallel)
     add("-J", "--output_file", dest="json", metavar="FILE", help="write the results as JSON")
     for short, long, default, lacking in _DEFAULT_ONLY:
-        add(short, long, type=_only(default, lacking), metavar=str(default), help="no other value")
+        add(short, long, type=_only(default, lacking), metavar=str(default), help="default only")
 
     add = parser.add_argument_group("overlap").add_argument
     add(

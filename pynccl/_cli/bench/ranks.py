@@ -141,7 +141,7 @@ def _distinct_gpus(processes: Communicator, settings: Settings) -> list[str]:
             if len(set(there)) < len(there):
                 raise Error(
                     f"-g {settings.ngpus} and -t {settings.nthreads} put {len(there)} ranks on "
-                    f"{machine}, which has {len(set(there))} GPUs for them; lower these, or "
-                    "start fewer processes"
+                    f"{machine}, where they see {len(set(there))} GPU(s); each needs its own, so "
+                    "lower these flags or start fewer processes"
                 )
     return [str(gpu) for gpu in mine]

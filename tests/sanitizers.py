@@ -34,21 +34,22 @@ class Sanitizer(NamedTuple):
 OVERFLOW = """
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
-runtime.memset(libc.malloc(8), b"abcd", 16, 0)
+memset(libc.malloc(8), 7, 16, 0)
 """
 
 # Two streams that write the same bytes, with nothing to order them.
 RACE = """
 block = ctypes.create_string_buffer(4096)
 for stream in [runtime.create_stream(0) for _ in range(2)] * 50:
-    runtime.memset(ctypes.addressof(block), b"abcd", 1024, stream)
+    memset(ctypes.addressof(block), 7, 1024, stream)
 time.sleep(1)
 """
 
 PROBE = """
 import ctypes, time
-from pynccl._runtime.host import HostRuntime
-runtime = HostRuntime()
+from pynccl._devices.cpu import CpuRuntime
+runtime = CpuRuntime()
+memset = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)(runtime.cuMemsetD32Async)
 print(*{line.split()[-1] for line in open("/proc/self/maps") if ".abi3.so" in line}, flush=True)
 """
 

@@ -45,7 +45,8 @@ class Array(Handle, NumpyProtocols):
     @property
     def dtype(self) -> DType:
         """The NumPy dtype of its elements."""
-        return self._buffer.dtype
+        dtype: DType = self._buffer.dtype
+        return dtype
 
     @property
     def ndim(self) -> int:
@@ -106,16 +107,12 @@ class Array(Handle, NumpyProtocols):
 
     def __repr__(self) -> str:
         text = np.array2string(self.numpy(), separator=", ", prefix="Array(")
-        shape = (
-            f", shape={self._buffer.shape}" if not self.size and self._buffer.shape != (0,) else ""
-        )
-        return f"Array({text}{shape}, dtype={self._buffer.dtype}, device='{self._buffer.runtime.name}')"
+        shape = f", shape={self.shape}" if not self.size and self.shape != (0,) else ""
+        return f"Array({text}{shape}, dtype={self.dtype}, device='{self.device}')"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        device = (
-            None if self._buffer.runtime.is_gpu else "cpu"
-        )  # the reader has its own GPU, or none
-        return functools.partial(asarray, device=device), (self.numpy(),)
+        on_gpu = self._buffer.runtime.is_gpu  # the reader has its own GPU, or none
+        return functools.partial(asarray, device=None if on_gpu else "cpu"), (self.numpy(),)
 
     # Writing
 
@@ -191,7 +188,7 @@ class Array(Handle, NumpyProtocols):
         if new.itemsize != self._buffer.dtype.itemsize:
             if not shape or shape[-1] * self._buffer.dtype.itemsize % new.itemsize:
                 raise ValueError(
-                    f"view: the last axis of shape {shape} and dtype {self._buffer.dtype} does not hold "
+                    f"view: the last axis of shape {shape} and dtype {self.dtype} does not hold "
                     f"a whole number of {new}; reshape it first"
                 )
             shape = (*shape[:-1], shape[-1] * self._buffer.dtype.itemsize // new.itemsize)

@@ -43,7 +43,7 @@ class _Scalar(Guarded):  # type: ignore[misc,valid-type]
         return round(self[()], *digits)
 
     def __trunc__(self) -> int:
-        return math.trunc(self.item())
+        return int(self.item())
 
     def __hash__(self) -> int:
         return hash(self[()])

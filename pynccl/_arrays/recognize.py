@@ -64,7 +64,7 @@ def gpu_of(value: Any, probe: CudaRuntime | None = None) -> int | None:
 
 
 def in_cpu_memory(value: Any, *, writing: bool) -> NDArray:
-    """An array in CPU memory, of any kind, as a NumPy array: the same memory, if it is to be written."""
+    """Any array in CPU memory as a NumPy array: the same memory, if it is to be written."""
     if isinstance(value, PLAIN):
         if not isinstance(value, SCALARS):
             look_inside(value)

@@ -195,7 +195,8 @@ def send_recv(member: Member, x: Any, dest: Any, source: Any, out: Any, stream: 
             raise TypeError(
                 f"out has dtype {plain(target.dtype)}, but x has {plain(like.dtype)}; convert one"
             )
-        calls, result = () if send is None else (Call(send, sent, None),), out
+        calls: tuple[Call, ...] = () if send is None else (Call(send, sent, None),)
+        result = out
         if recv is not None:
             if out is None:
                 target, result = new_result(recv, x, like, queue, scope)

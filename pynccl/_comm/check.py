@@ -93,7 +93,7 @@ def _check_collectives(parts: Sequence[_Part]) -> None:
 
 
 def _check_transfers(waiting: dict[tuple[Member, int], _Halves]) -> list[_Part]:
-    """Tell each peer the next send and the next recv for it. Takes out those that it has matched."""
+    """Tell each peer the next send and the next recv for it. Takes out those that match."""
     pairs = {key: [side[0] if side else None for side in halves] for key, halves in waiting.items()}
     theirs = {key: np.empty(2, _NOTE) for key in pairs}
     errands = []

@@ -1,4 +1,4 @@
-"""What a launch needs before and after, beyond its own steps: staging, scratch, and other streams."""
+"""What a launch needs beyond its own steps: staging, scratch, and waits for other streams."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Launching: the one way from calls to their streams, for a lone call, a group or a prepared one."""
+"""The one way from calls to their streams, for a lone call, a group or a prepared one."""
 
 from __future__ import annotations
 

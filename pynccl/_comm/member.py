@@ -240,7 +240,8 @@ class Member(_glue.Member):
                 self.poll()
                 self.fail(Error("it was closed while the call was in progress."))
             elif self.failure is None:
-                with contextlib.suppress(Error if self.inside else ()):  # raised below
+                # A failure of another thread's launch is that thread's to raise.
+                with contextlib.suppress(*([Error] if self.inside else [])):
                     _glue.exclusively(self, self.queue, finish)
         except BaseException:
             self.abort()

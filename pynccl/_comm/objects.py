@@ -76,8 +76,9 @@ def share(member: Member, name: str, obj: object, root: Any) -> list[Any]:
         raise
     if _Unpicklable in map(type, found):
         failed = [index for index, each in enumerate(found) if type(each) is _Unpicklable]
+        who = name_ranks([root] if rooted else failed)
         raise TypeError(
-            f"{name} on rank {member.rank}: the object of {name_ranks([root] if rooted else failed)}"
-            f" cannot be pickled: {found[failed[0]]}"
+            f"{name} on rank {member.rank}: the object of {who} cannot be pickled: "
+            + found[failed[0]]
         )
     return found

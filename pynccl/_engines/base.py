@@ -57,7 +57,7 @@ class Engine(_glue.Engine, abc.ABC):
 
     @abc.abstractmethod
     def halt(self, launching: Callable[[], bool]) -> None:
-        """End all work, so that its streams drain. `launching()` says if a thread is still at it."""
+        """End all work, so that streams drain. `launching()` says if a thread is still at it."""
 
     @abc.abstractmethod
     def close(self, *, clean: bool) -> None:

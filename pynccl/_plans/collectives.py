@@ -75,7 +75,7 @@ class Plans:
         try:
             known[key] = value
         except TypeError:  # an argument that cannot be hashed, such as a 0-d array
-            pass
+            return value
         return value
 
     def fixed(

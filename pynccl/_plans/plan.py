@@ -1,4 +1,4 @@
-"""A plan: a checked call without buffers. It also says what is wrong with buffers that do not fit."""
+"""A plan: a checked call without buffers. It says what is wrong with buffers that do not fit."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -110,6 +110,9 @@ class Round:
     natives: list[Native] = field(default_factory=list)
     after: list[Local] = field(default_factory=list)
 
+    def phases(self) -> tuple[Sequence[Local | Native], ...]:
+        return self.before, self.natives, self.after
+
 
 class Steps(_glue.Steps):
     """The rounds of one call, and the same as one flat list for the runner."""
@@ -123,7 +126,7 @@ class Steps(_glue.Steps):
         staged = [
             (3 * number + phase, simple)
             for number, each in enumerate(rounds)
-            for phase, steps in enumerate((each.before, each.natives, each.after))
+            for phase, steps in enumerate(each.phases())
             for step in steps
             for simple in (_memsets(step) if isinstance(step, Fill) else (step,))
         ]

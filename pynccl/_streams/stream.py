@@ -202,8 +202,8 @@ def queue_of(stream: Any, runtime: Runtime) -> Queue:
     if isinstance(stream, Stream):
         if stream._queue.runtime is not runtime:
             raise ValueError(
-                f"the stream is on {stream._queue.runtime.name}, but the work is on {runtime.name}; "
-                f"use Stream({runtime.name!r})"
+                f"the stream is on {stream._queue.runtime.name}, but the work is on "
+                f"{runtime.name}; use Stream({runtime.name!r})"
             )
         return stream._queue
     if not isinstance(runtime, CudaRuntime):

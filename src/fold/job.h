@@ -3,7 +3,7 @@
 #ifndef PYNCCL_FOLD_JOB_H
 #define PYNCCL_FOLD_JOB_H
 
-/* The first twelve are NCCL's ncclDataType_t. pynccl/_dtypes.py holds the same numbers. */
+/* The first twelve are NCCL's ncclDataType_t. pynccl/_plans/dtypes.py holds the same numbers. */
 enum fold_type {
     FOLD_I8, FOLD_U8, FOLD_I32, FOLD_U32, FOLD_I64, FOLD_U64,
     FOLD_F16, FOLD_F32, FOLD_F64, FOLD_BF16, FOLD_E4M3, FOLD_E5M2,
@@ -12,7 +12,7 @@ enum fold_type {
     FOLD_TYPES
 };
 
-/* The first five are NCCL's ncclRedOp_t. pynccl/_ops.py holds the same numbers. */
+/* The first five are NCCL's ncclRedOp_t. pynccl/_plans/ops.py holds the same numbers. */
 enum fold_op {
     FOLD_SUM, FOLD_PROD,
     FOLD_MAX, FOLD_MIN,         /* skip NaN */

@@ -1,4 +1,4 @@
-/* The fold on a GPU. `make ptx` compiles this file into pynccl/_runtime/fold.ptx. */
+/* The fold on a GPU. `make ptx` compiles this file into pynccl/_devices/fold.ptx. */
 #include "elements.h"
 
 extern "C" __global__ void pynccl_fold(fold_job job)

@@ -14,7 +14,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 HERE = Path(__file__).resolve().parent
-TARGET = HERE.parent.parent / "pynccl" / "_runtime" / "fold.ptx"
+TARGET = HERE.parent.parent / "pynccl" / "_devices" / "fold.ptx"
 OPTIONS = [b"--gpu-architecture=compute_60", b"--fmad=false", b"--prec-div=true", b"--ftz=false"]
 ARCHITECTURES = ["sm_60", "sm_70", "sm_80", "sm_90", "sm_100", "sm_120"]
 

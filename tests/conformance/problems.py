@@ -157,12 +157,12 @@ class Problem:
 @contextlib.contextmanager
 def smaller_scratch(comm, nbytes):
     """Makes short arrays take many chunks, in calls that have not been planned before."""
-    cookbook = comm._session.cookbook
-    before, cookbook.can = cookbook.can, dataclasses.replace(cookbook.can, scratch_bytes=nbytes)
+    plans = comm._member.plans
+    before, plans.can = plans.can, dataclasses.replace(plans.can, scratch_bytes=nbytes)
     try:
         yield
     finally:
-        cookbook.can = before
+        plans.can = before
 
 
 def maker(kind):

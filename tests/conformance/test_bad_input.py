@@ -31,7 +31,7 @@ def refused(comm, error, pattern, name, *arguments, **options):
 
 
 def cold_and_warm(comm, name, *arguments, **options):
-    """Yields before a good call has been made, and again once it has its shortcut."""
+    """Yields before a good call has been made, and again once its plan is known."""
     yield
     for _ in range(4):
         getattr(comm, name)(*arguments, **options)

@@ -9,7 +9,7 @@ import pynccl
 from conformance import oracle
 from conformance.problems import CALLS, COUNTED, FIXED, Problem, maker, smaller_scratch
 
-REPEATS = 4  # the first calls plan and connect; later ones take a shortcut
+REPEATS = 4  # the first call plans and connects; later ones find that done
 SHAPES = [(5, 3), (0,), ()]
 kinds = pytest.mark.parametrize("kind", ["numpy", "Array"])
 

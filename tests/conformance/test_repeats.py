@@ -1,4 +1,4 @@
-"""A repeated call takes a shortcut, and must do just what the first one did."""
+"""A repeated call finds its plan made, and must do just what the first one did."""
 
 import signal
 

@@ -47,7 +47,7 @@ def ones(kind, count=8, dtype="float32"):
 
 
 def all_reduce(comm, x, path="repeat"):
-    """An all-reduce that is waited for. In a group it does not take the hot path."""
+    """An all-reduce that is waited for, alone or in a group."""
     out = np.empty_like(x) if isinstance(x, np.ndarray) else pynccl.empty_like(x)
     with pynccl.group() if path == "group" else contextlib.nullcontext():
         comm.all_reduce(x, out=out)

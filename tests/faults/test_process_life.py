@@ -103,11 +103,11 @@ def test_an_uncaught_exception_does_not_wait_for_the_work_in_flight(job):
 
 def test_a_communicator_that_is_dropped_warns():
     comm = pynccl.init(backend="host")
-    session = comm._session
+    member = comm._member
     with pytest.warns(ResourceWarning, match="was never closed"):
         del comm
         gc.collect()
-    session.close()
+    member.close()
 
 
 def in_child(function):

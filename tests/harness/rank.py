@@ -33,7 +33,7 @@ def load(path):
 
 def run(comm, path, name, arguments):
     getattr(load(path), name)(comm, **arguments)
-    if comm._session.ready:
+    if comm._member.ready:
         comm.barrier()  # work that the test left behind must succeed too
     if "STANDIN_DEVICES" in os.environ:
         import standin
@@ -60,7 +60,7 @@ def main():
             try:
                 run(comms[key], path, name, arguments)
             finally:
-                if not comms[key]._session.ready:  # a test may fail or close it, on all ranks
+                if not comms[key]._member.ready:  # a test may fail or close it, on all ranks
                     comms.pop(key).abort()
             answer = "passed", ""
         except pytest.skip.Exception as skip:

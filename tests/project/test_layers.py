@@ -1,6 +1,8 @@
 """Imports point down the layers, and optional packages are imported late and in few places."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,27 +15,28 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 # From the top down. A module may import from its own line and from those below.
 LAYERS = [
     "__main__ _cli",
+    "_array _ops _signature",  # the names under which 0.2.0 pickled its objects
     "algorithms",
     "_launch",
-    "_connect _communicator _membership _prepared _registration _uneven _caller _request",
-    "_group _check _executor _call _session _ledger _recipes _replay _trace",
-    "_array _array_numpy _indexing _makers _interop _pending _work _claims _region",
-    "_stream _memory _block _timeline _device",
-    "_engine",
-    "_runtime _plan _planner _signature _thread _state _options",
+    "_comm",
+    "_arrays",
+    "_streams",
+    "_engines",
+    "_devices",
+    "_plans _process",
     "nccl",
-    "_dtypes _ops _errors _glue",
+    "_errors _glue",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 
 
 def imports(path):
-    """(dotted name, whether it runs when the module is imported), less those for typing alone."""
+    """(dotted name, whether it runs when the module is imported), also those for typing alone."""
     package = ["pynccl", *path.relative_to(PACKAGE).parts[:-1]]
 
     def walk(node, at_import):
         if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            return
+            at_import = False
         if isinstance(node, ast.Import):
             yield from ((alias.name, at_import) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -66,6 +69,40 @@ def test_imports_point_down():
     assert upward == []
 
 
+def test_there_is_no_import_cycle():
+    def name_of(path):
+        return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+
+    modules = {name_of(path).removesuffix(".__init__"): path for path in MODULES}
+
+    def module_of(name):
+        return name if name in modules or "." not in name else module_of(name.rpartition(".")[0])
+
+    # The package itself imports nothing until one of its names is used.
+    graph = {
+        module: {module_of(name) for name, _ in imports(path)} - {module, "pynccl"}
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(modules)
+
+
+def test_no_module_reads_the_private_fields_of_another():
+    # Public classes must hide their state. These are the fields that hold it.
+    shared = {"_buffer", "_replace", "_asdict", "_fields", "_exit"}
+    found = []
+    for path in MODULES:
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        found += [
+            f"{path.relative_to(PACKAGE)}:{node.lineno} reads {ast.unparse(node)}"
+            for node in attributes
+            if re.match("_[a-z]", node.attr) and node.attr not in own | shared
+        ]
+    assert found == []
+
+
 def test_the_teaching_code_uses_the_public_api_only():
     names = [name for path in MODULES if part_of(path) == "algorithms" for name, _ in imports(path)]
     private = {name for name in names if name.startswith("pynccl._")}
@@ -75,7 +112,7 @@ def test_the_teaching_code_uses_the_public_api_only():
 @pytest.mark.parametrize(
     ("package", "allowed"),
     [
-        ("cuda.bindings", {"_runtime/cuda_driver.py"}),
+        ("cuda.bindings", {"_devices/cuda_driver.py"}),
         ("cuda.pathfinder", {"nccl/_loader.py"}),
         ("cuda.core", set()),
         *((framework, set()) for framework in ["torch", "jax", "cupy", "numba", "standin"]),
@@ -97,7 +134,7 @@ def test_only_the_mpi_engine_and_the_launch_layer_import_mpi4py():
         for path in MODULES
         if any(name.startswith("mpi4py") for name, _ in imports(path))
     }
-    assert {path for path in users if not path.startswith("_launch/")} == {"_engine/mpi.py"}
+    assert {path for path in users if not path.startswith("_launch/")} == {"_engines/mpi.py"}
 
 
 def test_the_product_does_not_know_the_stand_in():

@@ -56,12 +56,12 @@ def with_jax(comm):
         values = np.array([[0, 1, 2]], dtype)
         theirs = jnp.asarray(values)
         x = pynccl.from_dlpack(theirs)
-        assert (x.dtype, x._address) == (dtype, theirs.unsafe_buffer_pointer())
+        assert (x.dtype, x._buffer.address) == (dtype, theirs.unsafe_buffer_pointer())
         assert comm.all_reduce(theirs).tolist() == (values + values).tolist()
 
         result = comm.all_reduce(x)
         back = jnp.from_dlpack(result)
-        assert (back.dtype, back.unsafe_buffer_pointer()) == (dtype, result._address)
+        assert (back.dtype, back.unsafe_buffer_pointer()) == (dtype, result._buffer.address)
         assert np.asarray(back).tolist() == (values + values).tolist()
 
         with pytest.raises(ValueError, match="read-only"):

@@ -16,6 +16,8 @@ import numpy as np
 import pytest
 
 import pynccl
+from pynccl._streams.allocation import Allocation
+from pynccl._streams.task import wait
 
 # Holds need the CPU or the stand-in: hardware may put unrelated streams in one queue.
 holdable = functools.partial(pytest.mark.worlds, "host", "standin")
@@ -32,23 +34,23 @@ def controls():
 
 def delay(stream, ms):
     """Keep a stream busy for a while."""
-    line = stream._line
-    if line.runtime.is_gpu:
-        controls().hold(line.handle, ms=ms)
+    queue = stream._queue
+    if queue.runtime.is_gpu:
+        controls().hold(queue.stream, ms=ms)
     else:
-        line.runtime.call_back(lambda: time.sleep(ms / 1000), line.handle)
+        queue.runtime.call_back(lambda: time.sleep(ms / 1000), queue.stream)
 
 
 @contextlib.contextmanager
 def held(stream):
     """Nothing that is queued on the stream inside the block starts before the block ends."""
-    line = stream._line
-    if line.runtime.is_gpu:
-        with controls().holding(line.handle):
+    queue = stream._queue
+    if queue.runtime.is_gpu:
+        with controls().holding(queue.stream):
             yield stream
         return
     gate = threading.Event()
-    line.runtime.call_back(gate.wait, line.handle)
+    queue.runtime.call_back(gate.wait, queue.stream)
     try:
         yield stream
     finally:
@@ -60,20 +62,29 @@ def spoil_when_freed(x):
 
     Returns a function that says whether it has. A GPU's pool is sure to hand its memory out again.
     """
-    memory = x._block.owner
+    memory = x._buffer.allocation.memory
     if memory is None:
         return lambda: True
-    x._block.owner = lease = memory[:]
+    x._buffer.allocation.memory = lease = memory[:]
     finalizer = weakref.finalize(lease, memory.fill, 255)
     return lambda: not finalizer.alive
 
 
+def unordered(x):
+    """A view of `x` that knows nothing of the work on `x`, nor `x` of the work on it."""
+    view = x[...]
+    view._buffer.allocation = Allocation(view._buffer.address, view.nbytes)
+    return view
+
+
+def still_pending(task, seconds=0.03):
+    return not wait(task, time.monotonic() + seconds)
+
+
 def warm(comm, x, **options):
-    """Repeat an all-reduce like one of `x`, until the next takes the hot path."""
+    """Make an all-reduce like one of `x`, so that NCCL has connected and the next cannot block."""
     spare = pynccl.zeros_like(x)
-    for _ in range(3):
-        comm.all_reduce(spare, out=spare, **options)
-    spare.wait()
+    comm.all_reduce(spare, out=spare, **options).wait()
 
 
 def total(comm):

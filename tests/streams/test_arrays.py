@@ -11,7 +11,7 @@ import pytest
 from streams.support import alone, held, holdable, standin_only
 
 import pynccl
-from pynccl._indexing import locate
+from pynccl._arrays.indexing import locate
 
 RECORD = np.dtype([("id", "i2"), ("position", "f8", (3,)), ("tag", "S3")])
 DTYPES = [

@@ -9,19 +9,19 @@ import pynccl
 
 
 @holdable(sizes=(1,))
-@pytest.mark.parametrize("hot", [False, True], ids=["general", "hot"])
-def test_garbage_raises_wherever_it_went_until_it_is_overwritten(comm, hot):
+@pytest.mark.parametrize("repeat", [False, True], ids=["first", "repeat"])
+def test_garbage_raises_wherever_it_went_until_it_is_overwritten(comm, repeat):
     x, out, passed_on = (pynccl.ones(4).wait() for _ in range(3))
     doomed = comm.split(0)
     warm(comm, x)
-    if hot:
+    if repeat:
         warm(doomed, x)
     with held(doomed.stream):
         doomed.all_reduce(x, out=out)
         copy = out.copy()
         comm.all_reduce(out, out=passed_on)
         event = doomed.stream.record()
-        doomed._session.fail(pynccl.Error("it was aborted."))
+        doomed._member.fail(pynccl.Error("it was aborted."))
     doomed.abort()
 
     uses = [out.numpy, out.wait, out[1:].copy, out.__dlpack__, copy.tolist, passed_on.numpy]
@@ -63,7 +63,7 @@ def test_a_deadline_ends_a_call_that_is_running_on_the_gpu(comm):
     for _ in range(3):
         other.all_reduce(x, out=x)
     x.wait()
-    other._session.timeout = 0.5  # only now, because connecting may take longer
+    other._member.timeout = 0.5  # only now, because connecting may take longer
     if comm.rank == 0:
         other.all_reduce(x, out=x)
         with pytest.raises(pynccl.CommTimeoutError, match="call 4, all_reduce"):

@@ -280,7 +280,7 @@ def test_an_export_makes_the_consumers_stream_wait_and_not_the_host(comm, way):
         with held(comm.stream):
             comm.all_reduce(x, out=x)
             address, stream = export(x[2:], way, stream)
-            assert not comm._session.runtime.idle(stream)
+            assert not comm._member.runtime.idle(stream)
         assert peek(address, 4, stream).tolist() == [total(comm)] * 4
 
 
@@ -321,11 +321,11 @@ def test_an_export_describes_the_array(comm):
     x = pynccl.zeros((2, 3), "f4")
     found = x[1:].__cuda_array_interface__
     assert (found["version"], found["shape"], found["typestr"]) == (3, (1, 3), "<f4")
-    assert (found["data"], found["strides"]) == ((x._address + 12, False), None)
+    assert (found["data"], found["strides"]) == ((x._buffer.address + 12, False), None)
     assert x[:0].__cuda_array_interface__["data"] == (0, False)
     assert x.__dlpack_device__() == (2, comm.device.index)
     copied = _glue.import_dlpack(x.__dlpack__(copy=True, max_version=(1, 0)))
-    assert copied[1] != x._address and copied[-1] == 2
+    assert copied[1] != x._buffer.address and copied[-1] == 2
     with pytest.raises(ValueError, match="ambiguous"):
         x.__dlpack__(stream=0)
 
@@ -345,7 +345,7 @@ def test_cuda_core_buffers_and_streams(comm):
         assert comm.all_reduce(buffer, out=buffer, stream=stream) is buffer
     stream.sync()
     x = pynccl.from_dlpack(buffer)
-    assert x._address == int(buffer.handle) and x.tolist() == [total(comm)] * 8
+    assert x._buffer.address == int(buffer.handle) and x.tolist() == [total(comm)] * 8
 
     ours = pynccl.Stream(priority="high")
     theirs = device.create_stream(ours)
@@ -353,13 +353,13 @@ def test_cuda_core_buffers_and_streams(comm):
     delay(comm.stream, 10)
     result = comm.all_reduce(pynccl.ones((2, 3), "i4"))
     view = StridedMemoryView.from_dlpack(result, stream_ptr=integer(theirs.handle))
-    assert (view.ptr, view.shape, view.dtype) == (result._address, (2, 3), np.int32)
+    assert (view.ptr, view.shape, view.dtype) == (result._buffer.address, (2, 3), np.int32)
     assert peek(view.ptr, 6, theirs.handle).tolist() == [2] * 6
     stream.close()
 
 
 def warm_foreign(comm, x):
-    """Repeat a call on foreign arrays until the next takes their hot path."""
+    """Repeat a call on foreign arrays so that NCCL has connected for the next."""
     for _ in range(3):
         comm.all_reduce(x, "max", out=x, stream=x.stream)
     x.read()

@@ -10,6 +10,7 @@ from streams.support import (
     in_threads,
     raw_stream,
     standin_only,
+    still_pending,
     total,
     warm,
 )
@@ -104,7 +105,7 @@ def test_a_replay_waits_for_work_that_was_pending_at_the_capture(comm):
             comm.all_reduce(x, out=x, stream=stream)
         with graph.replays() as replay:
             replay()
-        assert not stream.record()._line.done(stream._line.issued, 0.03)
+        assert still_pending(stream.record()._task)
     assert x.tolist() == [total(comm)] * 4
 
 

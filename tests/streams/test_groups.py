@@ -8,7 +8,7 @@ import pytest
 from streams.support import alone, delay, eventually, held, holdable, total
 
 import pynccl
-from pynccl._work import unfinished
+from pynccl._comm.work import unfinished
 
 
 @holdable(sizes=(2,))

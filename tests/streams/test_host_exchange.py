@@ -67,7 +67,11 @@ def test_types_that_numpys_dlpack_lacks_have_their_codes(comm, form, dtype):
     x = pynccl.asarray([0, 1, 2], dtype)
     assert _glue.import_dlpack(x.__dlpack__())[4] == CODES[dtype]
     back = pynccl.from_dlpack(globals()[form](x))
-    assert (back.dtype, back._address, back.tolist()) == (dtype, x._address, x.tolist())
+    assert (back.dtype, back._buffer.address, back.tolist()) == (
+        dtype,
+        x._buffer.address,
+        x.tolist(),
+    )
 
 
 @alone

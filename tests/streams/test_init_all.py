@@ -8,7 +8,7 @@ import pytest
 from streams.support import cuda, holdable, in_threads
 
 import pynccl
-from pynccl._device import set_default_device
+from pynccl._devices.device import set_default_device
 
 in_one_process = holdable(sizes=(1,))
 

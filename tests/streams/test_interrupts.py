@@ -11,7 +11,7 @@ import pytest
 from streams.support import held, holdable, spoil_when_freed, warm
 
 import pynccl
-from pynccl._thread import current
+from pynccl._streams.scope import current_scope
 
 PACKAGE = pynccl.__path__[0]
 
@@ -27,7 +27,7 @@ def interrupted(function, at):
     def profile(frame, event, argument):
         code, caller = frame.f_code, frame.f_back.f_code
         # Python swallows an exception in a finalizer. These hold no data.
-        lost = {"Stamp.__del__", "Timeline.__del__", "Communicator.__del__"}
+        lost = {"Stamp.__del__", "Queue.__del__", "Communicator.__del__"}
         lost &= {code.co_qualname, caller.co_qualname}
         ours = code.co_filename.startswith(PACKAGE) and not lost
         if event in ("call", "c_return") and ours and next(points) == at:
@@ -71,7 +71,7 @@ def test_an_interrupted_group_is_closed_and_its_communicator_works_or_says_why_n
     for at in itertools.count():
         out = pynccl.zeros(4, "i4")
         reached = interrupted(calls, at)
-        assert current.calls is None, at
+        assert current_scope().group is None, at
         try:
             assert second.all_reduce(x).tolist() == [7] * 4
             assert out.tolist() in ([7] * 4, [0] * 4)

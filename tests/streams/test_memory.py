@@ -22,7 +22,7 @@ from streams.support import (
 )
 
 import pynccl
-from pynccl import _memory
+from pynccl._streams import pool as pools
 
 MIB = 1 << 20
 
@@ -96,13 +96,13 @@ def test_memory_stays_flat_over_a_million_calls(comm, kind, count):
 
 @pytest.mark.worlds("host", sizes=(1,))
 def test_allocating_lets_the_streams_catch_up_when_much_is_held(comm):
-    x, pool, most = pynccl.ones(MIB, "u1"), _memory.pool_of(comm._session.runtime), 0
+    x, pool, most = pynccl.ones(MIB, "u1"), pools.pool_of(comm._member.runtime), 0
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_memory, "BACKLOG_BYTES", 4 * MIB)
+        patch.setattr(pools, "BACKLOG_BYTES", 4 * MIB)
         delay(comm.stream, 40)
         for _ in range(30):
             comm.all_reduce(x)
-            most = max(most, pool._held_bytes)
+            most = max(most, sum(each.size for each in pool.shelved()))
     assert most <= 6 * MIB
 
 
@@ -156,11 +156,11 @@ def test_streams_and_events_are_given_back(comm):
     with comm.split(0) as second:
         for _ in range(40):
             second.all_reduce(x, out=x, stream=pynccl.Stream())
-    session = weakref.ref(second._session)
+    member = weakref.ref(second._member)
     del second
     x.wait()
     eventually(lambda: count() < before + 30)
-    assert session() is None
+    assert member() is None
 
 
 @pytest.mark.worlds("nccl", sizes=(1,), memory=64 * MIB)
@@ -186,7 +186,7 @@ def test_running_out_of_memory_empties_the_cache_and_then_says_so(comm):
 
 @pytest.mark.parametrize("nbytes", [1, 512, 513, 5000, MIB, MIB + 1, 3 << 30])
 def test_a_size_class_wastes_at_most_an_eighth(nbytes):
-    assert nbytes <= _memory.size_class(nbytes) <= max(nbytes + 511, nbytes * 9 / 8)
+    assert nbytes <= pools.size_class(nbytes) <= max(nbytes + 511, nbytes * 9 / 8)
 
 
 @pytest.mark.skipif(ON_GPU, reason="counts the stand-in's allocations")

@@ -14,32 +14,33 @@ from streams.support import (
     holdable,
     in_threads,
     spoil_when_freed,
+    still_pending,
     total,
+    unordered,
     warm,
 )
 
 import pynccl
-from pynccl._block import Block
 
-paths = pytest.mark.parametrize("hot", [False, True], ids=["general", "hot"])
+forms = pytest.mark.parametrize("grouped", [True, False], ids=["grouped", "alone"])
 
 
-def reducer(comm, x, hot):
-    """An all-reduce for arrays like `x` that takes the hot path, or never does."""
+def reducer(comm, x, grouped):
+    """An all-reduce for arrays like `x`, in a group of its own or in none."""
     warm(comm, x)
 
-    def general(x, **options):
+    def in_group(x, **options):
         with pynccl.group():
             return comm.all_reduce(x, **options)
 
-    return comm.all_reduce if hot else general
+    return in_group if grouped else comm.all_reduce
 
 
 @holdable(sizes=(2,))
-@paths
-def test_a_read_waits_for_a_write_on_another_stream(comm, hot):
+@forms
+def test_a_read_waits_for_a_write_on_another_stream(comm, grouped):
     x, out = pynccl.zeros(8, "i4"), pynccl.zeros(8, "i4").wait()
-    all_reduce = reducer(comm, x, hot)
+    all_reduce = reducer(comm, x, grouped)
     all_reduce(x, out=out)
     with held(pynccl.Stream()) as slow:
         with slow:
@@ -50,10 +51,10 @@ def test_a_read_waits_for_a_write_on_another_stream(comm, hot):
 
 
 @holdable(sizes=(2,))
-@paths
-def test_a_write_waits_for_the_reads_on_every_other_stream(comm, hot):
+@forms
+def test_a_write_waits_for_the_reads_on_every_other_stream(comm, grouped):
     x = pynccl.full(8, comm.rank + 1, "i4")
-    all_reduce = reducer(comm, x, hot)
+    all_reduce = reducer(comm, x, grouped)
     all_reduce(x.copy(), out=x)
     copies = []
     for ms in (30, 1):
@@ -66,10 +67,10 @@ def test_a_write_waits_for_the_reads_on_every_other_stream(comm, hot):
 
 
 @holdable(sizes=(2,))
-@paths
-def test_a_fill_waits_for_the_collectives_that_read_and_write_the_array(comm, hot):
+@forms
+def test_a_fill_waits_for_the_collectives_that_read_and_write_the_array(comm, grouped):
     x, out, other = (pynccl.full(8, comm.rank + 1, "i4") for _ in range(3))
-    all_reduce = reducer(comm, x, hot)
+    all_reduce = reducer(comm, x, grouped)
     with held(comm.stream):
         all_reduce(x, out=out)
         all_reduce(other, out=other)
@@ -124,26 +125,29 @@ def test_two_communicators_write_to_two_views_in_one_group(comm, slow_half):
 
 @holdable(sizes=(1,))
 def test_two_threads_write_to_two_views_at_the_same_moment(comm):
-    x, order, meeting = pynccl.zeros((2, 4), "i4").wait(), Block.order, threading.Barrier(2)
-    slow_one_told = threading.Event()
+    x, ones = pynccl.zeros((2, 4), "i4").wait(), pynccl.ones(4, "i4").wait()
+    warm(comm, ones)
+    launching = threading.Event()
 
-    def order_and_meet(block, line, *, writing):
-        order(block, line, writing=writing)
-        meeting.wait()  # neither has seen the other's write
-        if line is not slow._line:
-            slow_one_told.wait()
+    class Pause:
+        """As a tracer, it is called in the middle of a launch, before the first step."""
 
-    def fill(stream, row):
-        with stream:
-            x[row].fill(row + 1)
-        slow_one_told.set()
+        def begin(self, task):
+            launching.set()
+            eventually(lambda: x._buffer.allocation.writers != (task,))  # the fill has begun too
+            return lambda: None
+
+    def fill():
+        launching.wait()
+        with pynccl.Stream():
+            x[1].fill(2)
 
     with held(pynccl.Stream()) as slow:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Block, "order", order_and_meet)
-            in_threads(lambda: fill(slow, 0), lambda: fill(pynccl.Stream(), 1))
+            patch.setattr(comm._member, "tracer", Pause())
+            in_threads(lambda: comm.all_reduce(ones, out=x[0], stream=slow), fill)
         copy = x.copy()
-        assert not any(line.done(ticket, 0.03) for line, ticket in copy._block.writes.items())
+        assert all(map(still_pending, copy._buffer.allocation.writers))
     assert copy.tolist() == [[1] * 4, [2] * 4]
 
 
@@ -179,7 +183,7 @@ def test_one_communicator_runs_its_calls_in_order_across_streams(comm):
     with held(pynccl.Stream()) as slow:
         comm.all_reduce(first, out=first, stream=slow)
         comm.all_reduce(second, out=second, stream=(quick := pynccl.Stream()))
-        assert not quick._line.done(quick._line.issued, 0.02)
+        assert still_pending(quick.record()._task)
     assert first.tolist() == second.tolist() == [total(comm)] * 4
 
 
@@ -206,11 +210,8 @@ def test_the_high_priority_read_is_right_only_with_the_ordering(comm, protected)
             delay(stream, 30)
         else:
             stack.enter_context(held(stream))
-            patch = stack.enter_context(pytest.MonkeyPatch.context())
-            patch.setattr(Block, "pending", lambda *arguments, **options: [])
-            patch.setattr(Block, "vouch", lambda *arguments: None)
         comm.all_reduce(x, out=x, stream=stream)
-        seen = x.tolist()
+        seen = (x if protected else unordered(x)).tolist()
     assert seen == [total(comm) if protected else comm.rank + 1] * 8
 
 
@@ -222,9 +223,7 @@ def test_a_dropped_buffer_is_sent_only_if_it_is_kept_alive(comm, protected):
     x = pynccl.arange(200, dtype="i4").wait()
     freed = spoil_when_freed(x)
     with held(comm.stream):
-        comm.send_recv(x, dest=peer, source=peer, out=received)
-        if not protected:
-            x._block.uses.clear()
+        comm.send_recv(x if protected else unordered(x), dest=peer, source=peer, out=received)
         del x
         eventually(lambda: protected or freed())
         others = [pynccl.full(200, -1, "i4").wait() for _ in range(20)]

@@ -2,11 +2,8 @@
 
 import pytest
 from harness.worlds import ON_GPU
-from streams.programs import Program
-from streams.support import holdable
-
-from pynccl._block import Block
-from pynccl._session import Session
+from streams.programs import Pair, Program
+from streams.support import holdable, unordered
 
 
 def wrong_results(comm, seeds, steps):
@@ -36,23 +33,14 @@ def test_random_programs_with_checks(comm):
 
 
 @holdable(sizes=(2,))
-def test_the_programs_take_both_the_hot_path_and_the_general_one(comm):
-    repeat, hot = Session.repeat_on, []
-
-    def counted(*arguments):
-        hot.append(repeat(*arguments))
-        return hot[-1]
-
-    before = comm._session.issued
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Session, "repeat_on", counted)
-        assert Program([comm], 1, delays=True).run(150) == []
-    assert 10 < sum(hot) < comm._session.issued - before - 10
-
-
-@holdable(sizes=(2,))
 def test_the_programs_go_wrong_without_the_ordering(comm):
+    cut, kept = Pair.cut, []
+
+    def cut_loose(pair, start, length):
+        kept.append(view := cut(pair, start, length))
+        return Pair(unordered(view.array), view.model)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Block, "order", lambda *arguments, **options: None)
+        patch.setattr(Pair, "cut", cut_loose)
         wrong = wrong_results(comm, range(2), 100)
     assert comm.all_reduce(len(wrong)) > 0

@@ -23,7 +23,10 @@ from streams.support import (
 )
 
 import pynccl
-from pynccl._timeline import RING
+from pynccl._glue import BUDGET, LAUNCH_COST
+from pynccl._streams.scope import current_scope
+
+RING = BUDGET // LAUNCH_COST  # the single launches that a queue holds
 
 on_gpu = pytest.mark.worlds("nccl", sizes=(1,))
 
@@ -78,16 +81,16 @@ def test_a_call_runs_on_the_named_stream_else_the_current_one_else_the_communica
         comm.all_reduce(x, out=x, **options)
         return controls().last_nccl_call().stream
 
-    for _ in range(3):  # the last round takes the hot path
-        assert used() == comm.stream._line.handle
+    for _ in range(3):
+        assert used() == comm.stream._queue.stream
         with outer:
-            assert used(stream=inner) == inner._line.handle
+            assert used(stream=inner) == inner._queue.stream
             with pytest.raises(ZeroDivisionError), inner:
-                assert used() == inner._line.handle
+                assert used() == inner._queue.stream
                 raise ZeroDivisionError
-            assert used() == outer._line.handle
+            assert used() == outer._queue.stream
             with pynccl.Stream("cuda:1"), pynccl.Stream("cpu"):  # each device has its own
-                assert used() == outer._line.handle
+                assert used() == outer._queue.stream
 
 
 @holdable(sizes=(1,))
@@ -106,7 +109,7 @@ def test_the_current_stream_belongs_to_the_thread(comm):
             with pynccl.Stream() as own:
                 inside.wait()
                 assert comm.all_reduce(x).tolist() == [1] * 4  # not behind the visitor's hold
-                assert pynccl.Event().record()._line is own._line
+                assert current_scope().queues == (own._queue,)
         finally:
             leave.set()
 
@@ -141,7 +144,7 @@ def test_a_collective_goes_on_while_the_caller_is_outside_pynccl(comm):
     if comm.device.kind == "cpu":
         eventually(lambda: (out == total(comm)).all())
     else:
-        eventually(lambda: not cuda("cuStreamSynchronize", comm.stream._line.handle))
+        eventually(lambda: not cuda("cuStreamSynchronize", comm.stream._queue.stream))
         assert work.done()
     work.wait()
 
@@ -173,7 +176,7 @@ def test_a_waiting_thread_lets_the_others_run(comm, wait):
 @pytest.mark.worlds("host", "standin", "mpi", sizes=(2,))
 def test_a_thread_that_waits_for_a_peer_inside_the_engine_lets_the_others_run(comm):
     with comm.split(0) as second:
-        for _ in range(4):  # the first connects, and the last takes the hot path
+        for _ in range(4):  # the first connects
             if comm.rank:
                 second.barrier()
                 comm.all_reduce(np.ones(5))
@@ -196,9 +199,9 @@ def test_the_work_in_flight_on_a_stream_is_capped(comm):
 
     with held(pynccl.Stream()) as stream:
         (thread := threading.Thread(target=flood)).start()
-        eventually(lambda: stream._line.issued == RING)
+        eventually(lambda: len(stream._queue.tasks) == RING)
         thread.join(0.02)
-        assert stream._line.issued == RING and len(queued) < RING
+        assert len(stream._queue.tasks) == RING and len(queued) < RING
     thread.join()
     assert (x == 2 * RING - 1 + 0.1).all()
 

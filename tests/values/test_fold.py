@@ -13,7 +13,7 @@ from conformance.problems import Problem
 from conformance.test_conversions import every_pattern, sweep
 
 import pynccl
-from pynccl._runtime.host import library
+from pynccl._devices.cpu import library
 
 SOURCES = Path(__file__).resolve().parents[2] / "src" / "fold"
 C_NAMES = dict(zip(oracle.NARROW, ["F16", "BF16", "E4M3", "E5M2"], strict=True))

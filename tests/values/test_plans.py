@@ -9,11 +9,11 @@ from conformance import oracle
 from conformance.problems import CALLS, FIXED, REDUCING, Problem
 
 from pynccl import premul_sum
-from pynccl._dtypes import Type
-from pynccl._engine import host, mpi, nccl
-from pynccl._ops import Op
-from pynccl._plan import Capabilities, Copy, Fill
-from pynccl._recipes import Cookbook
+from pynccl._engines import host, mpi, nccl
+from pynccl._plans.collectives import Plans
+from pynccl._plans.dtypes import Type
+from pynccl._plans.ops import Op
+from pynccl._plans.steps import Capabilities, Copy, Fill, Fold, Native, Round
 
 ENGINES = {
     "tiny scratch": Capabilities(frozenset(), scratch_bytes=200),
@@ -23,21 +23,34 @@ ENGINES = {
 }
 
 
+def rounds_of(plan):
+    """With the counts that the runner gives them."""
+
+    def scaled(steps):
+        field = {Native: "elements", Fold: "elements", Copy: "nbytes", Fill: "repeats"}
+        return [
+            step._replace(**{field[type(step)]: getattr(step, field[type(step)]) * plan.repeats})
+            for step in steps
+        ]
+
+    return [Round(scaled(r.before), scaled(r.natives), scaled(r.after)) for r in plan.steps.rounds]
+
+
 class Rank:
-    def __init__(self, recipe, x, *, in_place):
-        self.plan = recipe.plan
+    def __init__(self, plan, x, *, in_place):
+        self.rounds = rounds_of(plan)
         source = np.frombuffer(x.tobytes(), np.uint8)  # read-only
-        target = np.full(recipe.out_bytes, 0xEE, np.uint8)
-        if in_place and recipe.out_bytes > recipe.in_bytes:
-            target[-recipe.in_place :][: len(source)] = source
-            source = target[-recipe.in_place :][: len(source)]
+        target = np.full(plan.out_bytes, 0xEE, np.uint8)
+        if in_place and plan.out_bytes > plan.in_bytes:
+            target[-plan.in_place :][: len(source)] = source
+            source = target[-plan.in_place :][: len(source)]
         elif in_place:
             source = source.copy()
-            target = source[recipe.in_place :][: recipe.out_bytes]
-        self.memory = {"scratch": np.full(self.plan.scratch_bytes, 0xEE, np.uint8)}
-        self.memory |= {"x": source} if recipe.reads else {}
-        self.memory |= {"out": target} if recipe.writes else {}
-        self.result = np.ndarray(recipe.out_shape, recipe.dtype, target) if recipe.writes else None
+            target = source[plan.in_place :][: plan.out_bytes]
+        self.memory = {"scratch": np.full(plan.steps.scratch_bytes, 0xEE, np.uint8)}
+        self.memory |= {"x": source} if plan.reads else {}
+        self.memory |= {"out": target} if plan.writes else {}
+        self.result = np.ndarray(plan.out_shape, plan.dtype, target) if plan.writes else None
 
     def at(self, place, nbytes):
         if not nbytes:
@@ -89,7 +102,7 @@ def as_transfers(rank, native, index, n):
 
 def simulate(ranks):
     """Strict: a thread may drive several ranks, so every round must match by itself."""
-    for rounds in zip(*(rank.plan.rounds for rank in ranks), strict=True):
+    for rounds in zip(*(rank.rounds for rank in ranks), strict=True):
         wires, arrivals, collectives = collections.defaultdict(list), [], set()
         for index, (rank, step) in enumerate(zip(ranks, rounds, strict=True)):
             for local in step.before:
@@ -113,15 +126,15 @@ def simulate(ranks):
                 rank.run(local)
 
 
-def recipe_of(problem, can):
+def plan_of(problem, can):
     comm, options, x = problem.comm, problem.options, problem.x
-    cookbook, op = Cookbook(can, comm.rank, comm.size, check=False), options.get("op")
+    plans, op = Plans(can, comm.rank, comm.size), options.get("op")
     if problem.call in FIXED:
         peer, variant = options.get("root"), "-" in problem.call
-        return cookbook.fixed(problem.name, op, peer, variant, x.shape, x.dtype, deterministic=True)
+        return plans.fixed(problem.name, op, peer, variant, x.shape, x.dtype, deterministic=True)
     sent = problem.arguments[0] if problem.arguments else [len(x)] * comm.size
     received = list(problem.tell_counts().options.get("recv_counts", sent))
-    return cookbook.uneven(problem.name, op, options.get("root"), x.shape, x.dtype, sent, received)
+    return plans.uneven(problem.name, op, options.get("root"), x.shape, x.dtype, sent, received)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -135,7 +148,7 @@ def test_the_plans_of_all_ranks_give_the_result(call, engine):
         comms = [types.SimpleNamespace(rank=rank, size=n, backend="host") for rank in range(n)]
         problems = [Problem(comm, call, dtype, shape, op, seed=seed) for comm in comms]
         in_place = call in FIXED and call != "all_to_all" and seed % 3 > 0
-        ranks = [Rank(recipe_of(p, ENGINES[engine]), p.x, in_place=in_place) for p in problems]
+        ranks = [Rank(plan_of(p, ENGINES[engine]), p.x, in_place=in_place) for p in problems]
         simulate(ranks)
         for problem, rank in zip(problems, ranks, strict=True):
             problem.check(rank.result)
@@ -150,18 +163,18 @@ def test_the_plans_of_all_ranks_give_the_result(call, engine):
 def test_scratch_is_bounded_whatever_the_size(name, can, most_mebibytes):
     for n, count in [(2, 10**3), (2, 2**29 + 1), (3, 10**7), (300, 10**5)]:
         shape = (n, count // n) if name == "reduce_scatter" else (count,)
-        recipe = Cookbook(can, 0, n, check=False).fixed(
+        plan = Plans(can, 0, n).fixed(
             name, premul_sum(2), 0, False, shape, np.dtype("f2"), deterministic=True
         )
-        assert 0 < recipe.plan.scratch_bytes <= most_mebibytes << 20
+        assert 0 < plan.steps.scratch_bytes <= most_mebibytes << 20
 
 
 def test_the_ordered_reduction_moves_as_many_bytes_as_a_ring():
     n, count = 8, 1 << 24
-    recipe = Cookbook(nccl.capabilities(21803, 80), 0, n, check=False).fixed(
+    plan = Plans(nccl.capabilities(21803, 80), 0, n).fixed(
         "all_reduce", "xor", None, False, (count,), np.dtype("u1"), deterministic=False
     )
-    natives = [native for step in recipe.plan.rounds for native in step.natives]
+    natives = [native for step in plan.steps.rounds for native in step.natives]
     copies = {"ncclSend": 1, "ncclRecv": 0, "ncclAllGather": n - 1}
     assert (
         sum(copies[each.function] * each.elements for each in natives) == 2 * (n - 1) * count // n

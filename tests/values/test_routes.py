@@ -9,12 +9,14 @@ from conformance import oracle
 from conformance.problems import Problem, smaller_scratch
 
 import pynccl
-from pynccl import _ops, _planner, nccl
-from pynccl._engine import host, mpi
+from pynccl import nccl
+from pynccl._engines import host, mpi
+from pynccl._plans import planner
+from pynccl._plans.ops import resolve
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "types.md"
 OPS = [*oracle.UFUNCS]
-DATA_CALLS = [*_planner.FUNCTIONS.values()]
+DATA_CALLS = [*planner.FUNCTIONS.values()]
 standin = pytest.mark.worlds("standin", sizes=(2,))
 
 
@@ -78,8 +80,8 @@ def test_what_the_page_says_of_the_cpu_backends_is_true():
         found = {}
         for (dtype, op), word in documented().items():
             if word != "refused":
-                reduction = _ops.resolve(oracle.spell(op), np.dtype(dtype))
-                found[dtype, op] = _planner.route(reduction, can, **options)
+                reduction = resolve(oracle.spell(op), np.dtype(dtype))
+                found[dtype, op] = planner.route(reduction, can, **options)
         return found
 
     on_host = routes(host.CAPABILITIES, deterministic=True)
@@ -93,10 +95,8 @@ def test_what_the_page_says_of_the_cpu_backends_is_true():
     assert {pair for pair, word in on_mpi.items() if word != "ordered"} == native
 
 
-ONE_CALL = {name: function for name, function in _planner.FUNCTIONS.items() if "_" in name}
-ONE_CALL |= {
-    name: _planner.FUNCTIONS[name] for name in ("reduce", "broadcast", "gather", "scatter")
-}
+ONE_CALL = {name: function for name, function in planner.FUNCTIONS.items() if "_" in name}
+ONE_CALL |= {name: planner.FUNCTIONS[name] for name in ("reduce", "broadcast", "gather", "scatter")}
 
 
 @pytest.mark.parametrize("name", ONE_CALL)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ... import Stream
-from ..._runtime.cuda_driver import api, call
+from ..._devices.cuda_driver import api, call
 
 
 @contextlib.contextmanager

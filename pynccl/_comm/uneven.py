@@ -25,6 +25,7 @@ from .work import settled
 
 def _rows(name: str, array: Operand) -> int:
     if not array.shape:
+        plain(array.dtype)  # NumPy makes a scalar of any object, and that is the better complaint
         raise ValueError(f"{name} is a scalar, which has no rows; pass an array")
     return array.shape[0]
 

@@ -206,6 +206,7 @@ static PyObject *allocation_lease(PyObject *object, PyObject *const *args, Py_ss
     Lease *lease = expect(n, 3) ? NEW_OBJECT(LeaseType, Lease, shelf) : NULL;
     if (!lease)
         return NULL;
+    PyObject_GC_UnTrack(lease); /* or the collector would take apart an allocation that lives on */
     assign(&lease->allocation, self);
     assign(&lease->shelf, args[1]);
     lease->cached = args[2] == Py_True;

@@ -114,7 +114,8 @@ def test_each_side_keeps_the_other_alive_and_lets_go_once(comm, form):
     assert sys.getrefcount(values) == references
 
     x = pynccl.arange(3)
-    alive, unused, back = weakref.ref(x), wrap(x).__dlpack__(), np.from_dlpack(wrap(x))
+    alive = weakref.ref(x._buffer.allocation.memory)
+    unused, back = wrap(x).__dlpack__(), np.from_dlpack(wrap(x))
     del x, unused
     gc.collect()
     assert alive() is not None and back.tolist() == [0, 1, 2]

@@ -199,9 +199,9 @@ def test_the_work_in_flight_on_a_stream_is_capped(comm):
 
     with held(pynccl.Stream()) as stream:
         (thread := threading.Thread(target=flood)).start()
-        eventually(lambda: len(stream._queue.tasks) == RING)
+        eventually(lambda: stream._queue.load > BUDGET * 0.9)
         thread.join(0.02)
-        assert len(stream._queue.tasks) == RING and len(queued) < RING
+        assert stream._queue.load <= BUDGET and len(queued) < RING // 8
     thread.join()
     assert (x == 2 * RING - 1 + 0.1).all()
 

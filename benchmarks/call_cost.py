@@ -1,36 +1,64 @@
-"""What Python adds to an all-reduce on the GPU path, on libraries that do nothing.
+"""What Python adds to a call on the GPU path, on libraries that do nothing.
 
-nccl4py is timed on every kind of array at hand, and the cheapest stands for it. CuPy takes part
+nccl4py is timed on every kind of array at hand, and the cheapest stands for it. It has no barrier
+and takes no NumPy array, so those rows are against its all-reduce. CuPy takes part
 where it is installed, here or in .venv-cupy. In the rows of foreign arrays both get the same
 objects. No data moves, so there is no result to check.
 """
 
+import contextlib
 import ctypes
 import importlib.metadata
 import importlib.util
+import itertools
 import os
 import sys
+from collections.abc import Iterator
 from statistics import median
 from typing import Any
+
+import numpy as np
 
 from . import jobs, null_gpu, timing
 from .report import Row, Run
 
 COUNT = 1024
-# Each row's statement, its target, and the arrays that nccl4py must use, if any.
+GROUP = "with pynccl.group():\n for a, b in pairs: comm.all_reduce(a, out=b)"
+# Each row's statement, its target, nccl4py's call, and the arrays that it must use, if any.
 ROWS = {
-    "call/arrays": ("comm.all_reduce(x, out=y)", 1 / 4, None),
-    "call/prepared": ("prepared()", 1 / 10, None),
-    "call/foreign/dlpack": ("comm.all_reduce(bx, out=by, stream=stream)", 1, "cuda.core buffers"),
-    "call/foreign/interface": ("comm.all_reduce(ix, out=iy, stream=stream)", 1, "array interface"),
-    "call/arrays/stream": ("comm.all_reduce(x, out=y, stream=own_stream)", None, None),
-    "call/arrays/new_result": ("comm.all_reduce(x)", None, None),
+    "call/arrays": ("comm.all_reduce(x, out=y)", 1 / 8, "all_reduce", None),
+    "call/prepared": ("prepared()", 1 / 15, "all_reduce", None),
+    "call/bool": ("comm.all_reduce(flags, out=found)", 1 / 5, "all_reduce", None),
+    "call/send_recv": ("comm.send_recv(x, dest=1, source=1, out=y)", 1 / 5, "send_recv", None),
+    "call/group_of_16": (GROUP, 1 / 5, "group", None),
+    "call/new_result": ("comm.all_reduce(x)", 1 / 3, "all_reduce", None),
+    "call/exported": ("comm.all_reduce(shown, out=shown)", 1 / 3, "all_reduce", None),
+    "call/xor": ("comm.all_reduce(bits, 'xor', out=mixed)", 1 / 3, "all_reduce", None),
+    "call/foreign/dlpack": (
+        "comm.all_reduce(bx, out=by, stream=stream)",
+        *(1 / 3, "all_reduce", "cuda.core buffers"),
+    ),
+    "call/foreign/interface": (
+        "comm.all_reduce(ix, out=iy, stream=stream)",
+        *(1 / 3, "all_reduce", "array interface"),
+    ),
+    "call/new_count": ("a = next(views); comm.all_reduce(a, out=a)", 1 / 2, "all_reduce", None),
+    "call/numpy": ("comm.all_reduce(nx, out=ny)", 1, "all_reduce", None),
+    "call/barrier": ("comm.barrier()", 1, "all_reduce", None),
+    "call/stream": ("comm.all_reduce(x, out=y, stream=own_stream)", None, "all_reduce", None),
 }
 KEYS = list(ROWS)
+ARRAYS = {
+    "cuda.core buffers": {"x": "bx", "y": "by", "stream": "stream"},
+    "array interface": {"x": "ix", "y": "iy", "stream": "stream"},
+    "CuPy arrays": {"x": "cx", "y": "cy", "stream": "handle"},
+}
 NCCL4PY = {
-    "cuda.core buffers": "theirs.allreduce(bx, by, op, stream=stream)",
-    "array interface": "theirs.allreduce(ix, iy, op, stream=stream)",
-    "CuPy arrays": "theirs.allreduce(cx, cy, op, stream=handle)",
+    "all_reduce": "theirs.allreduce({x}, {y}, op, stream={stream})",
+    "send_recv": "with nccl4py.group():\n"
+    " theirs.send({x}, 1, stream={stream}); theirs.recv({y}, 1, stream={stream})",
+    "group": "with nccl4py.group():\n"
+    " for _ in pairs: theirs.allreduce({x}, {y}, op, stream={stream})",
 }
 CUPY = "cupy_comm.allReduce(cx.data.ptr, cy.data.ptr, cx.size, FLOAT32, SUM, handle)"
 
@@ -43,17 +71,16 @@ def measure(run: Run) -> None:
     run.versions |= answer["versions"]
     if "CuPy unchecked" not in times:
         run.leave_out("CuPy, which is neither here nor in .venv-cupy")
-    cheapest = timing.fastest({name: times[name] for name in NCCL4PY if name in times})
     for key in keys:
-        _, target, arrays = ROWS[key]
-        against = arrays or cheapest
-        peers = {"nccl4py": median(times[against])}
-        if key == keys[0]:
-            others = [name for name in times if name not in ROWS and name != against]
-            peers |= {
-                "nccl4py on " * (name in NCCL4PY) + name: median(times[name]) for name in others
-            }
-        row = Row(key, median(times[key]), peers, timing.median_ratio(times[key], times[against]))
+        _, target, call, arrays = ROWS[key]
+        theirs = {kind: times[name] for kind in ARRAYS if (name := f"{call} on {kind}") in times}
+        against = arrays or timing.fastest(theirs)
+        peers = {"nccl4py": median(theirs[against])}
+        if key == KEYS[0]:
+            peers |= {f"nccl4py on {k}": median(t) for k, t in theirs.items() if k != against}
+            others = {"CuPy unchecked", "bare ctypes"} & set(times)
+            peers |= {name: median(times[name]) for name in sorted(others)}
+        row = Row(key, median(times[key]), peers, timing.median_ratio(times[key], theirs[against]))
         row.target, row.lower_is_better, row.note = target, True, f"nccl4py: {against}"
         row.details = answer if key == keys[0] else {}
         run.rows.append(row)
@@ -88,7 +115,31 @@ def cupy_names(addresses: list[int]) -> dict[str, Any]:
     return {"cx": cx, "cy": cy, "cupy_comm": comm, "cupy": cupy}
 
 
-def one_process(effort: str, *keys: str) -> None:
+def own_names(comm: Any) -> dict[str, Any]:
+    import pynccl
+
+    def pair(dtype: str) -> list[Any]:
+        return [pynccl.empty(COUNT, dtype) for _ in range(2)]
+
+    names: dict[str, Any] = {"pynccl": pynccl, "comm": comm, "own_stream": pynccl.Stream()}
+    names["x"], names["y"] = x, y = pair("float32")
+    names["flags"], names["found"] = pair("bool")
+    names["bits"], names["mixed"] = pair("int32")
+    names["nx"], names["ny"] = np.ones((2, COUNT), "float32")
+    names["pairs"] = [pair("float32") for _ in range(16)]
+    names["prepared"] = comm.prepare("all_reduce", x, out=y)
+    names["shown"] = shown = pynccl.empty(COUNT, "float32")
+    shown.__dlpack__()
+    # So many counts that each has been forgotten before it comes again.
+    whole = pynccl.empty(1 << 20, "float32")
+    counts = np.random.default_rng(0).permutation(len(whole))[:50_000].tolist()
+    names["views"] = itertools.cycle([whole[:count] for count in counts])
+    return names
+
+
+@contextlib.contextmanager
+def contestants() -> Iterator[dict[str, Any]]:
+    """The names that the statements use, with pynccl and nccl4py each as rank 0 of two."""
     ctypes.CDLL(os.environ["PYNCCL_NCCL_LIBRARY"])
     from cuda.core import Device
 
@@ -100,24 +151,33 @@ def one_process(effort: str, *keys: str) -> None:
     device.set_current()
     stream = device.create_stream()
     with pynccl.init(rank=0, size=2, unique_id=pynccl.unique_id("nccl")) as comm:
-        x, y, *others = (pynccl.empty(COUNT, "float32") for _ in range(4))
+        others = [pynccl.empty(COUNT, "float32") for _ in range(2)]
         addresses = [each.__cuda_array_interface__["data"][0] for each in others]
-        names = cupy_names(addresses)
+        names = cupy_names(addresses) | own_names(comm)
         import nccl.core as nccl4py  # it looks for CuPy as it loads
 
         names |= bare.connect(2, 0, bare.unique_id())
         names.update(source=addresses[0], target=addresses[1], count=COUNT)
-        names.update(comm=comm, x=x, y=y, prepared=comm.prepare("all_reduce", x, out=y))
-        names.update(stream=stream, handle=int(stream.handle), own_stream=pynccl.Stream())
+        names.update(stream=stream, handle=int(stream.handle), nccl4py=nccl4py)
         names.update(ix=Interface(addresses[0]), iy=Interface(addresses[1]), op=nccl4py.SUM)
         names.update(bx=nccl4py.mem_alloc(4 * COUNT), by=nccl4py.mem_alloc(4 * COUNT))
         names["theirs"] = nccl4py.Communicator.init(2, 0, nccl4py.get_unique_id())
-        statements = {key: ROWS[key][0] for key in keys} | NCCL4PY
+        yield names
+
+
+def one_process(effort: str, *keys: str) -> None:
+    from . import bare
+
+    with contestants() as names:
+        statements = {key: ROWS[key][0] for key in keys} | {
+            f"{call} on {kind}": NCCL4PY[call].format(**arrays)
+            for call in {ROWS[key][2] for key in keys}
+            for kind, arrays in ARRAYS.items()
+            if arrays["x"] in names
+        }
         versions = {"nccl4py": importlib.metadata.version("nccl4py")}
         if "cupy" in names:
             statements["CuPy unchecked"], versions["CuPy"] = CUPY, names["cupy"].__version__
-        else:
-            del statements["CuPy arrays"]
         statements["bare ctypes"] = bare.STATEMENT
         times = timing.turn_about(statements, names, timing.Team(), getattr(timing, effort))
     timing.answer(times=times, statements=statements, versions=versions)

@@ -1,0 +1,97 @@
+"""Calls of 1 KiB between two ranks, on the host and mpi backends, against mpi4py on Open MPI."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import pynccl
+
+from . import cpu, jobs, timing
+from .cases import KIB, Case
+from .cpu_rank import Mpi
+from .report import Run
+
+COUNT = KIB // 4
+ON_MPI = 0.2  # the target of every call but the barrier, on the mpi backend
+
+
+class Small(NamedTuple):
+    ours: str
+    theirs: str
+    target: float
+    right: str  # true of `got`, after either statement
+
+
+CALLS = {
+    "all_reduce": Small(
+        "got = comm.all_reduce(x, out=y)", "world.Allreduce(x, y); got = y", 0.8, "got == 3"
+    ),
+    "scalar": Small("got = comm.all_reduce(1.5)", "got = world.allreduce(1.5)", 1, "got == 3"),
+    "send_recv": Small(
+        "got = comm.send_recv(x, dest=peer, source=peer, out=y)",
+        "world.Sendrecv(x, peer, 0, y, peer); got = y",
+        0.6,
+        "got == peer + 1",
+    ),
+    "group_of_16": Small(
+        "with pynccl.group():\n for a, got in pairs: comm.all_reduce(a, out=got)",
+        "for a, got in pairs: world.Allreduce(a, got)",
+        0.7,
+        "got == 3",
+    ),
+    "all_to_all_v": Small(
+        "got, _ = comm.all_to_all_v(x, counts)",
+        "world.Alltoall(counts, told); got = np.empty(told.sum(), x.dtype)\n"
+        "world.Alltoallv([x, counts], [got, told])",
+        0.6,
+        "got == np.repeat([1, 2], counts)",
+    ),
+    "all_gather_object": Small(
+        "got = comm.all_gather_object(text)",
+        "got = world.allgather(text)",
+        0.5,
+        "got == ['0' * 1024, '1' * 1024]",
+    ),
+    "barrier": Small("got = comm.barrier()", "got = world.Barrier()", 0.4, "got is None"),
+}
+CASES = [
+    *(Case("small/host", name, KIB, call.target) for name, call in CALLS.items()),
+    *(Case("small/mpi", name, KIB, None if name == "barrier" else ON_MPI) for name in CALLS),
+]
+KEYS = [case.key for case in CASES]
+
+
+def measure(run: Run) -> None:
+    if not jobs.installed("Open MPI"):
+        run.leave_out("Open MPI, which `make bench` installs")
+        return
+    for backend in ("host", "mpi"):
+        cases = {c.call: c for c in CASES if c.part.endswith(backend) and run.wants(c.key)}
+        command = [*jobs.launcher("Open MPI", 2), "-m", __name__, backend, run.effort, *cases]
+        for answer in jobs.answers(command) if cases else ():
+            run.versions |= answer.pop("versions")
+            run.rows.append(cpu.row(cases[answer.pop("call")], {"Open MPI": answer}))
+
+
+def one_rank(backend: str, effort: str, *calls: str) -> None:
+    mpi = Mpi(Case(backend, "", KIB, None))
+    with pynccl.init(backend=backend) as comm:
+        x, counts = np.full(COUNT, comm.rank + 1, "f4"), np.full(2, COUNT // 2)
+        names: dict[str, Any] = {"pynccl": pynccl, "np": np, "comm": comm, "world": mpi.world}
+        names.update(x=x, y=x.copy(), counts=counts, told=counts.copy(), peer=1 - comm.rank)
+        names.update(pairs=[(x.copy(), x.copy()) for _ in range(16)], text=str(comm.rank) * KIB)
+        for call in calls:
+            statements = {"pynccl": CALLS[call].ours, "": CALLS[call].theirs}
+            times = timing.turn_about(statements, names, mpi.team, getattr(timing, effort))
+            for statement in statements.values():
+                names["y"][:] = names["pairs"][-1][1][:] = 0
+                exec(statement, names)
+                if not np.all(eval(CALLS[call].right, names)):
+                    raise SystemExit(f"`{statement}` gave rank {comm.rank} a wrong result")
+            if comm.rank == 0:
+                timing.answer(call=call, times=times, statements=statements, versions=mpi.versions)
+
+
+if __name__ == "__main__":
+    one_rank(*sys.argv[1:])

@@ -32,6 +32,7 @@ def init(
     deterministic: bool | None = None,
     high_priority: bool = False,
     config: Mapping[str, object] | None = None,
+    name: str | None = None,
     rank: int | None = None,
     size: int | None = None,
     unique_id: UniqueId | bytes | None = None,
@@ -46,11 +47,13 @@ def init(
         backend: "nccl", "host" or "mpi". Default: PYNCCL_BACKEND, else "nccl" where a GPU is
             visible, else "host" on one machine and "mpi" on several.
         device: Default: the GPU that goes with the local rank, or the CPU.
-        timeout: Seconds that any wait may take, this one too. Default: PYNCCL_TIMEOUT, else 600.
+        timeout: Seconds without progress after which any wait fails, this one too. `math.inf`
+            sets no deadline. Default: PYNCCL_TIMEOUT, else 600.
         check: Compare each call across ranks before it runs. Default: PYNCCL_CHECK, else False.
         deterministic: Reduce in rank order. Default: PYNCCL_DETERMINISTIC, else False.
         high_priority: Make `comm.stream` a high-priority stream.
         config: Fields of `ncclConfig_t`, by name.
+        name: What errors, traces and `repr` call this communicator.
         rank, size: Given together, they replace the launcher's.
         unique_id: From `pynccl.unique_id()`. With it, the ranks need no other way to meet.
         mpi_comm: An mpi4py communicator whose members are the ranks.
@@ -71,6 +74,7 @@ def init(
             "deterministic": deterministic,
             "high_priority": high_priority,
             "config": config,
+            "name": name,
         },
     )
     launched = launchers.detect()

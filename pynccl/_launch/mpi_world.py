@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -79,7 +80,7 @@ def _foreign_mpi(mpi: Any, job: Job) -> Error:
 
 
 def _start(job: Job, timeout: float) -> Any:
-    waits = job.size > 1 and "mpi4py.MPI" not in sys.modules
+    waits = job.size > 1 and "mpi4py.MPI" not in sys.modules and timeout < math.inf
     try:
         with _watchdog(job, timeout) if waits else contextlib.nullcontext():
             from mpi4py import MPI

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 import os
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,17 @@ from .._errors import Error
 
 BACKENDS = ("nccl", "host", "mpi")
 DEFAULT_TIMEOUT = 600.0
-_NAMES = ("backend", "device", "timeout", "check", "deterministic", "high_priority", "config")
+_NAMES = (
+    "backend",
+    "device",
+    "timeout",
+    "check",
+    "deterministic",
+    "high_priority",
+    "config",
+    "name",
+)
+_LONGEST_NAME = 200
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -55,6 +66,7 @@ def read_settings(call: str, given: Mapping[str, Any]) -> Settings:
         ),
         high_priority=_flag(call, "high_priority", given.get("high_priority"), None),
         config=_config(call, given.get("config")),
+        name=read_name(call, "name", given.get("name")),
     )
     share_gpu = _environment_flag("PYNCCL_SHARE_GPU")
     return Settings(backend, source, device, device_failure, share_gpu, options)
@@ -81,6 +93,20 @@ def whole_number(call: str, name: str, value: Any, *, least: int) -> int:
     if not least <= number < 2**31:
         raise ValueError(f"{call}: {name} must be from {least} to {2**31 - 1}, not {number}")
     return number
+
+
+def read_name(call: str, option: str, value: object) -> str | None:
+    """Check a name, which will be shown in messages."""
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise TypeError(f"{call}: {option} must be a string, not {value!r}")
+    if not 0 < len(value) <= _LONGEST_NAME or not value.isprintable():
+        raise ValueError(
+            f"{call}: {option} must be 1 to {_LONGEST_NAME} printable characters, "
+            f"not {reprlib.repr(value)}"
+        )
+    return str(value)
 
 
 def _environment_flag(name: str) -> bool:
@@ -112,8 +138,8 @@ def _timeout(call: str, value: object) -> float:
         source, seconds = f"timeout={value!r}", float(value)
     else:
         raise TypeError(f"{call}: timeout must be a number of seconds, not {value!r}")
-    if not 0 < seconds < float("inf"):
-        raise ValueError(f"{call}: {source} must be a positive, finite number of seconds")
+    if not seconds > 0:
+        raise ValueError(f"{call}: {source} must be a positive number of seconds, or inf")
     return seconds
 
 

@@ -28,8 +28,8 @@ def spawn(
     must call `spawn` under `if __name__ == "__main__":`. With `threads=True` the ranks are threads
     of this process and none of that applies, which suits notebooks and hundreds of ranks.
 
-    `options` are those of `init`: backend, device, timeout, check, deterministic, high_priority
-    and config.
+    `options` are those of `init`: backend, device, timeout, check, deterministic, high_priority,
+    config and name.
     """
     if not callable(fn):
         raise TypeError(f"spawn: fn must be a function that takes the communicator, not {fn!r}")

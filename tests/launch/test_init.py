@@ -1,6 +1,7 @@
 """init, init_all and unique_id within one process."""
 
 import functools
+import math
 import pickle
 
 import numpy as np
@@ -28,7 +29,10 @@ def test_alone_it_is_a_job_of_one_on_the_host():
         ({"timeout": True}, TypeError, "timeout must be a number"),
         ({"timeout": 0}, ValueError, "timeout=0 must be a positive"),
         ({"timeout": float("nan")}, ValueError, "timeout=nan"),
-        ({"timeout": float("inf")}, ValueError, "finite"),
+        ({"timeout": -math.inf}, ValueError, "positive"),
+        ({"name": 1}, TypeError, "name must be a string"),
+        ({"name": ""}, ValueError, "1 to 200 printable characters"),
+        ({"name": "a\x1b[2J"}, ValueError, r"not 'a\\x1b"),
         ({"check": "no"}, TypeError, "check must be True or False"),
         ({"deterministic": 1}, TypeError, "deterministic must be True or False"),
         ({"high_priority": "high"}, TypeError, "high_priority must be True or False"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import pickle
 import signal
@@ -75,6 +76,14 @@ def test_ranks_meet_again_and_again_and_leave_nothing(place, tmp_path):
 def test_every_rank_that_came_says_who_is_missing(place):
     results = in_threads(rank(0, timeout=0.5), rank(2, timeout=0.5))
     assert_all_raised(results, pynccl.CommTimeoutError, "rank 1 of 3 did not arrive", "0.5 s")
+
+
+def test_ranks_without_a_deadline_meet(place):
+    def late():
+        time.sleep(0.05)
+        return rank(0, timeout=math.inf)()
+
+    assert in_threads(late, rank(1, timeout=math.inf), rank(2)) == [[0, 1, 2]] * 3
 
 
 def test_a_missing_rank_0_is_named(place):

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Callable
-from ctypes import c_char_p, c_double, c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from .. import _glue, nccl
@@ -25,6 +25,7 @@ _EXTENSIONS: dict[str, tuple[Any, ...]] = {
     "VectorCode": (c_char_p,),
     "OnWait": (None, c_void_p),
     "CommInit": (c_int, c_void_p, c_int, c_char_p, c_int, c_double),
+    "Excuse": (None, c_void_p, c_uint64, c_char_p),
     "ReportFailure": (None, c_void_p, c_void_p),
     "ReportRank": (None, c_void_p, c_int, c_void_p),
 }

@@ -53,6 +53,8 @@ class RankReport(ctypes.Structure):
         ("gone", ctypes.c_int),
         ("sequence", ctypes.c_uint64),
         ("label", ctypes.c_char * 120),
+        ("excuse_for", ctypes.c_uint64),
+        ("excuse", ctypes.c_char * 160),
     )
 
     @property
@@ -89,6 +91,8 @@ class HostEngine(LibraryEngine):
         super().__init__(library(), runtime, rank, size, timeout)
         self._c, self._identifier, self._splits = self.library.cdll, b"", 0
         self._shrinks: Counter[tuple[int, ...]] = Counter()
+        self._attempts: Counter[bytes] = Counter()  # to join each derived communicator
+        self.obstacle = ""  # why this rank could not join, if no other rank is to blame
         self.pyncclHostLabel = address_of("Label")
 
     def join(
@@ -110,7 +114,9 @@ class HostEngine(LibraryEngine):
                 handle, self.size, identifier, self.rank, self.timeout
             ):
                 _glue.raise_interruption()
-                if watch is not None:  # another rank's watch may be why that one gave up
+                if (report := self._failure_report()).failure in (Cause.SYSTEM, Cause.REFUSED):
+                    self.obstacle = report.cause.decode(errors="replace")
+                elif watch is not None:  # another rank's watch may be why that one gave up
                     watch()
                 raise self._why_not_joined(code, name, known_as or range(self.size))
         except BaseException:
@@ -152,11 +158,15 @@ class HostEngine(LibraryEngine):
                 self._c.pyncclHostReportRank(self.comm, rank, ctypes.byref(report))
         return reports
 
-    def failure(self) -> Report | None:
+    def _failure_report(self) -> FailureReport:
         report = FailureReport()
         with self.handle_lock:
             if self.comm:
                 self._c.pyncclHostReportFailure(self.comm, ctypes.byref(report))
+        return report
+
+    def failure(self) -> Report | None:
+        report = self._failure_report()
         return Report(self._explain(report), report.sequence) if report.failure else None
 
     def _explain(self, report: FailureReport) -> Error:
@@ -206,12 +216,20 @@ class HostEngine(LibraryEngine):
     def _derive(self, name: str, members: Sequence[int], *purpose: object) -> Engine:
         """The members compute the same new id, so no message is needed, even if this one failed."""
         child = HostEngine(self.runtime, members.index(self.rank), len(members), self.timeout)
+        identifier = derived_id(self._identifier, name, purpose)
+        self._attempts[identifier] += 1
+        occasion = int.from_bytes(identifier[-7:]) + self._attempts[identifier]
 
         def watch() -> None:
             """The child cannot tell a rank that is slow from one that will never come."""
             self.stop_if_cancelled()
             # In this order, because a rank may join the child and then close the parent.
-            gone = [rank for rank, report in enumerate(self._reports()) if report.gone]
+            reports = self._reports()
+            for rank in members:
+                if reports[rank].excuse_for == occasion:
+                    excuse = reports[rank].excuse.decode(errors="replace")
+                    raise Error(f"{name} on rank {self.rank}: rank {rank} cannot join: {excuse}.")
+            gone = [rank for rank, report in enumerate(reports) if report.gone]
             joined = child._reports() if set(gone) & set(members) else []
             waiting = zip(members, joined, strict=False)
             if lost := [rank for rank, report in waiting if rank in gone and not report.presence]:
@@ -219,7 +237,14 @@ class HostEngine(LibraryEngine):
                 error.args = (f"{name} on rank {self.rank}: {error}",)
                 raise error
 
-        return child.join(derived_id(self._identifier, name, purpose), name, members, watch)
+        try:
+            child.join(identifier, name, members, watch)
+        finally:
+            with self.handle_lock:
+                if child.obstacle and self.comm:
+                    self._c.pyncclHostExcuse(self.comm, occasion, child.obstacle.encode())
+        del self._attempts[identifier]
+        return child
 
     def split(self, color: int | None, members: Sequence[int]) -> Engine | None:
         self._splits += 1

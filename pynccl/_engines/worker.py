@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import queue
 import threading
-import time
 from collections.abc import Callable
 
+from .._stopwatch import Stopwatch
 from .base import Stalled
 
 _POLL_SECONDS = 0.05
@@ -56,12 +56,12 @@ class Worker:
         check: Callable[[], None] | None = None,
     ) -> None:
         """Run a job and raise what it raised, or `Stalled`, or whatever `check` raises."""
-        job, deadline = self.submit(function), time.monotonic() + seconds
+        job, stopwatch = self.submit(function), Stopwatch()
         try:
             while not job.finished.wait(_POLL_SECONDS):
                 if check is not None:
                     check()
-                if time.monotonic() > deadline:
+                if stopwatch.read() > seconds:
                     raise Stalled
         except BaseException:
             self._given_up, self.cancelled = job, True

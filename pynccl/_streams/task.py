@@ -17,6 +17,7 @@ from typing import Any
 from .. import _glue
 from .._errors import CommTimeoutError, Error
 from .._glue import Task
+from .._stopwatch import Stopwatch
 
 TICK = 0.05  # how often a waiting thread asks the communicators how they are
 GRACE = 2.0  # how long a failed communicator's work may take to drain
@@ -95,12 +96,12 @@ class Watch:
     """
 
     def __init__(self, *tasks: Task) -> None:
-        self._tasks, self._began = tasks, time.monotonic()
+        self._tasks, self._stopwatch = tasks, Stopwatch()
         self._seen: dict[object, tuple[object, float]] = {}
 
     def _stalled_for(self, subject: object, state: object, *, since_start: bool = True) -> float:
-        now = time.monotonic()
-        before, since = self._seen.get(subject, (state, self._began if since_start else now))
+        now = self._stopwatch.read()
+        before, since = self._seen.get(subject, (state, 0.0 if since_start else now))
         self._seen[subject] = state, since if state == before else now
         return now - self._seen[subject][1]
 
@@ -113,7 +114,7 @@ class Watch:
             seconds = self._stalled_for(member, (member.good, alive), since_start=alive)
             if alive and seconds > member.timeout:
                 member.expire()
-                self._began, self._seen = time.monotonic(), {}  # the others were only behind it
+                self._stopwatch, self._seen = Stopwatch(), {}  # the others were only behind it
                 return
             if not alive and seconds > GRACE:
                 raise member.failure.exception()

@@ -12,6 +12,7 @@
 #include "nccl_abi.h"
 
 #define LABEL_BYTES 120
+#define EXCUSE_BYTES 160
 #define CAUSE_BYTES 1024
 
 struct comm;
@@ -32,7 +33,7 @@ enum failure {
 
 /* How long a call may go without progress, and what else may end its wait. */
 struct patience {
-    double seconds;           /* INFINITY: no deadline */
+    double seconds;           /* INFINITY: no deadline. Time spent suspended does not count. */
     int (*interrupted)(void); /* asked a few times a second while waiting; may be NULL */
 };
 
@@ -87,6 +88,10 @@ void engine_abort(struct comm *comm);
 /* If `rank` has died or given up, fails as a call that needed it would. Not during a call. */
 void engine_note_loss(struct comm *comm, int rank);
 
+/* Tells the other ranks why this one will not come to `occasion`, a number that they agree on.
+ * It is for a rank that cannot join a new communicator, and so cannot tell them there. */
+void engine_excuse(struct comm *comm, uint64_t occasion, const char *reason);
+
 /* Leaves and frees the communicator. No other thread may be using it. */
 void engine_destroy(struct comm *comm);
 
@@ -108,6 +113,8 @@ struct rank_report {
     int gone; /* it has freed its communicator or its process has ended, whatever it did before */
     uint64_t sequence; /* of its latest call */
     char label[LABEL_BYTES];
+    uint64_t excuse_for;
+    char excuse[EXCUSE_BYTES];
 };
 
 struct failure_report {

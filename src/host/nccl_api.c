@@ -159,6 +159,11 @@ EXPORT void pyncclHostLabel(ncclComm_t handle, const struct label *label, uint64
 
 EXPORT void pyncclHostNoteLoss(ncclComm_t handle, int rank) { engine_note_loss(handle->comm, rank); }
 
+EXPORT void pyncclHostExcuse(ncclComm_t handle, uint64_t occasion, const char *reason)
+{
+    engine_excuse(handle->comm, occasion, reason);
+}
+
 EXPORT void pyncclHostReportFailure(ncclComm_t handle, struct failure_report *report)
 {
     engine_report_failure(handle->comm, report);

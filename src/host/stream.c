@@ -182,11 +182,13 @@ EXPORT int pyncclHostEventRecord(struct event *event, struct stream *stream)
     return 0;
 }
 
-/* Returns whether the event was reached within `seconds`, which may be 0. */
+/* Returns whether the event was reached within `seconds`, which may be 0 or infinite. */
 EXPORT int pyncclHostEventWait(struct event *event, double seconds)
 {
     struct position position = borrow(event);
-    if (seconds > 0) {
+    if (seconds > 1e9) { /* more nanoseconds than can be counted */
+        wait_until(position, NULL);
+    } else if (seconds > 0) {
         struct timespec deadline;
         clock_gettime(CLOCK_MONOTONIC, &deadline);
         long long nanoseconds = deadline.tv_nsec + (long long)(1e9 * seconds);

@@ -25,7 +25,7 @@ LAYERS = [
     "_devices",
     "_plans _process",
     "nccl",
-    "_errors _glue",
+    "_errors _glue _stopwatch",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 

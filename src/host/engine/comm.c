@@ -46,8 +46,7 @@ struct comm *engine_create(const ncclUniqueId *id, int size, int rank)
 }
 
 /* Ends the join for this rank and for those that are waiting in it. */
-__attribute__((format(printf, 2, 3)))
-static enum failure refuse(struct comm *comm, const char *format, ...)
+enum failure refuse_join(struct comm *comm, const char *format, ...)
 {
     struct header *header = comm->segment->header;
     char text[sizeof header->refusal];
@@ -76,8 +75,8 @@ static enum failure attach(struct comm *comm)
     if (header->layout != LAYOUT || memcmp(&header->id, &comm->id, sizeof comm->id))
         return fail(comm, FAILURE_REFUSED, "the ranks run different versions of pynccl");
     if (header->size != comm->size)
-        return refuse(comm, "rank %d was given size %d, and another rank size %d", comm->rank,
-                      comm->size, header->size);
+        return refuse_join(comm, "rank %d was given size %d, and another rank size %d", comm->rank,
+                           comm->size, header->size);
     comm->header = header;
     comm->sleeps_on = (void *)((char *)header + sleeps_on);
     comm->members = (void *)((char *)header + members);
@@ -87,8 +86,8 @@ static enum failure attach(struct comm *comm)
     struct member *me = &comm->members[comm->rank];
     if (!segment_claim(comm->segment, comm->rank) ||
         !atomic_compare_exchange_strong(&me->presence, &(int){ABSENT}, PRESENT))
-        return refuse(comm, "rank %d came twice: give each rank its own number, and each "
-                            "communicator a new unique id", comm->rank);
+        return refuse_join(comm, "rank %d came twice: give each rank its own number, and each "
+                                 "communicator a new unique id", comm->rank);
     STORE(me->pid, getpid());
     STORE(comm->attached, true);
     return FAILURE_NONE;

@@ -84,16 +84,39 @@ enum presence presence_of(struct comm *comm, int rank)
     return LOAD(*presence) == PRESENT ? DEAD : LOAD(*presence);
 }
 
-/* Others may read a label while it changes. They get a garbled message at worst. */
+/* Others may read a text while it changes. They get a garbled message at worst. */
+static void publish_text(_Atomic uint64_t *words, const char *text, size_t bytes)
+{
+    for (size_t i = 0; i < bytes / 8; i++) {
+        uint64_t word;
+        memcpy(&word, text + 8 * i, 8);
+        atomic_store_explicit(&words[i], word, memory_order_relaxed);
+    }
+}
+
+static void read_text(char *text, _Atomic uint64_t *words, size_t bytes)
+{
+    for (size_t i = 0; i < bytes / 8; i++) {
+        uint64_t word = atomic_load_explicit(&words[i], memory_order_relaxed);
+        memcpy(text + 8 * i, &word, 8);
+    }
+    text[bytes - 1] = 0;
+}
+
 void publish_call(struct comm *comm, const struct op *op)
 {
     struct member *me = &comm->members[comm->rank];
-    for (size_t i = 0; i < LABEL_BYTES / 8; i++) {
-        uint64_t word;
-        memcpy(&word, op->label.text + 8 * i, 8);
-        atomic_store_explicit(&me->label[i], word, memory_order_relaxed);
-    }
+    publish_text(me->label, op->label.text, LABEL_BYTES);
     STORE(me->sequence, op->sequence);
+}
+
+void engine_excuse(struct comm *comm, uint64_t occasion, const char *reason)
+{
+    struct member *me = &comm->members[comm->rank];
+    char text[EXCUSE_BYTES] = {0};
+    snprintf(text, sizeof text, "%s", reason);
+    publish_text(me->excuse, text, sizeof text);
+    STORE(me->excuse_for, occasion);
 }
 
 void engine_report_failure(struct comm *comm, struct failure_report *report)
@@ -112,9 +135,7 @@ void engine_report_rank(struct comm *comm, int rank, struct rank_report *report)
     report->pid = LOAD(member->pid);
     report->gone = report->presence != ABSENT && !segment_holder_lives(comm->segment, rank);
     report->sequence = LOAD(member->sequence);
-    for (size_t i = 0; i < LABEL_BYTES / 8; i++) {
-        uint64_t word = atomic_load_explicit(&member->label[i], memory_order_relaxed);
-        memcpy(report->label + 8 * i, &word, 8);
-    }
-    report->label[LABEL_BYTES - 1] = 0;
+    read_text(report->label, member->label, LABEL_BYTES);
+    report->excuse_for = LOAD(member->excuse_for);
+    read_text(report->excuse, member->excuse, EXCUSE_BYTES);
 }

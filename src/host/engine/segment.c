@@ -27,7 +27,8 @@
 /* The thread that hands out the descriptor while ranks are joining. */
 struct doorman {
     pthread_t thread;
-    int listener, stop, fd;
+    int listener, stop;
+    struct segment *segment;
 };
 
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -76,7 +77,9 @@ static void *keep_door(void *argument)
     while (poll(ready, 2, -1) < 0 || !ready[1].revents) {
         int guest = accept4(doorman->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
         if (guest < 0) {
-            usleep(1000); /* out of descriptors, perhaps; the guest is still queued */
+            if (errno == EMFILE || errno == ENFILE)
+                STORE(doorman->segment->door_error, errno);
+            usleep(1000); /* the guest is still queued */
             continue;
         }
         struct envelope e;
@@ -85,7 +88,7 @@ static void *keep_door(void *argument)
         part->cmsg_len = CMSG_LEN(sizeof(int));
         part->cmsg_level = SOL_SOCKET;
         part->cmsg_type = SCM_RIGHTS;
-        memcpy(CMSG_DATA(part), &doorman->fd, sizeof(int));
+        memcpy(CMSG_DATA(part), &doorman->segment->fd, sizeof(int));
         if (same_user(guest))
             sendmsg(guest, &e.message, MSG_NOSIGNAL); /* a guest that gets nothing asks again */
         close(guest);
@@ -93,18 +96,33 @@ static void *keep_door(void *argument)
     return NULL;
 }
 
+enum failure segment_check_door(struct comm *comm)
+{
+    char text[128];
+    int error = LOAD(comm->segment->door_error);
+    return error ? refuse_join(comm, "process %d could not pass on its shared memory: %s", getpid(),
+                               strerror_r(error, text, sizeof text))
+                 : FAILURE_NONE;
+}
+
 /* Returns the descriptor, or -1 if the doorman has gone or the wait has failed. */
-static int receive_descriptor(struct comm *comm, int connection, double began)
+static int receive_descriptor(struct comm *comm, int connection, struct stopwatch *stopwatch)
 {
     struct pollfd ready = {connection, POLLIN, 0};
     while (poll(&ready, 1, 50) <= 0)
-        if (check_patience(comm, began))
+        if (check_patience(comm, stopwatch))
             return -1;
     struct envelope e;
     prepare(&e);
     int fd = -1;
-    if (recvmsg(connection, &e.message, MSG_CMSG_CLOEXEC) == 1 && CMSG_FIRSTHDR(&e.message))
+    char text[128];
+    if (recvmsg(connection, &e.message, MSG_CMSG_CLOEXEC) != 1)
+        return -1;
+    if (CMSG_FIRSTHDR(&e.message))
         memcpy(&fd, CMSG_DATA(CMSG_FIRSTHDR(&e.message)), sizeof fd);
+    else if (e.message.msg_flags & MSG_CTRUNC) /* the kernel found no free number for it */
+        fail(comm, FAILURE_SYSTEM, "could not receive the shared memory: %s",
+             strerror_r(EMFILE, text, sizeof text));
     return fd;
 }
 
@@ -154,7 +172,7 @@ static bool open_door(struct segment *segment, int listener)
     struct doorman *doorman = malloc(sizeof *doorman);
     int stop = eventfd(0, EFD_CLOEXEC);
     if (doorman && stop >= 0 && !listen(listener, SOMAXCONN)) {
-        *doorman = (struct doorman){.listener = listener, .stop = stop, .fd = segment->fd};
+        *doorman = (struct doorman){.listener = listener, .stop = stop, .segment = segment};
         sigset_t all, before; /* signals are for the program's own threads */
         sigfillset(&all);
         pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -174,7 +192,8 @@ static bool open_door(struct segment *segment, int listener)
 }
 
 /* One attempt. Only one process can bind the name, and that one makes the segment. */
-static struct header *knock(struct comm *comm, struct segment *segment, size_t bytes, double began)
+static struct header *knock(struct comm *comm, struct segment *segment, size_t bytes,
+                            struct stopwatch *stopwatch)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     uint64_t name[2] = {1, 2};
@@ -205,7 +224,7 @@ static struct header *knock(struct comm *comm, struct segment *segment, size_t b
     } else if (!connect(door, (struct sockaddr *)&address, address_bytes)) {
         if (!same_user(door))
             fail(comm, FAILURE_SYSTEM, "the ranks must run as the same user");
-        else if ((segment->fd = receive_descriptor(comm, door, began)) >= 0 &&
+        else if ((segment->fd = receive_descriptor(comm, door, stopwatch)) >= 0 &&
                  !fstat(segment->fd, &file)) {
             segment->bytes = (size_t)file.st_size;
             header = map(comm, segment);
@@ -235,7 +254,7 @@ enum failure segment_attach(struct comm *comm, size_t bytes)
     if (!(comm->segment = segment))
         return fail(comm, FAILURE_SYSTEM, "out of memory");
 
-    for (double began = now();; usleep(200)) {
+    for (struct stopwatch stopwatch = {now(), 0};; usleep(200)) {
         /* One thread of this process at a time goes to the door. */
         pthread_mutex_lock(&registry_lock);
         struct header *header = segment->header;
@@ -243,7 +262,7 @@ enum failure segment_attach(struct comm *comm, size_t bytes)
         segment->knocking |= my_turn;
         pthread_mutex_unlock(&registry_lock);
         if (my_turn) {
-            header = knock(comm, segment, bytes, began);
+            header = knock(comm, segment, bytes, &stopwatch);
             pthread_mutex_lock(&registry_lock);
             segment->header = header;
             segment->local = header ? calloc((size_t)header->size, sizeof *segment->local) : NULL;
@@ -252,7 +271,7 @@ enum failure segment_attach(struct comm *comm, size_t bytes)
         }
         if (header)
             return segment->local ? FAILURE_NONE : fail(comm, FAILURE_SYSTEM, "out of memory");
-        if (engine_failure(comm) || check_patience(comm, began))
+        if (engine_failure(comm) || check_patience(comm, &stopwatch))
             return engine_failure(comm);
     }
 }

@@ -56,6 +56,8 @@ struct member {
     _Atomic uint64_t looks;  /* how often it has looked around while stuck */
     _Alignas(LINE) _Atomic uint64_t sequence;
     _Atomic uint64_t label[LABEL_BYTES / 8];
+    _Atomic uint64_t excuse_for; /* see engine_excuse */
+    _Atomic uint64_t excuse[EXCUSE_BYTES / 8];
     _Alignas(LINE) struct parcel parcels[PARCELS];
     struct failure_report failure; /* complete before `presence` becomes FAILED */
 };
@@ -85,6 +87,7 @@ struct segment {
     size_t bytes;
     _Atomic bool *local; /* per rank: it lives in this process */
     struct doorman *doorman;
+    _Atomic int door_error; /* the errno that keeps the doorman from letting anybody in */
 };
 
 /* What this rank remembers about another. */
@@ -156,7 +159,12 @@ void segment_detach(struct segment *segment);
 bool segment_claim(struct segment *segment, int rank);
 void segment_release(struct segment *segment, int rank);
 bool segment_holder_lives(struct segment *segment, int rank);
-#define LAYOUT 1
+enum failure segment_check_door(struct comm *comm);
+#define LAYOUT 2
+
+/* comm.c */
+enum failure refuse_join(struct comm *comm, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 /* failure.c */
 enum failure fail(struct comm *comm, enum failure failure, const char *format, ...)
@@ -166,6 +174,11 @@ enum presence presence_of(struct comm *comm, int rank);
 void depart(struct comm *comm, enum presence presence);
 void publish_call(struct comm *comm, const struct op *op);
 
+/* How long a wait has lasted, less the time for which the process was suspended. */
+struct stopwatch {
+    double last_read, seconds;
+};
+
 /* wait.c: while (!ready) if (idle(comm, &wait, rank)) return failure;  stop_waiting(...); */
 struct wait {
     /* Sets peers[r].awaited for every rank r. It may end the wait with a failure. */
@@ -174,6 +187,7 @@ struct wait {
     struct {
         unsigned turns;
         double began, next_look;
+        struct stopwatch stopwatch;
         bool armed, stalled, all_stalled;
         uint32_t bell;
         unsigned departures;
@@ -185,7 +199,7 @@ void stop_waiting(struct comm *comm, struct wait *wait);
 void announce_progress(struct comm *comm);
 void ring(struct comm *comm, int rank);
 void ring_if_asleep(struct comm *comm, int rank);
-enum failure check_patience(struct comm *comm, double began);
+enum failure check_patience(struct comm *comm, struct stopwatch *stopwatch);
 double now(void);
 
 /* collectives.c, transfers.c, copy.c */

@@ -73,14 +73,23 @@ void announce_progress(struct comm *comm)
 
 /* ---- Looking around ---- */
 
-enum failure check_patience(struct comm *comm, double began)
+/* A waiting rank reads it at every look. A much longer gap means that the process was not running:
+ * after Ctrl-Z, in a debugger, or while a scheduler had stopped the job. */
+static double read_stopwatch(const struct comm *comm, struct stopwatch *stopwatch)
+{
+    double time = now(), gap = time - stopwatch->last_read, longest = look_interval(comm) + 0.2;
+    stopwatch->last_read = time;
+    return stopwatch->seconds += gap < longest ? gap : longest;
+}
+
+enum failure check_patience(struct comm *comm, struct stopwatch *stopwatch)
 {
     const struct patience *patience = comm->patience;
     if (LOAD(comm->abort))
         return fail(comm, FAILURE_ABORTED, "it was aborted");
     if (patience->interrupted && patience->interrupted())
         return fail(comm, FAILURE_INTERRUPTED, "it was interrupted");
-    if (now() - began > patience->seconds)
+    if (read_stopwatch(comm, stopwatch) > patience->seconds)
         return fail(comm, FAILURE_TIMEOUT, "it waited %g s for other ranks", patience->seconds);
     return FAILURE_NONE;
 }
@@ -138,7 +147,7 @@ static enum failure look_around(struct comm *comm, struct wait *wait)
     atomic_fetch_add(&me->looks, 1);
     if (comm->joined && deadlocked(comm, wait))
         return fail(comm, FAILURE_DEADLOCK, "every rank is waiting for another");
-    return check_patience(comm, wait->state.began);
+    return check_patience(comm, &wait->state.stopwatch);
 }
 
 /* ---- One turn of a wait ---- */
@@ -172,8 +181,8 @@ static enum failure doze(struct comm *comm, struct wait *wait, int on)
     int sleeps_on = on == ANYBODY ? ANYBODY : on + 1;
     if (!wait->state.armed) {
         wait->state.armed = true;
-        wait->state.began = now();
-        wait->state.next_look = wait->state.began + look_interval(comm);
+        wait->state.stopwatch.last_read = now();
+        wait->state.next_look = wait->state.stopwatch.last_read + look_interval(comm);
         atomic_fetch_add(&comm->header->sleepers, 1);
     }
     if (LOAD(comm->sleeps_on[comm->rank]) == sleeps_on) {

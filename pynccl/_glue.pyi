@@ -23,6 +23,8 @@ class Runtime:
     fold_kernel: int
     forked: bool
     pyncclHostFold: int
+    strided_kernel: int
+    pyncclHostStridedCopy: int
     def gpu_of(self, address: int, /) -> int | None: ...
 
 class Engine:
@@ -111,6 +113,8 @@ class Plan:
     blocks: bool
     has_gaps: bool
     hidden: bool
+    leaf: bool
+    leaves: int
 
 class Call:
     plan: Any

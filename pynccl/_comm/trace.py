@@ -15,7 +15,7 @@ import numpy as np
 
 from .._glue import Call, Task, mark
 from .._plans.dtypes import Type
-from .._plans.steps import Copy, Fill, Local, Native
+from .._plans.steps import Copy, Fill, Local, Native, Strided
 from .._streams.queue import Queue
 from .._streams.task import wait
 from . import history
@@ -48,6 +48,8 @@ def _native_text(step: Native, repeats: int) -> str:
 def _local_text(step: Local) -> str:
     if isinstance(step, Copy):
         return f"copy {step.nbytes} bytes from {step.source.buffer} to {step.target.buffer}"
+    if isinstance(step, Strided):
+        return f"strided copy of {step.nbytes} bytes in {len(step.boxes)} boxes"
     if isinstance(step, Fill):
         return "fill out with the identity"
     if step.rows == 1 and step.type is Type.BOOL:
@@ -113,14 +115,15 @@ class Tracer:
 
 
 def _titled(task: Task) -> list[tuple[str, Call]]:
+    calls = [call for call in task.calls if not call.plan.leaf]
     if task.capturing:
-        return [("captured", call) for call in task.calls]
-    member, first = task.member, task.sequence - len(task.calls)
+        return [("captured", call) for call in calls]
+    member, first = task.member, task.sequence - len(calls)
     later = history.numbered(member, member.issued - task.sequence)  # other threads' calls
     number = task.sequence - member.hidden + sum(s.internal or s.continues for _, _, s in later)
-    number -= task.sequence - first - sum(call.plan.hidden for call in task.calls)
+    number -= task.sequence - first - sum(call.plan.hidden for call in calls)
     titled = []
-    for call in task.calls:
+    for call in calls:
         number += not call.plan.hidden
         titled.append((f"call {number + call.plan.signature.internal}", call))
     return titled

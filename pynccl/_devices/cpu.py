@@ -67,6 +67,7 @@ class CpuRuntime(Runtime):
         self._numbers = itertools.count()
         self._trampoline = _Callback(lambda number: self._callbacks.pop(number)())
         self.pyncclHostFold = address_of("Fold")
+        self.pyncclHostStridedCopy = address_of("StridedCopy")
         for name in _LIKE_CUDA.split():
             setattr(self, f"cu{name}", address_of(name))
 

@@ -44,13 +44,16 @@ class CudaRuntime(Runtime):
         least, most = self._call("cuCtxGetStreamPriorityRange")
         self.priority_range = (least, most)
         # Loaded now, because loading a module later can block behind a pending collective.
-        ptx = Path(__file__).with_name("fold.ptx").read_bytes() + b"\0"
-        module = self._call("cuModuleLoadData", ptx)
-        kernel = self._call("cuModuleGetFunction", module, b"pynccl_fold")
-        self.context, self.fold_kernel = self._integer(self._context), self._integer(kernel)
+        self.fold_kernel = self._load("fold.ptx", b"pynccl_fold")
+        self.strided_kernel = self._load("strided.ptx", b"pynccl_strided_copy")
+        self.context = self._integer(self._context)
         for name in _USED_BY_C.split():
             address, _ = cuda_driver.call("cuGetProcAddress", name.encode(), 12000, 0)
             setattr(self, name, int(address))
+
+    def _load(self, file: str, kernel: bytes) -> int:
+        module = self._call("cuModuleLoadData", Path(__file__).with_name(file).read_bytes() + b"\0")
+        return int(self._integer(self._call("cuModuleGetFunction", module, kernel)))
 
     def error_for(self, function: str, code: int) -> Error:
         return cuda_driver.error_for(function, code)

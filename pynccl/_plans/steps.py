@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,8 +28,11 @@ FUNCTIONS = {
     "send": "ncclSend",
     "recv": "ncclRecv",
 }
-_KINDS = {name: code for code, name in enumerate([*FUNCTIONS.values(), "copy", "memset", "fold"])}
+_LOCAL_KINDS = "copy", "memset", "fold", "boxes"
+_KINDS = {name: code for code, name in enumerate([*FUNCTIONS.values(), *_LOCAL_KINDS])}
 _BUFFERS = {"x": 1, "out": 2, "scratch": 3}
+_FIRST_LEAF = 4
+_BOXES_A_LAUNCH, _AXES_A_LAUNCH = 96, 40  # src/strided/job.h
 _STEP = struct.Struct("13q8s3qd")  # struct step
 
 
@@ -49,9 +54,10 @@ class Capabilities:
 class Place(NamedTuple):
     buffer: Literal["x", "out", "scratch"]
     offset: int = 0
+    leaf: int | None = None  # the buffer is that of this leaf of a tree, and not the call's own
 
     def plus(self, nbytes: int) -> Place:
-        return Place(self.buffer, self.offset + nbytes)
+        return Place(self.buffer, self.offset + nbytes, self.leaf)
 
 
 X, OUT, SCRATCH = Place("x"), Place("out"), Place("scratch")
@@ -99,7 +105,32 @@ class Fold(NamedTuple):
     second: Place | None = None  # where the second of two rows is, in place of a stride
 
 
-Local: TypeAlias = Copy | Fill | Fold
+class Box(NamedTuple):
+    """A run of bytes that is repeated along axes. See src/strided/job.h."""
+
+    target: Place
+    source: Place
+    run: int
+    axes: tuple[tuple[int, int, int], ...] = ()  # length and the two strides, innermost first
+
+
+class Strided(NamedTuple):
+    """Copies boxes, of which none is empty, in no particular order."""
+
+    boxes: tuple[Box, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(box.run * math.prod(axis[0] for axis in box.axes) for box in self.boxes)
+
+    @property
+    def launches(self) -> int:
+        """About how many the runner makes of it."""
+        axes = sum(len(box.axes) for box in self.boxes)
+        return 1 + len(self.boxes) // _BOXES_A_LAUNCH + axes // _AXES_A_LAUNCH
+
+
+Local: TypeAlias = Copy | Fill | Fold | Strided
 
 
 @dataclass(slots=True)
@@ -131,10 +162,17 @@ class Steps(_glue.Steps):
             for simple in (_memsets(step) if isinstance(step, Fill) else (step,))
         ]
         self.flat = [step for _, step in staged]
-        self.packed = b"".join([_pack(stage, step) for stage, step in staged])
+        # The boxes of strided steps follow the last step.
+        packed, tails, end, extra = [], [], len(staged) * _STEP.size, 0
+        for stage, step in staged:
+            packed.append(_pack(stage, step, end))
+            if type(step) is Strided:
+                tails.append(_pack_boxes(step))
+                end, extra = end + len(tails[-1]), extra + step.launches - 1
+        self.packed = b"".join(packed + tails)
         # The calls of a round are one launch together, and each local step is one by itself.
         grouped = sum(max(0, len(each.natives) - 1) for each in rounds)
-        self.cost = max(1, len(staged) - grouped) * _glue.LAUNCH_COST + grouped
+        self.cost = max(1, len(staged) + extra - grouped) * _glue.LAUNCH_COST + grouped
 
 
 def memset_width(pattern: bytes, alignment: int) -> int:
@@ -165,10 +203,24 @@ def _memsets(fill: Fill) -> Iterator[Fill | Copy]:
 
 
 def _at(place: Place | None) -> tuple[int, int]:
-    return (0, 0) if place is None else (_BUFFERS[place.buffer], place.offset)
+    if place is None:
+        return 0, 0
+    if place.leaf is None:
+        return _BUFFERS[place.buffer], place.offset
+    return _FIRST_LEAF + 2 * place.leaf + (place.buffer == "out"), place.offset
 
 
-def _pack(stage: int, step: Native | Local) -> bytes:
+def _pack_boxes(step: Strided) -> bytes:
+    """`struct planned_box` of src/glue/strided.c, for each."""
+    words: list[int] = []
+    for target, source, run, axes in step.boxes:
+        words += *_at(target), *_at(source), run, len(axes), *itertools.chain(*axes)
+    return struct.pack(f"{len(words)}q", *words)
+
+
+def _pack(stage: int, step: Native | Local, boxes_at: int) -> bytes:
+    if isinstance(step, Strided):
+        return _STEP.pack(_KINDS["boxes"], stage, *[0] * 11, b"", len(step.boxes), boxes_at, 0, 1.0)
     source, second, value, fold = None, None, b"", (0, 0, 0, 1.0)
     if isinstance(step, Native):
         kind, source = step.function, step.source

@@ -1,6 +1,6 @@
-"""Compiles kernel.cu into the PTX that ships with the package: `make ptx`.
+"""Compiles each kernel.cu into the PTX that ships with the package: `make ptx`.
 
-With --check it changes nothing, and fails unless the file is current and ptxas assembles it.
+With --check it changes nothing, and fails unless the files are current and ptxas assembles them.
 """
 
 import re
@@ -13,8 +13,8 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-HERE = Path(__file__).resolve().parent
-TARGET = HERE.parent.parent / "pynccl" / "_devices" / "fold.ptx"
+SOURCE = Path(__file__).resolve().parent.parent
+KERNELS = ["fold", "strided"]  # src/NAME/kernel.cu becomes pynccl/_devices/NAME.ptx
 OPTIONS = [b"--gpu-architecture=compute_60", b"--fmad=false", b"--prec-div=true", b"--ftz=false"]
 ARCHITECTURES = ["sm_60", "sm_70", "sm_80", "sm_90", "sm_100", "sm_120"]
 
@@ -25,11 +25,11 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-def compile_kernel() -> str:
-    headers = sorted(HERE.glob("*.h"))
+def compile_kernel(name: str) -> str:
+    headers = sorted((SOURCE / name).glob("*.h"))
     program = checked(
         nvrtc.nvrtcCreateProgram(
-            (HERE / "kernel.cu").read_bytes(),
+            (SOURCE / name / "kernel.cu").read_bytes(),
             b"kernel.cu",
             len(headers),
             [header.read_bytes() for header in headers],
@@ -46,22 +46,23 @@ def compile_kernel() -> str:
     text = output.rstrip(b"\0").decode()
     # A driver refuses PTX newer than itself. The kernel uses nothing that version 7.0 lacks.
     text = re.sub(r"\A.*?^\.version \S+", ".version 7.0", text, count=1, flags=re.S | re.M)
-    return "// Generated from src/fold/kernel.cu by `make ptx`. Do not edit.\n" + text
+    return f"// Generated from src/{name}/kernel.cu by `make ptx`. Do not edit.\n" + text
 
 
-def assemble() -> None:
+def assemble(target: Path) -> None:
     ptxas = next(f for f in files("nvidia-cuda-nvcc-cu12") or () if f.name == "ptxas").locate()
     with tempfile.TemporaryDirectory() as folder:
         for architecture in ARCHITECTURES:
-            command = [ptxas, f"-arch={architecture}", TARGET, "-o", f"{folder}/fold.cubin"]
+            command = [ptxas, f"-arch={architecture}", target, "-o", f"{folder}/kernel.cubin"]
             subprocess.run(command, check=True)
 
 
 if __name__ == "__main__":
-    ptx = compile_kernel()
-    if sys.argv[1:] != ["--check"]:
-        TARGET.write_text(ptx)
-    elif TARGET.read_text() != ptx:
-        raise SystemExit(f"{TARGET.name} is out of date: run `make ptx`")
-    assemble()
-    print(f"{TARGET.name} is current and assembles for {', '.join(ARCHITECTURES)}")
+    for name in KERNELS:
+        ptx, target = compile_kernel(name), SOURCE.parent / "pynccl" / "_devices" / f"{name}.ptx"
+        if sys.argv[1:] != ["--check"]:
+            target.write_text(ptx)
+        elif target.read_text() != ptx:
+            raise SystemExit(f"{target.name} is out of date: run `make ptx`")
+        assemble(target)
+        print(f"{target.name} is current and assembles for {', '.join(ARCHITECTURES)}")

@@ -13,6 +13,7 @@
 #define PYNCCL_CORE_H
 
 #include "../fold/job.h"
+#include "../strided/job.h"
 #include "glue.h"
 
 typedef struct Task Task;
@@ -28,6 +29,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *busy;              /* the set of its queues that have tasks in flight */
     void *context, *fold_kernel; /* NULL on the CPU */
+    void *strided_kernel;
     char forked;
     void **spare_events;
     size_t spare_count, event_count;
@@ -48,6 +50,7 @@ typedef struct {
     int (*cuLaunchKernel)(void *kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                           unsigned shared_bytes, void *stream, void **arguments, void **extra);
     int (*pyncclHostFold)(const struct fold_job *job, void *stream);
+    int (*pyncclHostStridedCopy)(const struct strided_job *job, unsigned boxes, void *stream);
 } Runtime;
 
 /* One rank's end of a communicator in a library. MPI has none of the functions. */
@@ -118,12 +121,12 @@ typedef struct {
     char readonly, blocks;
 } Buffer;
 
-/* One NCCL call, copy, memset or fold. pynccl/_plans/steps.py packs these. */
+/* One NCCL call, copy, memset, fold or strided copy. pynccl/_plans/steps.py packs these. */
 enum step_kind {
     ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALL_GATHER, GATHER, SCATTER, ALL_TO_ALL,
-    SEND, RECV, COPY, MEMSET, FOLD,
+    SEND, RECV, COPY, MEMSET, FOLD, BOXES,
 };
-enum { NOWHERE, X, OUT, SCRATCH };
+enum { NOWHERE, X, OUT, SCRATCH, LEAVES }; /* from LEAVES on: the x and the out of each leaf */
 enum { BEFORE, TOGETHER, AFTER, PHASES }; /* of a round: local steps, NCCL's calls, local steps */
 struct step {
     int64_t kind, stage; /* stage = round * PHASES + phase */
@@ -131,7 +134,7 @@ struct step {
     int64_t count, type, op, peer;
     int64_t width; /* of `value`: a memset's pattern, or the scalar of a pre-multiplied sum */
     uint64_t value;
-    int64_t rows, stride, prefixes;
+    int64_t rows, stride, prefixes; /* of BOXES: how many, and where in `packed` they begin */
     double scale;
 };
 
@@ -157,6 +160,10 @@ typedef struct {
     char transfer;      /* a send or recv of the user's */
     char to_self, blocks, has_gaps;
     char hidden; /* a part of another call, with no number of its own */
+    /* A call that packs a tree's leaves is followed by a call for each of them. Such a leaf only
+     * stands for its buffers: it has no steps, and is not even numbered as a part. */
+    char leaf;
+    Py_ssize_t leaves;
 } Plan;
 
 /* A plan with buffers. Each is a Buffer, a NumPy array or None. */
@@ -214,6 +221,7 @@ struct Task {
     Py_ssize_t ticket;   /* the order in which they reached their streams */
     Py_ssize_t sequence; /* the number of its last call */
     Py_ssize_t cost;
+    Py_ssize_t leaves; /* how many of its calls are leaves */
     uint64_t kind; /* equal for tasks with the same plans */
     int state;
     char here;      /* it runs on the caller's thread, and not on the stream */
@@ -279,6 +287,9 @@ PyObject *garbage_in(const struct side *side);
 bool wait_for(Task *task, Task *other);
 bool find_predecessors(Task *task);
 bool note_on_buffers(Task *task);
+
+/* strided.c */
+bool copy_boxes(const struct step *step, Task *task, Py_ssize_t index, void *stream);
 
 /* run.c */
 bool run_steps(PyObject *tasks);

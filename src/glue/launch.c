@@ -74,6 +74,8 @@ static bool note(Task *task, Py_ssize_t serial)
         return true;
     for (Py_ssize_t i = 0, count = member ? PyTuple_Size(task->calls) : 0; i < count; i++) {
         Plan *plan = CALL_OF(task, i)->plan;
+        if (plan->leaf)
+            continue;
         task->sequence = ++member->issued;
         member->hidden += plan->hidden;
         PyList_SetItem(member->log, task->sequence & (PyList_Size(member->log) - 1),

@@ -93,7 +93,8 @@ BASE_TYPE(Runtime, busy, free(self->spare_events),
                  ADDRESS(cuPointerGetAttribute), ADDRESS(cuStreamWaitEvent), ADDRESS(cuEventCreate),
                  ADDRESS(cuEventRecord), ADDRESS(cuEventQuery), ADDRESS(cuMemcpyAsync),
                  ADDRESS(cuMemsetD8Async), ADDRESS(cuMemsetD16Async), ADDRESS(cuMemsetD32Async),
-                 ADDRESS(cuLaunchKernel), ADDRESS(pyncclHostFold)),
+                 ADDRESS(cuLaunchKernel), ADDRESS(pyncclHostFold), ADDRESS(strided_kernel),
+                 ADDRESS(pyncclHostStridedCopy)),
           METHODS({"gpu_of", gpu_of, METH_O, NULL}));
 #undef SELF
 
@@ -287,7 +288,8 @@ BASE_TYPE(Plan, label, ,
           FIELDS(OBJECT(steps), OBJECT(runtime), OBJECT(shape), OBJECT(out_shape), OBJECT(dtype),
                  OBJECT(label), NUMBER(repeats), NUMBER(in_bytes), NUMBER(out_bytes),
                  NUMBER(in_place), NUMBER(serial), FLAG(reads), FLAG(writes), FLAG(transfer),
-                 FLAG(to_self), FLAG(blocks), FLAG(has_gaps), FLAG(hidden)));
+                 FLAG(to_self), FLAG(blocks), FLAG(has_gaps), FLAG(hidden), FLAG(leaf),
+                 NUMBER(leaves)));
 #undef SELF
 
 #define SELF Call

@@ -19,6 +19,7 @@ struct item {
     size_t count;
     Py_ssize_t stage, position, index, sequence;
     int op;
+    Py_ssize_t call_index; /* in its task */
 };
 
 static const char *const NAMES[] = {
@@ -180,10 +181,14 @@ static Py_ssize_t step_count(const Call *call) { return PyList_Size(call->plan->
 static Py_ssize_t lay_out(Task *task, struct item *items, Py_ssize_t *count)
 {
     Py_ssize_t rounds = 0, calls = PyTuple_Size(task->calls);
+    Py_ssize_t sequence = task->sequence - calls + task->leaves;
     bool fusing = false;
     for (Py_ssize_t i = 0; i < calls; i++) {
         Call *call = CALL_OF(task, i);
         const Plan *plan = call->plan;
+        if (plan->leaf)
+            continue;
+        sequence++;
         const struct step *steps = (void *)PyBytes_AsString(plan->steps->packed);
         Py_ssize_t first_round = rounds - (fusing && plan->steps->fusable);
         if (!plan->transfer) {
@@ -198,8 +203,7 @@ static Py_ssize_t lay_out(Task *task, struct item *items, Py_ssize_t *count)
                 address_of(step->second, task, call),
                 is_set(plan->label) ? PyBytes_AsString(plan->label) : NULL,
                 task->here ? NULL : task->queue->stream, (size_t)(step->count * call->repeats),
-                first_round * PHASES + step->stage, *count, index, task->sequence - calls + 1 + i,
-                (int)step->op};
+                first_round * PHASES + step->stage, *count, index, sequence, (int)step->op, i};
         }
     }
     return rounds;
@@ -241,7 +245,10 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
             if (member && !member->open && !ask(member, "admit", item->task, NULL))
                 return false;
         }
-        if (!(first->engine && !library_of(first) ? hand_to_python : issue_batch)(first, end))
+        bool ok = first->step->kind == BOXES
+                      ? copy_boxes(first->step, first->task, first->call_index, first->stream)
+                      : (first->engine && !library_of(first) ? hand_to_python : issue_batch)(first, end);
+        if (!ok)
             return false;
     }
     return true;
@@ -264,7 +271,7 @@ bool run_steps(PyObject *tasks)
     bool sorted = true;
     for (Py_ssize_t i = 0; i < count; i++) {
         if (items[i].call->plan->transfer)
-            items[i].stage = (rounds - 1) * PHASES + TOGETHER;
+            items[i].stage = (rounds - 1) * PHASES + items[i].step->stage % PHASES;
         sorted &= !i || compare(&items[i - 1], &items[i]) < 0;
     }
     if (!sorted)

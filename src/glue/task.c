@@ -113,6 +113,9 @@ static bool take_calls(Task *task, PyObject *calls)
         take_stock(task, call->source, &call->in, false);
         take_stock(task, call->target, &call->out, true);
         task->blocks |= call->blocks;
+        task->leaves += plan->leaf;
+        if (plan->leaf)
+            continue;
         task->chores |= call->snapshot || plan->to_self || plan->steps->scratch_bytes > room;
         task->cost += plan->steps->cost - (!i ? LAUNCH_COST : plan->steps->fusable ? LAUNCH_COST - 1 : 0);
         task->kind = (task->kind ^ task->kind >> 31) * 0x9e3779b97f4a7c15 + (uint64_t)plan->serial;

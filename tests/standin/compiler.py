@@ -93,7 +93,7 @@ def make(target: Path, arguments: Sequence[str | Path], depends_on: Sequence[Pat
 
 
 def compile_source(source: Path) -> Path:
-    headers = [*SOURCE.glob("fold/*.h")]
+    headers = [*SOURCE.glob("fold/*.h"), *SOURCE.glob("strided/*.h")]
     if source.parent != SOURCE / "fold":
         headers += [*SOURCE.glob("host/**/*.h"), HERE / "bridge.h", *source.parent.glob("*.h")]
     target = OUTPUT / "objects" / f"{source.parent.name}-{source.stem}.o"

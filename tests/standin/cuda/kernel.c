@@ -1,16 +1,18 @@
-/* Modules, the one kernel, and host functions. PTX is not executed: the kernel's C source is. */
+/* Modules, the fold, and host functions. PTX is not executed: the kernel's C source is. */
 #include <ctype.h>
 
 #include "driver.h"
 #include "fold/elements.h"
 
 #define KERNEL_NAME "pynccl_fold"
+#define STRIDED_KERNEL_NAME "pynccl_strided_copy"
 
 struct module {
     CUcontext context;
     unsigned life;
     char *ptx;
     CUfunction function; /* NULL until asked for */
+    bool strided;        /* which of the two kernels that is */
 };
 
 static bool names_entry(const char *ptx, const char *name)
@@ -76,7 +78,8 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *
     TRY(find_module(HANDLE_MODULE, handle, &module));
     if (!names_entry(module->ptx, name))
         return CUDA_ERROR_NOT_FOUND;
-    if (strcmp(name, KERNEL_NAME))
+    module->strided = !strcmp(name, STRIDED_KERNEL_NAME);
+    if (!module->strided && strcmp(name, KERNEL_NAME))
         return CUDA_ERROR_NOT_SUPPORTED;
     if (!module->function)
         module->function = standin_handle_new(HANDLE_FUNCTION, module);
@@ -197,6 +200,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     TRY(find_current_stream(handle, &stream));
     REQUIRE(grid_x >= 1 && grid_x <= INT32_MAX && block_x >= 1 && block_x <= 1024);
     REQUIRE(shared_bytes <= 48 << 10);
+    if (module->strided) { /* it has a row of blocks for each box */
+        REQUIRE(grid_z == 1 && block_y == 1 && block_z == 1 && parameters && !extra);
+        return launch_strided_copy(stream, parameters[0], grid_y);
+    }
     /* The kernel looks only at x, so more threads along y or z would repeat its work. */
     REQUIRE(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1);
     const void *argument = find_argument(parameters, extra);

@@ -23,6 +23,8 @@ DO_NOTHING(ncclSend)
 DO_NOTHING(ncclRecv)
 DO_NOTHING(ncclGroupStart)
 DO_NOTHING(ncclGroupEnd)
+DO_NOTHING(ncclRedOpCreatePreMulSum)
+DO_NOTHING(ncclRedOpDestroy)
 DO_NOTHING(ncclCommFinalize)
 
 /* Never called, but CuPy does not load without them. */

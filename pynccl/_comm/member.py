@@ -161,6 +161,7 @@ class Member(_glue.Member):
                 raise
 
         self.ensure_ready(name)
+        self.drain()  # also beforehand, since a failure halts the engine only once the job is over
         _glue.exclusively(self, self.queue, when_quiet)
 
     # Failing
@@ -242,6 +243,7 @@ class Member(_glue.Member):
             elif self.failure is None:
                 # A failure of another thread's launch is that thread's to raise.
                 with contextlib.suppress(*([Error] if self.inside else [])):
+                    self.drain()
                     _glue.exclusively(self, self.queue, finish)
         except BaseException:
             self.abort()

@@ -169,5 +169,8 @@ def _shrunk(member: Member, ranks: list[int], gone: list[int], step: object) -> 
         member.ensure_open("shrink")
         made.append(engine.shrink(gone, failed=member.failure is not None))
 
-    _glue.exclusively(member, member.queue, job)
+    if member.failure is not None and member.holder is not None and member.holder.launching:
+        job()  # a launch is stuck inside the library, which the engine will explain
+    else:
+        _glue.exclusively(member, member.queue, job)
     return made[0]

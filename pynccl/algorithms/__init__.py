@@ -31,3 +31,13 @@ __all__ = [
 # A pickle names an object's module. With the public one, it outlasts any move of the private ones.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+
+def _picture(self: Schedule) -> str:
+    from ._explain.notebook import show  # only notebooks need it
+
+    return show(self)
+
+
+# Added here, because the code that draws a schedule is built on top of the class.
+Schedule._repr_html_ = _picture  # type: ignore[attr-defined]

@@ -68,11 +68,6 @@ class Schedule:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"nodes": 1} | state)  # older pickles have no `nodes`
 
-    def _repr_html_(self) -> str:
-        from ._explain.notebook import show  # late, because that module needs this one
-
-        return show(self)
-
 
 def block_count(collective: str, size: int) -> int:
     """How many parts the collective itself cuts the data into. No chunk may span two of them."""

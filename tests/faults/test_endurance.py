@@ -107,8 +107,9 @@ def test_init_and_close_leave_memory_descriptors_and_threads_flat(job, cycles):
 
     for number in range(max(3, cycles // 20)):
         cycle(number)
-    for _ in range(300):  # until the thread's own streams have their full rings of events
-        ones("array").tolist()
+    stream = pynccl.Stream()  # events are kept for reuse, as many as were ever in flight at once
+    [stream.record() for _ in range(16)][-1].wait()
+    ones("array").tolist()
     before, memory = holdings(job), resident_bytes()
     for number in range(cycles):
         cycle(number)

@@ -133,7 +133,7 @@ def plan_of(problem, can):
         peer, variant = options.get("root"), "-" in problem.call
         return plans.fixed(problem.name, op, peer, variant, x.shape, x.dtype, deterministic=True)
     sent = problem.arguments[0] if problem.arguments else [len(x)] * comm.size
-    received = list(problem.tell_counts().options.get("recv_counts", sent))
+    received = [int(rows) for rows in problem.tell_counts().options.get("recv_counts", sent)]
     return plans.uneven(problem.name, op, options.get("root"), x.shape, x.dtype, sent, received)
 
 

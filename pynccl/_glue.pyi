@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 _H = TypeVar("_H", bound=Handle)
 
@@ -209,8 +209,11 @@ def export_dlpack(
     flags: int,
     /,
 ) -> object: ...
-def import_dlpack(
-    capsule: object, /
-) -> tuple[
+
+_Tensor: TypeAlias = tuple[
     object, int, tuple[int, ...], tuple[int, ...] | None, tuple[int, int, int], int, int, int
-]: ...
+]
+
+def import_dlpack(capsule: object, /) -> _Tensor: ...
+def exchange_dlpack(table: object, array: object, /) -> tuple[_Tensor, int] | None: ...
+def is_current(runtime: Runtime, /) -> bool: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,35 +13,53 @@ from .._plans.dtypes import DType
 from .foreign import Foreign
 
 
-def consume(array: Any, interface: dict[str, Any]) -> tuple[Foreign, int | None]:
-    """Borrow an array. Also returns the stream that its producer works on, if there is one."""
+def consume(array: Any, interface: dict[str, Any]) -> Foreign:
     try:
         version = interface["version"]
         address, readonly = interface["data"]
         shape, strides = tuple(interface["shape"]), interface.get("strides")
-        dtype = _dtype(array, interface)
+        dtype = _named(interface["typestr"])
     except KeyError as error:
         raise ValueError(f"the array's __cuda_array_interface__ lacks {error}") from None
+    if dtype is None:
+        dtype = _native(_unnamed(array, interface))
     if version > 3:
         raise ValueError(f"the array speaks version {version} of __cuda_array_interface__, not 3")
-    if shape and min(shape) < 0:
-        raise ValueError(f"the array's __cuda_array_interface__ has the negative shape {shape}")
+    for length in shape:
+        if length < 0:
+            raise ValueError(f"the array's __cuda_array_interface__ has the negative shape {shape}")
     if interface.get("mask") is not None:
         raise TypeError("the array has a mask, which would be lost; send data and mask apart")
+    if strides is not None:
+        strides = tuple(strides)
+    elif type(own := getattr(array, "strides", None)) is tuple and 0 in own:
+        # Numba describes a broadcast array as contiguous, though most of it is not there.
+        strides = own if len(own) == len(shape) else None
+    return Foreign(array, address or 0, shape, strides, dtype, bool(readonly))
+
+
+def stream_of(interface: dict[str, Any]) -> int:
+    """The stream that the producer works on.
+
+    By the protocol, None means that no work is pending, and 0 is forbidden. Numba says both of the
+    default stream, while its kernels run there. Before version 3 nobody could say.
+    """
+    return (interface["version"] == 3 and interface.get("stream")) or LEGACY_STREAM
+
+
+@functools.lru_cache(64)
+def _named(text: str) -> DType | None:
+    return None if "V" in text or text[1:] == "f1" else _native(np.dtype(str(text)))
+
+
+def _native(dtype: DType) -> DType:
     if dtype.hasobject or not dtype.isnative:
         raise TypeError(f"the GPU array has dtype {dtype}; convert it to a plain native dtype")
-    # Before version 3 a producer could not say, and those that still cannot use the default stream.
-    stream = interface.get("stream") if version == 3 else LEGACY_STREAM
-    if stream == 0:
-        raise ValueError("the array's __cuda_array_interface__ names stream 0, which is forbidden")
-    strides = None if strides is None else tuple(strides)
-    return Foreign(array, address or 0, shape, strides, dtype, bool(readonly)), stream
+    return dtype
 
 
-def _dtype(array: Any, interface: dict[str, Any]) -> DType:
+def _unnamed(array: Any, interface: dict[str, Any]) -> DType:
     text = interface["typestr"]
-    if "V" not in text and text[1:] != "f1":
-        return np.dtype(str(text))
     # The protocol has no name for bfloat16 or fp8, so see whether the array itself has one.
     own = getattr(array, "dtype", None)
     if isinstance(own, np.dtype) and str(own.itemsize) == text[2:]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from .. import _glue
@@ -10,8 +11,11 @@ from .._plans.dtypes import TYPES, DType, Type
 from .foreign import Foreign
 
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
+IN_CPU_MEMORY = CPU, PINNED
+_DEVICES = CUDA, MANAGED, *IN_CPU_MEMORY
 NO_SYNC = -1
 _READ_ONLY, _COPIED = 1, 2
+_UNWRITABLE = _READ_ONLY | _COPIED  # what is written into the producer's private copy is lost
 _KINDS = {"FLOAT8_E4M3FN": 10, "FLOAT8_E5M2": 12, "BFLOAT": 4, "FLOAT": 2}
 _KINDS |= {"INT": 0, "UINT": 1, "COMPLEX": 5, "BOOL": 6}
 
@@ -24,22 +28,25 @@ def _element(code: Type) -> tuple[int, int, int]:
 
 _ELEMENTS = {code: _element(code) for code in Type}
 _TYPES = {element: code for code, element in _ELEMENTS.items()}
-_DTYPES: dict[tuple[int, int, int], DType] = {}  # those that have been met
 
 
+@functools.cache
 def _dtype(element: tuple[int, int, int]) -> DType:
     if element not in _TYPES:
         raise TypeError(
             f"the array's DLPack type (code, bits, lanes) = {element} is not one that pynccl "
             "knows; view it as uint8 to move its bytes"
         )
-    return _DTYPES.setdefault(element, _TYPES[element].dtype)
+    return _TYPES[element].dtype
 
 
 def device_of(array: Any) -> tuple[int, int]:
     """The DLPack device type and number. Raises ValueError for a device that is not ours to use."""
-    kind, index = array.__dlpack_device__()
-    if kind not in (CPU, CUDA, PINNED, MANAGED):
+    try:
+        kind, index = array.__dlpack_device__()
+    except BufferError as error:  # a JAX array that lies on several devices
+        raise _cannot_share(array, error) from error
+    if kind not in _DEVICES:
         raise ValueError(
             f"the array is on DLPack device type {int(kind)}, which is neither the CPU nor an "
             "NVIDIA GPU; copy it to one of those"
@@ -47,8 +54,42 @@ def device_of(array: Any) -> tuple[int, int]:
     return kind, index
 
 
+def _cannot_share(array: Any, error: Exception) -> ValueError:
+    return ValueError(f"the {type(array).__name__} cannot be shared: {error}")
+
+
+def is_jax(array: Any) -> bool:
+    """JAX's arrays are updated through `at`, and never in place."""
+    return hasattr(array, "block_until_ready") and hasattr(type(array), "at")
+
+
+def exchange(array: Any) -> tuple[Foreign, int, int, int] | None:
+    """Borrow an array through DLPack's table of C functions, which orders nothing.
+
+    Also returns its device type and number, and the stream that its producer works on now. Returns
+    None if `__dlpack__` must be asked instead, which then words any refusal.
+    """
+    table = type(array).__dict__.get("__dlpack_c_exchange_api__")  # a subclass may mean otherwise
+    if table is None:
+        return None
+    # PyTorch's table exports tensors whose memory is not all there is to them.
+    if hasattr(array, "resolve_neg") and (array.requires_grad or array.is_conj() or array.is_neg()):
+        return None
+    try:
+        answer = _glue.exchange_dlpack(table, array)
+    except (BufferError, RuntimeError):
+        return None
+    if answer is None:
+        return None
+    (owner, address, shape, strides, element, device, index, flags), stream = answer
+    if device not in _DEVICES:
+        return None
+    foreign = Foreign(owner, address, shape, strides, _dtype(element), flags & _UNWRITABLE != 0)
+    return foreign, device, index, stream
+
+
 def consume(array: Any, stream: int | None, *, writing: bool) -> Foreign:
-    """Borrow an array. Its producer makes `stream` wait for the work on it. None: host data."""
+    """Borrow an array. Its producer makes `stream` wait for the work on it. None: CPU memory."""
     if hasattr(array, "resolve_neg") and array.is_neg():  # PyTorch would export the wrong sign
         raise ValueError("the tensor is negated lazily; pass x.resolve_neg()")
     try:
@@ -59,26 +100,21 @@ def consume(array: Any, stream: int | None, *, writing: bool) -> Foreign:
     except (BufferError, RuntimeError) as error:
         if type(error).__module__ == "pynccl":
             raise
-        raise ValueError(f"the {type(array).__name__} cannot be shared: {error}") from error
+        raise _cannot_share(array, error) from error
     owner, address, shape, strides, element, device, _, flags = _glue.import_dlpack(capsule)
-    if stream is None and device != CPU and device != PINNED:
+    if stream is None and device not in IN_CPU_MEMORY:
         raise ValueError(
             f"the {type(array).__name__} is on DLPack device type {device}, where host data is "
             "needed; copy it to the host first"
         )
-    dtype = _DTYPES.get(element)
-    if dtype is None:
-        dtype = _dtype(element)
-    if strides is not None:
-        itemsize = dtype.itemsize
-        strides = tuple([stride * itemsize for stride in strides])
-    # What is written into the producer's private copy would be lost, so that is read-only too.
-    readonly = writing and _says_readonly(array) if flags < 0 else flags & (_READ_ONLY | _COPIED)
-    return Foreign(owner, address, shape, strides, dtype, bool(readonly))
+    readonly = writing and _says_readonly(array) if flags < 0 else flags & _UNWRITABLE != 0
+    return Foreign(owner, address, shape, strides, _dtype(element), readonly)
 
 
 def _says_readonly(array: Any) -> bool:
     """The old capsule has no flags, so ask the array's other protocols."""
+    if is_jax(array):  # those would wait for its values, and do not cover every dtype
+        return True
     for protocol in ("__cuda_array_interface__", "__array_interface__"):
         try:
             return bool(getattr(array, protocol)["data"][1])
@@ -88,9 +124,7 @@ def _says_readonly(array: Any) -> bool:
         with memoryview(array) as view:
             return view.readonly
     except (TypeError, ValueError, BufferError):
-        pass
-    # JAX offers neither of those for every dtype. Its arrays are updated through `at` instead.
-    return hasattr(type(array), "at") and hasattr(type(array), "block_until_ready")
+        return False
 
 
 def device_pair(buffer: Buffer) -> tuple[int, int]:

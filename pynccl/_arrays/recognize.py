@@ -7,15 +7,18 @@ from typing import Any, cast
 
 import numpy as np
 
+from .._devices.base import Runtime
 from .._devices.cuda import LEGACY_STREAM, PER_THREAD_STREAM, CudaRuntime
-from .._devices.device import chosen_here
-from .._glue import Buffer
+from .._devices.device import default_device, runtime_of
+from .._glue import Buffer, is_current, mark
 from .._plans.dtypes import NDArray
 from .._plans.plan import other_device
-from .._streams.queue import Queue
+from .._streams.queue import Queue, by_handle
 from .._streams.scope import current_scope
-from .._streams.stream import queue_of
+from .._streams.stream import queue_of, spare_queue
+from .._streams.task import wait
 from . import cuda_array, dlpack
+from .foreign import Foreign
 from .pending import Guarded, ready
 
 SCALARS = (bool, int, float, complex, str, bytes, np.generic)
@@ -35,6 +38,8 @@ def look_inside(value: Any, depth: int = 0) -> None:
             )
         if isinstance(value, Guarded):
             ready(value)
+        elif type(value) is not np.ndarray:
+            _await_kernels(value)
         if (group := current_scope().group) is not None:
             group.refuse_conflict(value, writes=False)
     elif isinstance(value, list | tuple):
@@ -46,6 +51,15 @@ def look_inside(value: Any, depth: int = 0) -> None:
         if any(issubclass(kind, (list, tuple, np.ndarray)) for kind in set(map(type, value))):
             for item in value:
                 look_inside(item, depth + 1)
+
+
+def _await_kernels(value: NDArray) -> None:
+    """Numba's managed and mapped arrays are NumPy arrays on which its kernels may be running."""
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is not None:
+        near = default_device()
+        runtime = runtime_of(near if near.kind == "cuda" else 0)
+        wait(mark(queue_of(cuda_array.stream_of(interface), runtime), ()))
 
 
 def gpu_of(value: Any, probe: CudaRuntime | None = None) -> int | None:
@@ -71,6 +85,9 @@ def in_cpu_memory(value: Any, *, writing: bool) -> NDArray:
         if isinstance(value, np.ndarray) or not writing:
             return np.asarray(value)
     elif hasattr(value, "__dlpack__"):
+        exchanged = dlpack.exchange(value)
+        if exchanged is not None and exchanged[1] in dlpack.IN_CPU_MEMORY:
+            return exchanged[0].as_numpy()
         return dlpack.consume(value, None, writing=writing).as_numpy()
     elif not writing or hasattr(value, "__array_interface__"):
         return np.asarray(value)
@@ -89,40 +106,73 @@ def borrow(value: Any, queue: Queue, *, writing: bool, lasting: bool = False) ->
     """Another library's GPU array as a buffer for work on `queue`; None if it is no such thing."""
     runtime = queue.runtime
     if hasattr(value, "__dlpack_device__"):
-        device, index = dlpack.device_of(value)
-        if device == dlpack.CPU or device == dlpack.PINNED:
-            return None
-        if not runtime.is_gpu or (index != runtime.index and device == dlpack.CUDA):
-            raise other_device(f"cuda:{index}", runtime.name)
-        capturing = queue.capturing()
-        stream = dlpack.NO_SYNC if capturing else queue.stream
-        if stream == PER_THREAD_STREAM:  # PyTorch refuses it; it waits for the legacy stream anyway
-            stream = LEGACY_STREAM
-        if chosen_here.runtime is runtime:
-            foreign = dlpack.consume(value, stream, writing=writing)
-        else:  # PyTorch and CuPy look for their current stream on the thread's current device
-            with cast(CudaRuntime, runtime):
-                foreign = dlpack.consume(value, stream, writing=writing)
-        if queue.implicit and not capturing:
-            # The producer may have drawn the stream into a capture of its own.
-            exposed, queue.exposed = queue.exposed, True
-            if queue.capturing():
-                raise ValueError(_CAPTURING)
-            queue.exposed = exposed
-        return foreign.as_buffer(runtime, lasting=lasting)
+        foreign = _by_dlpack(value, queue, writing)
+        return None if foreign is None else foreign.as_buffer(runtime, lasting=lasting)
 
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
         return None
-    if not isinstance(runtime, CudaRuntime):
+    if not runtime.is_gpu:
         raise other_device("a GPU (cuda)", runtime.name)
-    foreign, theirs = cuda_array.consume(value, interface)
-    owner = None if 0 in foreign.shape else runtime.device_of(foreign.address)
-    if owner is not None and owner != runtime.index:
-        raise other_device(f"cuda:{owner}", runtime.name)
+    foreign = cuda_array.consume(value, interface)
+    if 0 not in foreign.shape and runtime.gpu_of(foreign.address) != runtime.index:
+        owner = cast(CudaRuntime, runtime).device_of(foreign.address)
+        if owner is not None:
+            raise other_device(f"cuda:{owner}", runtime.name)
     buffer = foreign.as_buffer(runtime, lasting=lasting)
-    if theirs is not None and theirs != queue.stream and not queue.capturing():
-        buffer.producer = queue_of(theirs, runtime)
+    theirs = cuda_array.stream_of(interface)
+    if theirs != queue.stream and not queue.capturing():
+        buffer.producer = _queue_at(theirs, runtime)
         if buffer.producer.capturing():
             raise ValueError(_CAPTURING)
     return buffer
+
+
+def _queue_at(handle: int, runtime: Runtime) -> Queue:
+    queue = by_handle.get((runtime, handle))
+    return queue_of(handle, runtime) if queue is None else queue
+
+
+def _by_dlpack(value: Any, queue: Queue, writing: bool) -> Foreign | None:
+    """Also makes `queue` wait for the producer's work, unless it is being captured."""
+    runtime = queue.runtime
+    exchanged = dlpack.exchange(value)
+    device, index = dlpack.device_of(value) if exchanged is None else exchanged[1:3]
+    if device in dlpack.IN_CPU_MEMORY:
+        return None
+    if not runtime.is_gpu or (index != runtime.index and device == dlpack.CUDA):
+        raise other_device(f"cuda:{index}", runtime.name)
+    if exchanged is not None:
+        foreign, handle = exchanged[0], exchanged[3] or LEGACY_STREAM
+        if handle == queue.stream or queue.capturing():
+            return foreign
+        if not (theirs := _queue_at(handle, runtime)).capturing():
+            mark(queue, (mark(theirs, ()),))
+            return foreign
+        if queue.implicit:
+            raise ValueError(_CAPTURING)
+        # Else `__dlpack__` draws the stream that the user named into the producer's capture.
+    if is_current(runtime):
+        return _ask_producer(value, queue, writing)
+    with cast(CudaRuntime, runtime):  # PyTorch and CuPy look for their stream on the current GPU
+        return _ask_producer(value, queue, writing)
+
+
+def _ask_producer(value: Any, queue: Queue, writing: bool) -> Foreign:
+    if queue.capturing():
+        if not dlpack.is_jax(value):
+            return dlpack.consume(value, dlpack.NO_SYNC, writing=writing)
+        # jaxlib takes -1 for a handle. A graph cannot wait for its work either, so the CPU does.
+        aside = spare_queue(queue.runtime, (), may_wait=True)
+        foreign = dlpack.consume(value, aside.stream, writing=writing)
+        wait(mark(aside, ()))
+        return foreign
+    # PyTorch refuses the per-thread stream, which waits for the legacy one anyway.
+    stream = LEGACY_STREAM if queue.stream == PER_THREAD_STREAM else queue.stream
+    foreign = dlpack.consume(value, stream, writing=writing)
+    if queue.implicit:  # the producer may have drawn the stream into a capture of its own
+        exposed, queue.exposed = queue.exposed, True
+        if queue.capturing():
+            raise ValueError(_CAPTURING)
+        queue.exposed = exposed
+    return foreign

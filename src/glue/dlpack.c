@@ -1,8 +1,8 @@
-/* DLPack capsules, in the versioned form and the old one.
+/* DLPack: capsules in the versioned form and the old one, and the table of C functions.
  *
  * A deleter may be called from any thread, with or without the GIL, while an exception is pending
  * or after Python has shut down. A ctypes callback survives none of that, so this is C. */
-#include "glue.h"
+#include "core.h"
 
 struct tensor {
     void *data;
@@ -71,7 +71,7 @@ static void delete_old(struct old_form *self) { release(self, self->owner); }
 static void delete_versioned(struct versioned_form *self) { release(self, self->owner); }
 
 /* export_dlpack(owner, address, shape, code, bits, device_type, device_id, versioned, flags) */
-PyObject *export_dlpack(PyObject *module, PyObject *args)
+static PyObject *export_dlpack(PyObject *module, PyObject *args)
 {
     (void)module;
     PyObject *owner, *shape;
@@ -109,20 +109,45 @@ PyObject *export_dlpack(PyObject *module, PyObject *args)
 
 /* ---- Import ---- */
 
-static PyObject *tuple_of(const int64_t *values, int count)
+static PyObject *tuple_of(const int64_t *values, int count, int64_t factor)
 {
     PyObject *tuple = PyTuple_New(count);
     for (int i = 0; tuple && i < count; i++) {
-        PyObject *item = PyLong_FromLongLong(values[i]);
+        PyObject *item = PyLong_FromLongLong(values[i] * factor);
         if (!item || PyTuple_SetItem(tuple, i, item))
             Py_CLEAR(tuple);
     }
     return tuple;
 }
 
-/* Returns (owner, address, shape, strides or None, (code, bits, lanes), device_type, device_id,
- * flags or -1). The producer's deleter runs when `owner` is dropped. */
-PyObject *import_dlpack(PyObject *module, PyObject *capsule)
+static bool in_c_order(const struct tensor *tensor)
+{
+    uint64_t expected = 1;
+    for (int axis = tensor->ndim - 1; tensor->strides && axis >= 0; axis--) {
+        if (tensor->shape[axis] != 1 && (uint64_t)tensor->strides[axis] != expected)
+            return false;
+        expected *= (uint64_t)tensor->shape[axis];
+    }
+    return true;
+}
+
+/* Returns (owner, address, shape, strides in bytes or None for C order, (code, bits, lanes),
+ * device_type, device_id, flags or -1). The producer's deleter runs when `owner` is dropped. */
+static PyObject *describe(PyObject *owner, const struct tensor *t, long flags)
+{
+    PyObject *address = PyLong_FromUnsignedLongLong((uintptr_t)t->data + t->byte_offset);
+    PyObject *strides = in_c_order(t) ? Py_NewRef(Py_None) : tuple_of(t->strides, t->ndim, t->bits / 8);
+    return Py_BuildValue("NNNN(iii)iil", owner, address, tuple_of(t->shape, t->ndim, 1), strides,
+                         t->code, t->bits, t->lanes, t->device_type, t->device_id, flags);
+}
+
+static PyObject *refuse_version(const struct versioned_form *form)
+{
+    return PyErr_Format(PyExc_ValueError, "the array speaks DLPack %u, and pynccl version 1", form->major);
+}
+
+/* import_dlpack(capsule) */
+static PyObject *import_dlpack(PyObject *module, PyObject *capsule)
 {
     (void)module;
     bool is_versioned = PyCapsule_IsValid(capsule, VERSIONED);
@@ -131,17 +156,69 @@ PyObject *import_dlpack(PyObject *module, PyObject *capsule)
     void *pointer = PyCapsule_GetPointer(capsule, is_versioned ? VERSIONED : OLD);
     struct versioned_form *versioned = pointer;
     if (is_versioned && versioned->major != 1)
-        return PyErr_Format(PyExc_ValueError, "the array speaks DLPack %u, and pynccl version 1",
-                            versioned->major);
-    const struct tensor *t = is_versioned ? &versioned->tensor : &((struct old_form *)pointer)->tensor;
-
+        return refuse_version(versioned);
     PyObject *owner = PyCapsule_New(pointer, is_versioned ? HELD_VERSIONED : HELD_OLD, call_deleter);
     if (!owner)
         return NULL;
     PyCapsule_SetName(capsule, is_versioned ? "used_dltensor_versioned" : "used_dltensor");
-    return Py_BuildValue("NKNN(iii)iiL", owner, (unsigned long long)(uintptr_t)t->data + t->byte_offset,
-                         tuple_of(t->shape, t->ndim),
-                         t->strides ? tuple_of(t->strides, t->ndim) : Py_NewRef(Py_None), t->code,
-                         t->bits, t->lanes, t->device_type, t->device_id,
-                         is_versioned ? (long long)(versioned->flags & 0xffff) : -1LL);
+    return is_versioned ? describe(owner, &versioned->tensor, (long)(versioned->flags & 0xffff))
+                        : describe(owner, &((struct old_form *)pointer)->tensor, -1);
 }
+
+/* ---- The C exchange API: a table that the producer's type offers. It orders no stream. ---- */
+
+static const char TABLE[] = "dlpack_exchange_api";
+
+struct table {
+    uint32_t major, minor;
+    struct table *older;
+    void *allocate;
+    int (*export)(void *array, struct versioned_form **form);
+    void *import, *export_unowned;
+    int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
+};
+
+/* exchange_dlpack(table, array): returns (what import_dlpack does, the stream that the producer
+ * works on now), or None if the table is of no version that is known here. */
+static PyObject *exchange_dlpack(FAST_ARGUMENTS)
+{
+    if (!expect(n, 2))
+        return NULL;
+    struct table *table = PyCapsule_IsValid(args[0], TABLE) ? PyCapsule_GetPointer(args[0], TABLE) : NULL;
+    while (table && table->major != 1)
+        table = table->older;
+    if (!table)
+        Py_RETURN_NONE;
+    struct versioned_form *form = NULL;
+    if (table->export(args[1], &form))
+        return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_BufferError, "the export failed");
+    PyObject *owner = PyCapsule_New(form, HELD_VERSIONED, call_deleter);
+    if (!owner)
+        return NULL;
+    void *stream = NULL;
+    if (form->major != 1)
+        refuse_version(form);
+    else if (!table->current_stream(form->tensor.device_type, form->tensor.device_id, &stream))
+        return Py_BuildValue("NN", describe(owner, &form->tensor, (long)(form->flags & 0xffff)),
+                             PyLong_FromVoidPtr(stream));
+    Py_DECREF(owner);
+    return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_BufferError, "it names no stream");
+}
+
+/* is_current(runtime): whether producers that look for this thread's GPU will find that one. */
+static PyObject *is_current(PyObject *module, PyObject *object)
+{
+    (void)module;
+    Runtime *runtime = (Runtime *)object;
+    void *current = NULL;
+    bool answered = runtime->context && !runtime->forked && !runtime->cuCtxGetCurrent(&current);
+    return PyBool_FromLong(answered && current == runtime->context);
+}
+
+PyMethodDef dlpack_functions[] = {
+    {"export_dlpack", export_dlpack, METH_VARARGS, NULL},
+    {"import_dlpack", import_dlpack, METH_O, NULL},
+    {"exchange_dlpack", FAST(exchange_dlpack), NULL},
+    {"is_current", is_current, METH_O, NULL},
+    {0},
+};

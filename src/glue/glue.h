@@ -51,8 +51,6 @@ bool add_objects(PyObject *module);
 bool add_tasks(PyObject *module);
 bool add_spans(PyObject *module);
 extern PyMethodDef call_functions[], launch_functions[], envelope_functions[];
-
-PyObject *export_dlpack(PyObject *module, PyObject *args);
-PyObject *import_dlpack(PyObject *module, PyObject *capsule);
+extern PyMethodDef dlpack_functions[];
 
 #endif

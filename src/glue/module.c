@@ -133,8 +133,6 @@ static PyMethodDef functions[] = {
     {"unguard", unguard, METH_O, "Turn a Guarded into a plain NumPy array."},
     {"convert_pointer", FAST(convert_pointer), "Convert an argument for ctypes."},
     {"use_numpy", use_numpy, METH_O, "Name NumPy's array type, and return the subclass Guarded."},
-    {"export_dlpack", export_dlpack, METH_VARARGS, "Make a DLPack capsule."},
-    {"import_dlpack", import_dlpack, METH_O, "Consume a DLPack capsule."},
     {0},
 };
 
@@ -153,6 +151,7 @@ PyMODINIT_FUNC PyInit__glue(void)
     PyObject *module = PyModule_Create(&definition);
     if (module && (!add_objects(module) || !add_tasks(module) || !add_spans(module) ||
                    PyModule_AddFunctions(module, call_functions) ||
+                   PyModule_AddFunctions(module, dlpack_functions) ||
                    PyModule_AddFunctions(module, launch_functions) ||
                    PyModule_AddFunctions(module, envelope_functions) ||
                    PyModule_AddIntConstant(module, "SIGNAL_HOOK", (long)run_signal_handlers)))

@@ -216,7 +216,6 @@ def test_a_description_that_cannot_be_honoured_is_refused(comm):
             ({"data": (host.ctypes.data, False)}, ValueError, "not memory that CUDA knows"),
             ({"mask": x}, TypeError, "mask"),
             ({"typestr": ">i4"}, TypeError, "native"),
-            ({"stream": 0}, ValueError, "forbidden"),
             ({"version": 4}, ValueError, "version 4"),
         ]:
             x.changes = changes

@@ -24,7 +24,9 @@ NCCL (nccl/), which is the host backend's engine behind address translation:
 - Work reaches the stream at the outermost `ncclGroupEnd`; a one-rank collective, at once.
 - The first use of a collective in a size class (count times item size: below 64 KiB, below 4 MiB,
   the rest), and of a peer in a direction, blocks the calling thread until the peers come.
-- A dead peer or a mismatch gives silence until an abort or a revocation, and then garbage.
+- A group's collectives are sorted by size and binned by kind, before its sends and receives.
+- A dead peer or a mismatch gives silence until an abort or a revocation, and then garbage. Calls
+  that differ only in their operator give wrong numbers at once.
 - Floats round at each hop, in an order of ranks that depends on the size.
 - Non-blocking communicators launch late, from another thread.
 - It lacks the one-sided, device, grow, suspend, parameter and per-call config functions.

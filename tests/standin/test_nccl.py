@@ -324,7 +324,7 @@ def test_an_early_call_is_an_error_that_sticks_and_abort_ends_a_lonely_init(gpu)
 
 
 @pytest.mark.parametrize("options", [{}, {"remote_errors": True}])
-@pytest.mark.parametrize("trouble", ["dead peer", "count", "dtype", "op"])
+@pytest.mark.parametrize("trouble", ["dead peer", "count", "dtype"])
 @in_children(2)
 def test_trouble_hangs_the_stream_until_an_abort_leaves_garbage(gpu, trouble, options):
     comm = gpu.init()
@@ -333,7 +333,7 @@ def test_trouble_hangs_the_stream_until_an_abort_leaves_garbage(gpu, trouble, op
     if odd == "dead peer":
         return
     buffer = Buffer([1] * (3 if odd == "count" else 2), "i4" if odd == "dtype" else "f4")
-    assert comm.all_reduce(buffer, MAX if odd == "op" else SUM) == SUCCESS
+    assert comm.all_reduce(buffer) == SUCCESS
     if options:
         eventually(lambda: comm.state() == REMOTE_ERROR)
     else:

@@ -58,7 +58,7 @@ static bool translate(const struct call *call, struct buffers *buffers, struct o
         .out = buffers->out.host,
         .count = call->count,
         .type = call->type,
-        .reduction = call->premultiplier.exists ? FOLD_SCALE : (int)call->op,
+        .sequence = call->premultiplier.exists ? FOLD_SCALE : (int)call->op,
         .peer = call->peer,
         .fold = fold_like_nccl,
     };
@@ -143,6 +143,7 @@ ncclResult_t launch_calls(struct communicator *comm, const struct call *calls, s
             stream_count = add_once(streams, stream_count, calls[i].stream);
         }
     }
+    sort_like_nccl(launch->calls, launch->count);
     ncclResult_t result = launch->count ? submit(launch, streams, stream_count) : ncclSuccess;
     free(streams);
     standin_work_release(&launch->work);

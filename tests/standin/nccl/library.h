@@ -140,7 +140,7 @@ ncclResult_t run_jobs(struct job **jobs, size_t count);
 ncclResult_t job_outcome(struct job *job, enum failure failure);
 enum failure side_barrier(struct communicator *comm);
 
-/* ---- operations.c, launch.c and numerics.c ---- */
+/* ---- operations.c, connect.c, sort.c, launch.c and numerics.c ---- */
 
 /* A collective, send or receive, with device addresses. A buffer that is unused has 0 bytes. */
 struct call {
@@ -170,8 +170,9 @@ ncclResult_t check_together(const struct call *calls, size_t count);
 /* These take the calls that belong to `comm`. The job is NULL if all are connected. */
 struct job *connection_job(struct communicator *comm, const struct call *calls, size_t count);
 ncclResult_t launch_calls(struct communicator *comm, const struct call *calls, size_t count);
+void sort_like_nccl(struct call *calls, size_t count);
 
-fold_function fold_like_nccl;
+fold_function fold_like_nccl; /* finds its operator in `sequence`, which ranks do not compare */
 bool is_float(int type);
 void reciprocal(int type, int n, void *scalar);
 void premultiply(int type, void *out, const void *in, const void *scalar, size_t count);

@@ -75,7 +75,7 @@ void fold_like_nccl(const struct op *op, void *out, const void *const *rows, int
     size_t width = fold_type_size(op->type), block = BLOCK_BYTES / width;
     uint64_t choice = standin_mix(op->count * width);
     int first = (int)(choice % (uint64_t)n), step = choice >> 63 ? 1 : n - 1;
-    int reduction = op->reduction <= FOLD_MIN ? op->reduction : FOLD_SUM;
+    int reduction = op->sequence <= FOLD_MIN ? (int)op->sequence : FOLD_SUM;
 
     _Alignas(64) char total[BLOCK_BYTES]; /* `out` may be a row whose turn is still to come */
     for (size_t done = 0; done < count; done += block) {
@@ -85,7 +85,7 @@ void fold_like_nccl(const struct op *op, void *out, const void *const *rows, int
             rank = (rank + step) % n;
             hop(op->type, reduction, total, total, (const char *)rows[rank] + offset, length);
         }
-        if (op->reduction == FOLD_AVG && !is_float(op->type))
+        if (op->sequence == FOLD_AVG && !is_float(op->type))
             divide(op->type, total, n, length);
         memcpy((char *)out + offset, total, length * width);
     }

@@ -11,7 +11,7 @@ from statistics import median
 
 import pynccl
 
-from . import jobs, report, timing
+from . import jobs, kernels, report, timing
 from .cases import KIB, MIB
 
 SIZES = (8, 64 * KIB, MIB, 16 * MIB, 256 * MIB)
@@ -52,12 +52,13 @@ def main() -> int:
         command = [*jobs.launcher("pynccl", ranks), *["--share-gpu"] * (ranks > gpus)]
         sizes = map(str, SIZES[:2] if args.quick else SIZES)
         found, *answers = jobs.answers([*command, "-m", "benchmarks.gpu_rank", run.effort, *sizes])
+        kernel_rows = list(kernels.rows(run, command))
     except (jobs.Failed, pynccl.Error) as error:
         print(f"benchmarks.gpu: {error}", file=sys.stderr)
         return 1
     run.versions, run.left_out = found["versions"], found["left_out"]
     run.versions["ranks"] = f"{ranks} on {min(ranks, gpus)} x {found['gpu']}"
-    run.rows = [row for answer in answers for row in rows(answer)]
+    run.rows = [row for answer in answers for row in rows(answer)] + kernel_rows
     report.publish(run, args.json)
     print("launch: the CPU's time to queue a call. complete: calls back to back, to their end.")
     if ranks > gpus:

@@ -35,6 +35,8 @@ from .steps import (
 SHORT_BYTES = 64 << 10  # up to this much over all ranks, every rank folds everything itself
 DIRECT_RANKS = 16  # beyond this, a message between every pair is not chosen for its speed
 FEW_RANKS = 3  # up to this many, a scan that does not divide its work moves no more bytes
+PACKET_BYTES = 16  # a GPU folds rows at full speed only if they are a multiple of this apart
+LONG_BYTES = 1 << 20  # from here on that is worth one more, short chunk
 
 
 def route(reduction: Reduction, can: Capabilities, *, deterministic: bool) -> str:
@@ -201,9 +203,14 @@ class Planner:
         self.scratch_bytes = max(self.scratch_bytes, start + elements * self.width)
         return SCRATCH.plus(start)
 
+    def _whole_packets(self, length: int) -> int:
+        long = length * self.width >= LONG_BYTES
+        return length - length % (PACKET_BYTES // self.width) if long else length
+
     def _size_areas(self, longest_piece: int) -> int:
         """Choose the elements in a piece. An area holds one piece for each rank, and one more."""
-        piece = max(1, min(longest_piece, self.can.scratch_bytes // (self.size + 1) // self.width))
+        fits = self.can.scratch_bytes // (self.size + 1) // self.width
+        piece = self._whole_packets(max(1, min(longest_piece, fits)))
         self._area_bytes = -(-(self.size + 1) * piece * self.width // 256) * 256
         return piece
 
@@ -238,8 +245,10 @@ class Planner:
             return
         piece, done = self._size_areas(max(count // n, count % n) if divide else count), 0
         while done < count:
-            divided = divide and count - done >= n
-            length = min(piece, (count - done) // n if divided else count - done)
+            rest = count - done
+            short = rest <= piece and rest * n * self.width <= SHORT_BYTES
+            divided = divide and rest >= n and not short
+            length = self._whole_packets(min(piece, rest // n if divided else rest))
             yield done * self.width, length, divided
             done += length * n if divided else length
 
@@ -304,9 +313,8 @@ class Planner:
 
     def _scan_directly(self, count: int, reduction: Reduction, *, exclusive: bool) -> None:
         """Each rank sends its terms to all that need them."""
-        piece, rows = self._size_areas(count), self.rank + 1 - exclusive
-        for done in range(0, max(count, 1), piece):
-            length, offset = min(piece, count - done), done * self.width
+        rows = self.rank + 1 - exclusive
+        for offset, length, _ in self._chunks(count, divide=False):
             terms = self._terms(X.plus(offset), length, reduction)
             alone = rows == 1 and not exclusive  # then its terms need not be gathered
             sends = dict.fromkeys(

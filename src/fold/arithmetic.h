@@ -26,11 +26,15 @@ FOLD_INLINE float float_of(unsigned bits) { return (union float_bits){.bits = bi
 #define F32_NAN 0x7fc00000u
 
 /* `yes` if the condition holds, else `no`. A plain ?: lets the compiler move the float
- * arithmetic behind one side into a branch, and then it cannot vectorize the loop. */
+ * arithmetic behind one side into a branch, and then it cannot vectorize a CPU's loop. */
 FOLD_INLINE unsigned pick(int condition, unsigned yes, unsigned no)
 {
+#ifdef __CUDACC__
+    return condition ? yes : no;
+#else
     unsigned mask = 0u - (unsigned)condition;
     return (yes & mask) | (no & ~mask);
+#endif
 }
 
 /* ---- Floats with E exponent bits and M mantissa bits: float16 and the two fp8 kinds. ----
@@ -40,8 +44,16 @@ FOLD_INLINE float widen(unsigned code, int E, int M, int has_infinity)
 {
     const unsigned bias = (1u << (E - 1)) - 1, all_ones = (1u << (E + M)) - 1;
     const unsigned top_exponent = all_ones >> M << M;
-    unsigned sign = code >> (E + M) << 31, magnitude = code & all_ones;
 
+#ifdef __CUDACC__
+    /* Laid into a float32 as they are, the fields give a number that is too small by a fixed power
+     * of two, and often subnormal. A GPU multiplies those at full speed, which a CPU does not. */
+    const unsigned fields = 1u << 31 | all_ones << (23 - M);
+    float value = float_of((int)(code << (31 - E - M)) >> (8 - E) & fields) * float_of((254 - bias) << 23);
+    const unsigned special = ((has_infinity ? top_exponent : all_ones) << (23 - M)) + ((127 - bias) << 23);
+    return fabsf(value) < float_of(special) ? value : float_of(bits_of(value) | F32_INFINITY);
+#else
+    unsigned sign = code >> (E + M) << 31, magnitude = code & all_ones;
     unsigned normal = (magnitude << (23 - M)) + ((127 - bias) << 23);
     /* A subnormal is its mantissa times the format's smallest step. */
     unsigned subnormal = bits_of((float)(int)magnitude * float_of((128 - bias - M) << 23));
@@ -51,6 +63,7 @@ FOLD_INLINE float widen(unsigned code, int E, int M, int has_infinity)
     else
         bits = pick(magnitude == all_ones, F32_NAN, bits);
     return float_of(sign | bits);
+#endif
 }
 
 /* Rounds to nearest, ties to even. Too large a number becomes infinity, or NaN in e4m3. */
@@ -177,5 +190,36 @@ DEFINE_COMPLEX(C128, double)
 #define EACH_INTEGER(X) X(I8) X(U8) X(I16) X(U16) X(I32) X(U32) X(I64) X(U64)
 #define EACH_FLOAT(X) X(E4M3) X(E5M2) X(F16) X(BF16) X(F32) X(F64)
 #define EACH_TYPE(X) X(BOOL) EACH_INTEGER(X) EACH_FLOAT(X) X(C64) X(C128)
+
+FOLD_INLINE int element_bytes(int type)
+{
+#define SIZE_IF_IT_IS(T) type == FOLD_##T ? (int)sizeof(T##_stored) :
+    return EACH_TYPE(SIZE_IF_IT_IS) 0;
+}
+
+/* The operations that each kind of type has loops for. Signed sums, products and bitwise
+ * operations give the same bits as unsigned ones, and borrow their loops. */
+#define SIGNED_OPS(X, T) X(T, FOLD_MAX) X(T, FOLD_MIN)
+#define BITWISE_OPS(X, T) X(T, FOLD_AND) X(T, FOLD_OR) X(T, FOLD_XOR)
+#define NUMBER_OPS(X, T) X(T, FOLD_SUM) X(T, FOLD_PROD) SIGNED_OPS(X, T)
+#define BOOL_OPS(X, T) SIGNED_OPS(X, T) BITWISE_OPS(X, T)
+#define UNSIGNED_OPS(X, T) NUMBER_OPS(X, T) BITWISE_OPS(X, T)
+#define FLOAT_OPS(X, T)                                                                       \
+    NUMBER_OPS(X, T) X(T, FOLD_AVG) X(T, FOLD_SCALE) X(T, FOLD_MAXIMUM) X(T, FOLD_MINIMUM)
+#define COMPLEX_OPS(X, T) X(T, FOLD_PROD)
+
+/* The type whose loops serve `type` for this operation. */
+FOLD_INLINE int loop_type(int type, int op)
+{
+    if (op == FOLD_MAX || op == FOLD_MIN)
+        return type;
+    switch (type) {
+    case FOLD_I8: return FOLD_U8;
+    case FOLD_I16: return FOLD_U16;
+    case FOLD_I32: return FOLD_U32;
+    case FOLD_I64: return FOLD_U64;
+    default: return type;
+    }
+}
 
 #endif

@@ -18,16 +18,6 @@
 #define FOR_EACH(i, count) _Pragma("GCC ivdep") for (size_t i = 0; i < (count); i++)
 #endif
 
-/* The operations that each kind of type has loops for. Signed sums, products and bitwise
- * operations give the same bits as unsigned ones, and borrow their loops. */
-#define SIGNED_OPS(X, T) X(T, FOLD_MAX) X(T, FOLD_MIN)
-#define BOOL_OPS(X, T) SIGNED_OPS(X, T) X(T, FOLD_AND) X(T, FOLD_OR) X(T, FOLD_XOR)
-#define UNSIGNED_OPS(X, T) X(T, FOLD_SUM) X(T, FOLD_PROD) BOOL_OPS(X, T)
-#define FLOAT_OPS(X, T)                                                                       \
-    X(T, FOLD_SUM) X(T, FOLD_PROD) X(T, FOLD_AVG) X(T, FOLD_SCALE) SIGNED_OPS(X, T)           \
-    X(T, FOLD_MAXIMUM) X(T, FOLD_MINIMUM)
-#define COMPLEX_OPS(X, T) X(T, FOLD_PROD)
-
 #define EACH_LOOP(X, SET)                                                                     \
     X(SET, BOOL, BOOL_OPS)                                                                    \
     X(SET, I8, SIGNED_OPS) X(SET, I16, SIGNED_OPS)                                            \
@@ -152,20 +142,6 @@ __attribute__((constructor)) static void choose_vector_code(void)
 
 const char *fold_vector_code(void) { return chosen->name; }
 
-/* The type whose loops serve `type` for this operation. */
-static int loop_type(int type, int op)
-{
-    if (op == FOLD_MAX || op == FOLD_MIN)
-        return type;
-    switch (type) {
-    case FOLD_I8: return FOLD_U8;
-    case FOLD_I16: return FOLD_U16;
-    case FOLD_I32: return FOLD_U32;
-    case FOLD_I64: return FOLD_U64;
-    default: return type;
-    }
-}
-
 bool fold_supports(int type, int op)
 {
 #define OP_BIT(T, OP) | 1u << OP
@@ -175,12 +151,7 @@ bool fold_supports(int type, int op)
            ops[loop_type(type, op)] >> op & 1;
 }
 
-size_t fold_type_size(int type)
-{
-#define LIST_SIZE(T) [FOLD_##T] = sizeof(T##_stored),
-    static const size_t sizes[FOLD_TYPES] = {EACH_TYPE(LIST_SIZE)};
-    return sizes[type];
-}
+size_t fold_type_size(int type) { return (size_t)element_bytes(type); }
 
 void fold(int type, int op, void *out, const void *const *rows, int n, size_t count, double scale)
 {

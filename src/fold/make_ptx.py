@@ -49,12 +49,19 @@ def compile_kernel(name: str) -> str:
     return f"// Generated from src/{name}/kernel.cu by `make ptx`. Do not edit.\n" + text
 
 
-def assemble(target: Path) -> None:
+def assemble(target: Path) -> str:
+    """Fails if any architecture would keep values in memory for want of registers."""
+    registers = []
     ptxas = next(f for f in files("nvidia-cuda-nvcc-cu12") or () if f.name == "ptxas").locate()
     with tempfile.TemporaryDirectory() as folder:
         for architecture in ARCHITECTURES:
-            command = [ptxas, f"-arch={architecture}", target, "-o", f"{folder}/kernel.cubin"]
-            subprocess.run(command, check=True)
+            command = [ptxas, "-v", f"-arch={architecture}", target, "-o", f"{folder}/kernel.cubin"]
+            done = subprocess.run(command, capture_output=True, text=True)
+            used = re.search(r" 0 bytes stack frame.*Used (\d+) registers", done.stderr, re.S)
+            if done.returncode or not used:
+                raise SystemExit(f"{target.name} fails or spills on {architecture}:\n{done.stderr}")
+            registers.append(f"{architecture} ({used[1]} registers)")
+    return ", ".join(registers)
 
 
 if __name__ == "__main__":
@@ -64,5 +71,4 @@ if __name__ == "__main__":
             target.write_text(ptx)
         elif target.read_text() != ptx:
             raise SystemExit(f"{target.name} is out of date: run `make ptx`")
-        assemble(target)
-        print(f"{target.name} is current and assembles for {', '.join(ARCHITECTURES)}")
+        print(f"{target.name} is current and assembles for {assemble(target)}")

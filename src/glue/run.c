@@ -5,7 +5,7 @@
  * recvs go last, because there are no tags to keep them apart from a plan's own. */
 #include "core.h"
 
-enum { NCCL_IN_PROGRESS = 7, NCCL_HOST_IMMEDIATE = 1, THREADS_PER_BLOCK = 256, MOST_BLOCKS = 4096 };
+enum { NCCL_IN_PROGRESS = 7, NCCL_HOST_IMMEDIATE = 1, THREADS_PER_BLOCK = 256, MOST_BLOCKS = 1024 };
 
 /* A step with its addresses. */
 struct item {
@@ -75,6 +75,7 @@ static int call_device(const struct item *item)
                            (int)step->type, (int)step->op, (int)step->prefixes};
     if (!runtime->fold_kernel)
         return runtime->pyncclHostFold(&job, stream);
+    /* So many blocks fill a GPU, and from 16 MiB each thread has four packets to load at once. */
     size_t blocks = (count + THREADS_PER_BLOCK - 1) / THREADS_PER_BLOCK;
     return runtime->cuLaunchKernel(runtime->fold_kernel, blocks < MOST_BLOCKS ? (unsigned)blocks : MOST_BLOCKS,
                                    1, 1, THREADS_PER_BLOCK, 1, 1, 0, stream, (void *[]){&job}, NULL);

@@ -71,6 +71,8 @@ def test_the_gpu_benchmark_shares_a_single_gpu(tmp_path):
     assert done.returncode == 0, done.stderr
     rows = {row["key"]: row for row in json.loads(path.read_text())["rows"]}
     assert {"launch/8B", "launch/8B/prepared", "complete/64KiB"} <= set(rows)
+    for name in ("fold/uint8", "fold/complex128", "strided", "bool_all_reduce"):
+        assert rows[f"kernel/{name}/64KiB"]["ratio"] > 0
     assert rows["complete/64KiB"]["peers"]["bare ctypes"] > 0
     assert "shared GPU" in done.stdout
 

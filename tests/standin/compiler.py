@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -41,11 +42,17 @@ def header_folders() -> list[Path]:
     return folders
 
 
+def product_flags(*names: str) -> list[str]:
+    """The words of these variables in src/flags.mk."""
+    variables = dict(re.findall(r"^(\w+) = (.*)", (SOURCE / "flags.mk").read_text(), re.MULTILINE))
+    return [word for name in names for word in variables[name].split()]
+
+
 @functools.cache
 def flags() -> list[str]:
     return [
-        *("-std=c11", "-O2", "-g", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"),
-        *("-fPIC", "-fvisibility=hidden", "-ffp-contract=off", f"-I{SOURCE}"),
+        *product_flags("COMMON_FLAGS", "HOST_FLAGS"),
+        *("-O2", "-g", "-Werror", f"-I{SOURCE}"),  # -O2 compiles the fold much sooner
         *(f"-isystem{folder}" for folder in header_folders()),
         *(["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZE else []),
     ]

@@ -11,6 +11,7 @@ import pytest
 from conformance import oracle
 from conformance.problems import Problem
 from conformance.test_conversions import every_pattern, sweep
+from standin.compiler import product_flags
 
 import pynccl
 from pynccl._devices.cpu import library
@@ -31,7 +32,7 @@ EACH_FLOAT(EXPOSE)
 @pytest.fixture(scope="module")
 def convert(tmp_path_factory):
     path = tmp_path_factory.mktemp("fold") / "probe.so"
-    flags = ["-std=c11", "-O2", "-ffp-contract=off", "-shared", "-fPIC", f"-I{SOURCES}"]
+    flags = [*product_flags("COMMON_FLAGS"), "-fvisibility=default", "-shared", f"-I{SOURCES}"]
     command = [os.environ.get("CC", "cc"), *flags, "-x", "c", "-", "-o", path]
     subprocess.run(command, input=PROBE, text=True, check=True)
     probe = ctypes.CDLL(path)

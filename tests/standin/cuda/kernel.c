@@ -1,4 +1,5 @@
-/* Modules, the fold, and host functions. PTX is not executed: the kernel's C source is. */
+/* Modules, the fold, and host functions. PTX is not executed here, but in tests/ptx. This
+ * runs the kernel's C source for single elements. */
 #include <ctype.h>
 
 #include "driver.h"

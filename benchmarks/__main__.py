@@ -7,9 +7,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import call_cost, cpu, jobs, launch, memory, plot, report, small_calls, sweep
+from . import call_cost, cpu, jobs, launch, memory, plot, report, small_calls, sweep, waking
 
-PARTS = (call_cost, small_calls, sweep, cpu, launch, memory)
+PARTS = (call_cost, small_calls, sweep, waking, cpu, launch, memory)
 
 
 def main() -> int:

@@ -25,6 +25,7 @@ class Runtime:
     pyncclHostFold: int
     strided_kernel: int
     pyncclHostStridedCopy: int
+    def await_event(self, event: int, seconds: float, waited: float, /) -> bool: ...
     def gpu_of(self, address: int, /) -> int | None: ...
 
 class Engine:

@@ -1,18 +1,30 @@
 /* A libcuda.so.1 with one device, on which every call succeeds at once. What is left of a call's
- * time is the caller's. Device memory is host memory, and streams and events are always done. */
+ * time is the caller's. Device memory is host memory, and streams are always done. So are
+ * events, from the time in `null_gpu_busy_until` on. */
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
-enum { SUCCESS = 0, OUT_OF_MEMORY = 2 };
+enum { SUCCESS = 0, OUT_OF_MEMORY = 2, NOT_READY = 600 };
 
 static char the_context;
 static _Thread_local void *stack[64];
 static _Thread_local int depth;
 
 static int do_nothing(void) { return SUCCESS; }
+
+double null_gpu_busy_until; /* in seconds of the monotonic clock, or 0 */
+
+static int query_event(void)
+{
+    struct timespec now;
+    if (!null_gpu_busy_until || clock_gettime(CLOCK_MONOTONIC, &now))
+        return SUCCESS;
+    return now.tv_sec + 1e-9 * now.tv_nsec < null_gpu_busy_until ? NOT_READY : SUCCESS;
+}
 
 /* ---- Calls with one answer. Later arguments are ignored, which the ABI allows. ---- */
 
@@ -167,6 +179,7 @@ int cuGetProcAddress_v2(const char *name, void **address, int version, uint64_t 
         {"cuStreamIsCapturing", describe_as_zero},
         {"cuStreamGetCaptureInfo", describe_as_zero},
         {"cuEventCreate", give_handle},
+        {"cuEventQuery", query_event},
         {"cuEventElapsedTime", give_zero},
         {"cuModuleLoadData", give_handle},
         {"cuModuleGetFunction", give_handle},

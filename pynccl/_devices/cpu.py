@@ -90,7 +90,7 @@ class CpuRuntime(Runtime):
     def destroy_stream(self, stream: int) -> None:
         self._c.pyncclHostStreamDestroy(stream)
 
-    def wait_event(self, event: int, seconds: float) -> bool:
+    def wait_event(self, event: int, seconds: float, waited: float = 0.0) -> bool:
         return bool(self._c.pyncclHostEventWait(event, seconds))
 
     def stamp(self, stream: int) -> int:

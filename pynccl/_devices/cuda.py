@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import time
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,6 @@ _USED_BY_C = """
     cuStreamIsCapturing cuPointerGetAttribute cuStreamWaitEvent cuEventCreate cuEventRecord
     cuEventQuery cuMemcpyAsync cuMemsetD8Async cuMemsetD16Async cuMemsetD32Async cuLaunchKernel
 """
-_SPIN_SECONDS = 200e-6
 
 
 class CudaRuntime(Runtime):
@@ -171,23 +169,8 @@ class CudaRuntime(Runtime):
     def graph_wait(self, stream: int, stamp: int) -> None:
         self._call("cuStreamWaitEvent", stream, stamp, WAIT_EXTERNAL)
 
-    def wait_event(self, event: int, seconds: float) -> bool:
-        # cuEventSynchronize would hear neither a deadline nor Ctrl-C.
-        query, began = self._cu.cuEventQuery, time.monotonic()
-        mode = self._cu.cuThreadExchangeStreamCaptureMode(self._relaxed)[1]
-        try:
-            with self:
-                while (code := query(event)[0]) == NOT_READY:
-                    waited = time.monotonic() - began
-                    if waited >= seconds:
-                        return False
-                    if waited > _SPIN_SECONDS:
-                        time.sleep(min(waited / 16, 500e-6))
-        finally:
-            self._restore(mode)
-        if code:
-            raise cuda_driver.error_for("cuEventQuery", int(code))
-        return True
+    def wait_event(self, event: int, seconds: float, waited: float = 0.0) -> bool:
+        return self.await_event(event, seconds, waited)
 
     def stamp(self, stream: int) -> int:
         event = int(self._integer(self._call("cuEventCreate", 0)))

@@ -132,7 +132,8 @@ def wait(task: Task, deadline: float = math.inf, *, within: Task | None = None) 
     """
     if task.poll():
         return True
-    watch, next_tick = Watch(task, *([within] if within else [])), time.monotonic() + TICK
+    began = time.monotonic()
+    watch, next_tick = Watch(task, *([within] if within else [])), began + TICK
     while not task.poll():
         now, queue, event = time.monotonic(), task.queue, task.event
         if now >= next_tick or now >= deadline:
@@ -145,7 +146,7 @@ def wait(task: Task, deadline: float = math.inf, *, within: Task | None = None) 
         elif task.launching:  # on another thread, so its event is not recorded yet
             wait_for_launch(task, min(deadline, next_tick))
         elif queue is not None and event:
-            queue.runtime.wait_event(event, min(deadline, next_tick) - now)
+            queue.runtime.wait_event(event, min(deadline, next_tick) - now, now - began)
     return True
 
 

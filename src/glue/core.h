@@ -255,16 +255,20 @@ bool succeeded(PyObject *result); /* of a Python call, which it drops */
 bool ask(void *object, const char *method, void *first, void *second); /* up to two arguments */
 
 /* device.c */
-enum { LEGACY_STREAM = 1, PER_THREAD_STREAM = 2 };
+enum { LEGACY_STREAM = 1, PER_THREAD_STREAM = 2, CUDA_NOT_READY = 600 };
 int enter_device(Runtime *runtime, bool *pushed); /* needs no GIL, and returns a CUresult */
 void leave_device(Runtime *runtime, bool pushed);
 bool check(void *library, const char *function, int code); /* of a Runtime or an Engine */
 bool take_event(Task *task);
 bool record_event(Task *task);
 bool wait_for_event(Queue *queue, Task *other);
+int query_beside_captures(Runtime *runtime, void *event); /* needs no GIL */
 int has_fired(Task *task);      /* 1, 0, or -1 with an exception */
 int is_capturing(Queue *queue); /* the same */
 PyObject *gpu_of(PyObject *runtime, PyObject *address);
+
+/* await.c */
+PyObject *await_event(PyObject *runtime, PyObject *args);
 
 /* call.c */
 PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords);

@@ -1,7 +1,7 @@
 /* The driver calls that the books need. None of them waits, so they keep the GIL. */
 #include "core.h"
 
-enum { DISABLE_TIMING = 2, RELAXED_CAPTURE_MODE = 2, DEVICE_ORDINAL = 9, CUDA_NOT_READY = 600 };
+enum { DISABLE_TIMING = 2, RELAXED_CAPTURE_MODE = 2, DEVICE_ORDINAL = 9 };
 
 /* Makes the device's context current, unless it is already. leave_device restores the thread's. */
 int enter_device(Runtime *runtime, bool *pushed)
@@ -66,7 +66,7 @@ bool wait_for_event(Queue *queue, Task *other)
 }
 
 /* In CUDA's default mode, a query would invalidate a graph capture, even another thread's. */
-static int query_beside_captures(Runtime *runtime, void *event)
+int query_beside_captures(Runtime *runtime, void *event)
 {
     int mode = RELAXED_CAPTURE_MODE;
     bool relaxed = runtime->context && !runtime->cuThreadExchangeStreamCaptureMode(&mode);

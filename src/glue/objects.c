@@ -95,7 +95,7 @@ BASE_TYPE(Runtime, busy, free(self->spare_events),
                  ADDRESS(cuMemsetD8Async), ADDRESS(cuMemsetD16Async), ADDRESS(cuMemsetD32Async),
                  ADDRESS(cuLaunchKernel), ADDRESS(pyncclHostFold), ADDRESS(strided_kernel),
                  ADDRESS(pyncclHostStridedCopy)),
-          METHODS({"gpu_of", gpu_of, METH_O, NULL}));
+          METHODS({"gpu_of", gpu_of, METH_O, NULL}, {"await_event", await_event, METH_VARARGS, NULL}));
 #undef SELF
 
 static PyObject *address_of_comm(PyObject *self, PyObject *unused)

@@ -1,0 +1,54 @@
+/* Waiting for a GPU's event. cuEventSynchronize would hear neither a deadline nor Ctrl-C, so this
+ * asks again and again, without the GIL.
+ *
+ * The shortest sleep lasts some 60 µs, by which a wait may then end late. So a wait stays awake
+ * until that is a small part of it, and afterwards sleeps for a small part of it at a time. */
+#include "core.h"
+
+#include <sched.h>
+#include <time.h>
+
+#define AWAKE_SECONDS 10e-3
+#define NAPS_PER_WAIT 128
+#define LONGEST_NAP 500e-6
+
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+/* Returns false if a signal has come. */
+static bool pause_after(double waited)
+{
+    if (waited < AWAKE_SECONDS)
+        return !sched_yield(); /* NCCL's own threads may need this processor */
+    double nap = waited / NAPS_PER_WAIT < LONGEST_NAP ? waited / NAPS_PER_WAIT : LONGEST_NAP;
+    return !nanosleep(&(struct timespec){.tv_nsec = (long)(1e9 * nap)}, NULL);
+}
+
+/* Runtime.await_event(event, seconds, waited): see `wait_event` in pynccl/_devices/base.py. */
+PyObject *await_event(PyObject *object, PyObject *args)
+{
+    Runtime *runtime = (Runtime *)object;
+    unsigned long long event;
+    double seconds, waited;
+    if (!PyArg_ParseTuple(args, "Kdd", &event, &seconds, &waited))
+        return NULL;
+
+    bool pushed = false;
+    int code = -1;
+    Py_BEGIN_ALLOW_THREADS
+    if (!runtime->forked && !(code = enter_device(runtime, &pushed))) {
+        double began = now(), since;
+        do
+            code = query_beside_captures(runtime, (void *)(uintptr_t)event);
+        while (code == CUDA_NOT_READY && (since = now() - began) < seconds && pause_after(waited + since));
+    }
+    leave_device(runtime, pushed);
+    Py_END_ALLOW_THREADS
+    if (code != CUDA_NOT_READY && !check(runtime, "cuEventQuery", code))
+        return NULL;
+    return PyBool_FromLong(!code);
+}

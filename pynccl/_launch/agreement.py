@@ -38,7 +38,7 @@ class Agreement:
 
 def agree(meeting: Meeting, job: Job, settings: Settings, mpi_comm: Any) -> Agreement:
     """Return what all ranks settled on, or raise on all of them."""
-    verdict = _round(meeting, lambda: _backend_card(settings), _judge_backends)
+    verdict = _round(meeting, lambda: _backend_card(job, settings), _judge_backends)
     backend, machines = verdict["backend"], verdict["machines"].split()
     local_rank = machines[: job.rank].count(machines[job.rank])
     if backend == "mpi" and mpi_comm is None:
@@ -81,7 +81,7 @@ def _round(meeting: Meeting, write_card: Callable[[], Card], judge: Judge) -> Ca
     return meeting.settle(card, judge)
 
 
-def _backend_card(settings: Settings) -> Card:
+def _backend_card(job: Job, settings: Settings) -> Card:
     backend, reason = choice.prefer_backend(settings)
     may_need_mpi = backend in ("mpi", choice.CPU)
     return {
@@ -89,6 +89,7 @@ def _backend_card(settings: Settings) -> Card:
         "machine": _machine(),
         "backend": backend,
         "reason": reason,
+        "named": "no" if job.rendezvous is None else "yes",
         "mpi4py": "yes" if may_need_mpi and _has_mpi4py() else "no",
         _SHARED + "the pynccl version": __version__,
         _SHARED + "check": str(settings.options.check),
@@ -128,9 +129,14 @@ def _judge_backends(cards: list[Card]) -> Card:
             f"{len(numbers)}:\n{_side_by_side([host for host, _ in places])}\n"
             "Use backend='mpi' under an MPI launcher, or 'nccl' on GPUs."
         )
+    why = cards[0]["reason"] + ("" if len(numbers) == 1 else ", on several machines")
+    if backends[0] == "mpi" and cards[0].get("named") == "yes":
+        raise Error(
+            f"init: these ranks would need the mpi backend ({why}), but MPI cannot connect ranks "
+            "that meet by name. Use backend='host' on one machine, or 'nccl' on GPUs."
+        )
     lacking = [rank for rank, card in enumerate(cards) if card["mpi4py"] == "no"]
     if backends[0] == "mpi" and lacking:
-        why = cards[0]["reason"] + ("" if len(numbers) == 1 else ", on several machines")
         raise Error(
             f"init: this job needs the mpi backend ({why}), but mpi4py is not installed for "
             f"{name_ranks(lacking)}. Install it with `pip install mpi4py`."

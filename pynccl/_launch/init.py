@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from .._comm.connect import connect, connect_all, id_backend, preflight
 from .._devices.device import Device
-from . import choice, exits, launchers, mpi_world, rendezvous
+from .._errors import CommTimeoutError
+from . import choice, exits, launchers
 from .agreement import agree
 from .identity import UniqueId, unique_id
 from .launchers import Job
-from .settings import Settings, read_settings, whole_number
+from .placement import name_job, place, whole_job
+from .rendezvous import open_meeting
+from .settings import Settings, read_flag, read_settings
 
 if TYPE_CHECKING:
     from .._comm.communicator import Communicator
@@ -37,11 +39,14 @@ def init(
     size: int | None = None,
     unique_id: UniqueId | bytes | None = None,
     mpi_comm: Any = None,
+    rendezvous: str | None = None,
+    job: str | None = None,
+    handshake: bool = True,
 ) -> Communicator:
     """Join the other ranks of this job and return the communicator. Blocks until all have come.
 
-    Rank and size come from the launcher (`pynccl run`, mpirun, srun or torchrun). With no
-    launcher the size is 1. If any rank cannot start, every rank raises with the reason.
+    Rank and size come from the launcher (`pynccl run`, mpirun, srun, torchrun and others).
+    With no launcher the size is 1. If any rank cannot start, every rank raises with the reason.
 
     Args:
         backend: "nccl", "host" or "mpi". Default: PYNCCL_BACKEND, else "nccl" where a GPU is
@@ -57,9 +62,13 @@ def init(
         rank, size: Given together, they replace the launcher's.
         unique_id: From `pynccl.unique_id()`. With it, the ranks need no other way to meet.
         mpi_comm: An mpi4py communicator whose members are the ranks.
+        rendezvous, job: With `rank` and `size`: meet at this "tcp://HOST:PORT" or "file:///FOLDER"
+            under this name, whoever started each rank. The name can be used again.
+        handshake: False, with an "nccl" `unique_id`, joins peers that are not pynccl. Each call is
+            then the one NCCL call of its name, and a call that needs more is a ValueError.
 
-    All ranks must agree on `backend`, `check` and `deterministic`, and must make their calls
-    of `init` in the same order.
+    All ranks must agree on `backend`, `check` and `deterministic`. Unless they meet by name or by
+    id, they must make their calls of `init` in the same order.
     """
     identity = None if unique_id is None else bytes(UniqueId(unique_id))
     if identity is not None:
@@ -77,13 +86,32 @@ def init(
             "name": name,
         },
     )
+    if not read_flag("init", "handshake", True if handshake is None else handshake):
+        settings = _without_handshake(settings, identity, check)
     launched = launchers.detect()
-    job = _place(launched, rank, size, mpi_comm)
+    if rendezvous is not None or job is not None:
+        if identity is not None or mpi_comm is not None:
+            other = "mpi_comm=" if identity is None else "unique_id="
+            raise ValueError(
+                f"init: {other} needs no rendezvous= or job=; pass only one way to meet"
+            )
+        placed = name_job(launched, rank, size, rendezvous, job)
+    elif rank is None and size is None and mpi_comm is None:
+        placed = launched = whole_job(launched, settings)
+    else:
+        placed = place(launched, rank, size, mpi_comm)
     exits.watch(launched)
-    if identity is not None:
-        return _connect_by_id(job, settings, identity)
-    timeout = settings.options.timeout
-    with contextlib.closing(rendezvous.open_meeting(job, mpi_comm, timeout)) as meeting:
+    try:
+        if identity is not None:
+            return _connect_by_id(placed, settings, identity)
+        return _meet_and_connect(placed, settings, mpi_comm)
+    except CommTimeoutError as error:
+        error.args = (f"{error}\n{placed.describe()}",)
+        raise
+
+
+def _meet_and_connect(job: Job, settings: Settings, mpi_comm: Any) -> Communicator:
+    with contextlib.closing(open_meeting(job, mpi_comm, settings.options.timeout)) as meeting:
         agreed = agree(meeting, job, settings, mpi_comm)
     return connect(
         agreed.backend,
@@ -161,38 +189,19 @@ def _backend_of_id(identity: bytes, backend: object, mpi_comm: Any) -> str:
     return made_for
 
 
-def _place(launched: Job, rank: object, size: object, mpi_comm: Any) -> Job:
-    """The job as the arguments change it."""
-    if (rank is None) != (size is None):
-        raise TypeError("init: pass both rank= and size=, or neither")
-    given = None
-    if rank is not None:
-        given = (
-            whole_number("init", "rank", rank, least=0),
-            whole_number("init", "size", size, least=1),
+def _without_handshake(settings: Settings, identity: bytes | None, check: object) -> Settings:
+    if identity is None or id_backend(identity) != "nccl":
+        raise ValueError(
+            "init: handshake=False joins other programs through NCCL, so it needs the unique_id= "
+            "that they use, from ncclGetUniqueId or from pynccl.unique_id('nccl')"
         )
-        if given[0] >= given[1]:
-            raise ValueError(f"init: rank must be from 0 to {given[1] - 1}, not {given[0]}")
-    if mpi_comm is not None:
-        member = mpi_world.place_in(mpi_comm, launched)
-        if given not in (None, member):
-            raise ValueError(
-                f"init: rank={rank} and size={size} contradict mpi_comm, in which this process "
-                f"is rank {member[0]} of {member[1]}; leave them out"
-            )
-        given = member
-    if given is None:
-        return launched
-    local_rank = launched.local_rank
-    if launched.size == 1:  # then its local rank, 0, says nothing about these ranks
-        local_rank = None
-    elif local_rank is None and launched.one_machine:
-        local_rank = launched.rank
-    if given[1] == launched.size:
-        return replace(launched, rank=given[0], local_rank=local_rank)
-    # Other ranks than the launcher's: its ways to meet do not apply.
-    key = os.environ.get("PYNCCL_JOB", "")
-    return Job(rank=given[0], size=given[1], local_rank=local_rank, key=key)
+    if check:
+        raise ValueError(
+            "init: check=True sends messages that only pynccl understands; leave it out when "
+            "handshake=False"
+        )
+    # PYNCCL_CHECK is meant for the process's other communicators.
+    return replace(settings, options=replace(settings.options, handshake=False, check=False))
 
 
 def _connect_by_id(job: Job, settings: Settings, identity: bytes) -> Communicator:
@@ -208,7 +217,8 @@ def _connect_by_id(job: Job, settings: Settings, identity: bytes) -> Communicato
         device,
         rank=job.rank,
         size=job.size,
-        local_rank=None,  # known once the ranks are connected
+        # After a handshake it is known, and else only the launcher can tell.
+        local_rank=None if settings.options.handshake else job.local_rank,
         options=settings.options,
         unique_id=identity,
     )

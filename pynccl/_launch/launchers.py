@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from .._errors import Error
+from . import ancestry
 
 Environment = Mapping[str, str]
 
+UNKNOWN_SIZE = 0
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
 # Slurm numbers its batch, extern and interactive steps from the top of the 32-bit range.
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0
+_NOT_MEANT = "Unset it if it was not meant for this process."
+
+
+class Master(NamedTuple):
+    host: str  # rank 0's
+    port: int  # the first that it may listen on
 
 
 @dataclass(frozen=True)
@@ -21,47 +33,65 @@ class Job:
 
     launcher: str | None = None
     rank: int = 0
-    size: int = 1
+    size: int = 1  # UNKNOWN_SIZE if only MPI can tell
     local_rank: int | None = None
     one_machine: bool = False  # true only where the launcher says so
     speaks_mpi: bool = False
     key: str = ""  # the same on every rank, and as unlike other jobs' as the launcher allows
     starter: str = ""  # tells jobs on one machine apart where `key` cannot
-    master: tuple[str, int] | None = None  # rank 0's host, and the first port it may listen on
+    master: Master | None = None
+    source: str = "no launcher's variables"  # of the rank and size, for messages
+    obstacle: str = ""  # why its other ranks will never come, if that is known
+    # For ranks that meet by name, whoever started them. `key` is then the name.
+    rendezvous: str | None = None
+
+    def describe(self) -> str:
+        size = "" if self.size == UNKNOWN_SIZE else f" of {self.size}"
+        return f"This is rank {self.rank}{size}, according to {self.source}."
 
 
 def detect(environment: Environment | None = None) -> Job:
     """Read the job from the variables of the innermost launcher."""
     environment = os.environ if environment is None else environment
-    found = [each for each in _LAUNCHERS if all(environment.get(name) for name in each.required)]
-    found = [each for each in found if each is not _SLURM or _in_slurm_step(environment)]
-    if _BY_HAND in found:
-        # Scripts copy their launcher's numbers there for PyTorch, but the launcher knows more.
-        sizes = [environment[each.required[1]] for each in found if each is not _BY_HAND]
-        if environment["WORLD_SIZE"] in sizes:
-            found.remove(_BY_HAND)
+    found = _candidates(environment)
     if not found:
-        return Job(key=environment.get("PYNCCL_JOB", ""))
+        return _alone(environment)
     launcher = found[0]
     if len(found) > 1:  # min() keeps the first of equals, so the table's order breaks ties
-        launcher = min(found, key=lambda each: _origin(each, environment)[0])
+        launcher = min(found, key=lambda each: each.origin(environment).generation)
     job = launcher.read(environment)
-    if job.rank >= job.size:
-        rank, size = launcher.required[:2]
+    if job.rank >= job.size != UNKNOWN_SIZE:
         raise Error(
-            f"{rank}={job.rank} does not fit {size}={job.size}: ranks count from 0 to size - 1. "
-            "Unset both if they were not meant for this process."
+            f"{launcher.rank}={job.rank} does not fit {launcher.size}={job.size}: ranks count from "
+            "0 to size - 1. Unset both if they were not meant for this process."
         )
     return job
+
+
+def _candidates(environment: Environment) -> list[_Launcher]:
+    found = [each for each in _LAUNCHERS if all(environment.get(name) for name in each.required)]
+    sized = [each for each in found if each.size]
+    if not sized:
+        return found
+    if _SLURM in sized and len(sized) > 1 and not _in_slurm_step(environment):
+        sized.remove(_SLURM)
+    if _BY_HAND in sized:
+        # Scripts copy their launcher's numbers there for PyTorch, but the launcher knows more.
+        sizes = [environment[each.size] for each in sized if each is not _BY_HAND]
+        if environment["WORLD_SIZE"] in sizes:
+            sized.remove(_BY_HAND)
+    # A rank alone may have been copied too. One that comes with a job's id is a launcher's.
+    return sized + [each for each in found if not each.size and environment.get(each.identity[0])]
+
+
+def _alone(environment: Environment) -> Job:
+    return Job(key=environment.get("PYNCCL_JOB", ""))
 
 
 def _number(environment: Environment, name: str) -> int:
     text = environment[name]
     if not re.fullmatch(r"[0-9]{1,10}", text.strip()):
-        raise Error(
-            f"{name}={text!r} must be a whole number, as a launcher sets it. "
-            "Unset it if it was not meant for this process."
-        )
+        raise Error(f"{name}={text!r} must be a whole number, as a launcher sets it. {_NOT_MEANT}")
     return int(text)
 
 
@@ -69,84 +99,99 @@ def _optional_number(environment: Environment, name: str) -> int | None:
     return _number(environment, name) if environment.get(name) else None
 
 
-def _job(
-    environment: Environment, launcher: str, names: tuple[str, str, str, str], *key: str
-) -> Job:
-    """The part that all launchers share. `names`: rank, size, local rank and local size."""
-    rank, size = _number(environment, names[0]), _number(environment, names[1])
-    return Job(
-        launcher=launcher,
-        rank=rank,
-        size=size,
-        local_rank=_optional_number(environment, names[2]),
-        one_machine=size == 1 or _optional_number(environment, names[3]) == size,
-        key="\n".join([launcher, *(environment.get(name, "") for name in ("PYNCCL_JOB", *key))]),
-        master=_master(environment),
-    )
-
-
-def _master(environment: Environment) -> tuple[str, int] | None:
+def _master(environment: Environment) -> Master | None:
     host, port = environment.get("MASTER_ADDR"), _optional_number(environment, "MASTER_PORT")
     if not host or port is None:
         return None
     if not 0 < port < 65535:
         raise Error(f"MASTER_PORT={port} must be a port from 1 to 65534")
-    return host.strip("[]"), port + 1  # MASTER_PORT itself belongs to PyTorch's store
+    return Master(host.strip("[]"), port + 1)  # MASTER_PORT itself belongs to PyTorch's store
 
 
-def _read_pynccl(environment: Environment) -> Job:
-    job = _job(environment, "pynccl run", ("PYNCCL_RANK", "PYNCCL_SIZE", "", ""))
+@dataclass(frozen=True)
+class _Launcher:
+    """The names of a launcher's variables. An empty name stands for one that it lacks."""
+
+    name: str
+    rank: str
+    size: str
+    local_rank: str = ""
+    local_size: str = ""
+    machines: str = ""  # how many there are
+    marks: tuple[str, ...] = ()  # others that must be set for it to be this launcher
+    key: tuple[str, ...] = ()  # the same on all ranks of a job, and different for other jobs
+    identity: tuple[str, ...] = ()  # different for a job of its kind that is nested in this one
+    speaks_mpi: bool = True
+    one_starter: bool = False  # on each machine, one process starts all ranks of one job
+    adjust: Callable[[Job, Environment], Job] | None = None
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.rank, self.size, *self.marks)))
+
+    def origin(self, environment: Environment) -> ancestry.Origin:
+        names = self.required + self.identity
+        return ancestry.origin({name: environment[name] for name in names if name in environment})
+
+    def read(self, environment: Environment) -> Job:
+        size = _number(environment, self.size) if self.size else UNKNOWN_SIZE
+        if self.size and not size:
+            raise Error(f"{self.size}=0 leaves room for no rank. {_NOT_MEANT}")
+        here = _optional_number(environment, self.local_size)
+        variables = " and ".join(filter(None, (self.rank, self.size)))
+        job = Job(
+            launcher=self.name,
+            rank=_number(environment, self.rank),
+            size=size,
+            local_rank=_optional_number(environment, self.local_rank),
+            one_machine=size in (1, here) or environment.get(self.machines) == "1",
+            speaks_mpi=self.speaks_mpi,
+            key="\n".join(
+                [self.name, *(environment.get(n, "") for n in ("PYNCCL_JOB", *self.key))]
+            ),
+            starter=self.origin(environment).process if self.one_starter else "",
+            master=_master(environment),
+            source=variables if variables == self.name else f"{variables} ({self.name})",
+        )
+        return job if self.adjust is None else self.adjust(job, environment)
+
+
+def _adjust_pynccl(job: Job, environment: Environment) -> Job:
     return replace(job, one_machine=True, key=environment["PYNCCL_JOB"], master=None)
 
 
-def _read_torchrun(environment: Environment) -> Job:
-    has_agent = bool(environment.get("TORCHELASTIC_RUN_ID"))
-    job = _job(
-        environment,
-        "torchrun" if has_agent else "RANK and WORLD_SIZE",
-        ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-        *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"),
-    )
-    if environment.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
-        job = replace(job, one_machine=True)
-    # The run id is often "none" and the port the default, but each job has its own agent.
-    return replace(job, starter=_origin(_TORCHRUN, environment)[1]) if has_agent else job
+def _adjust_torchrun(job: Job, environment: Environment) -> Job:
+    if job.one_machine:
+        return job
+    # Node 0 may call itself localhost while the others use its name, as PyTorch allows. So that
+    # word means one machine only if nothing says that other agents have ranks too.
+    several_agents = job.master is not None and bool(environment.get("LOCAL_WORLD_SIZE"))
+    local = environment.get("MASTER_ADDR") in LOOPBACK and not several_agents
+    return replace(job, one_machine=local, starter="")
 
 
-def _read_open_mpi(environment: Environment) -> Job:
-    prefix = "OMPI_COMM_WORLD_"
-    job = _job(
-        environment,
-        "Open MPI",
-        (prefix + "RANK", prefix + "SIZE", prefix + "LOCAL_RANK", prefix + "LOCAL_SIZE"),
-        *("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
-    )
-    return replace(job, speaks_mpi=True)
-
-
-def _read_pmi(environment: Environment) -> Job:
-    name = "Hydra" if "MPI_LOCALRANKID" in environment else "PMI"
-    names = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-    job = _job(environment, name, names, "PMI_JOBID")
-    # Hydra gives no job id, but it starts one proxy per job on each machine.
-    return replace(job, speaks_mpi=True, starter=_origin(_PMI, environment)[1])
-
-
-def _read_slurm(environment: Environment) -> Job:
-    job = _job(
-        environment,
-        "srun",
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
-        *("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
-    )
-    master = job.master
-    if master is None and (nodes := environment.get("SLURM_STEP_NODELIST")):
+def _adjust_slurm(job: Job, environment: Environment) -> Job:
+    if not _in_slurm_step(environment):
+        return _alone(environment)
+    if job.size > 1 and environment.get("SLURM_PTY_PORT") and _was_typed(environment):
+        job = replace(
+            job,
+            obstacle=(
+                f"this program was started at the prompt of `srun -n {job.size} --pty`, where it "
+                f"runs once, but SLURM_STEP_NUM_TASKS makes it rank {job.rank} of {job.size}. "
+                f"Start the ranks with `srun --overlap -n {job.size}` or `pynccl run`, "
+                "or unset that variable to run alone."
+            ),
+        )
+    nodes = environment.get("SLURM_STEP_NODELIST")
+    if nodes and (job.master is None or job.master.host in LOOPBACK):
         job_id = _optional_number(environment, "SLURM_JOB_ID") or 0
         step = _optional_number(environment, "SLURM_STEP_ID") or 0
         # Below the kernel's ephemeral ports, and different for steps that run side by side.
-        master = first_slurm_host(nodes), 20000 + (job_id * 101 + step * 8) % 9000
-    one_machine = job.size == 1 or environment.get("SLURM_STEP_NUM_NODES") == "1"
-    return replace(job, one_machine=one_machine, master=master)
+        port = 20000 + (job_id * 101 + step * 8) % 9000
+        port = port if job.master is None else job.master.port
+        job = replace(job, master=Master(first_slurm_host(nodes), port))
+    return job
 
 
 def _in_slurm_step(environment: Environment) -> bool:
@@ -155,70 +200,109 @@ def _in_slurm_step(environment: Environment) -> bool:
     return step.isdecimal() and int(step) < _FIRST_SPECIAL_SLURM_STEP
 
 
+def _was_typed(environment: Environment) -> bool:
+    """Only task 0 gets the terminal of `srun --pty`. The other tasks' prompts end at once."""
+    below_slurm = _SLURM.origin(environment).generation
+    return hasattr(sys, "ps1") or ancestry.has_interactive_shell(below_slurm)
+
+
 def first_slurm_host(nodes: str) -> str:
     """The first host of a Slurm host list: "gpu[07-09,12],login" gives "gpu07"."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-@dataclass(frozen=True)
-class _Launcher:
-    required: tuple[str, ...]  # rank, size, and whatever else marks this launcher
-    read: Callable[[Environment], Job]
-    identity: tuple[str, ...] = ()  # optional variables that differ between its jobs
+def _places(prefix: str) -> tuple[str, str, str, str]:
+    return prefix + "RANK", prefix + "SIZE", prefix + "LOCAL_RANK", prefix + "LOCAL_SIZE"
 
 
-_BY_HAND = _Launcher(("RANK", "WORLD_SIZE"), _read_torchrun)
-_TORCHRUN = _Launcher(
-    (*_BY_HAND.required, "TORCHELASTIC_RUN_ID"), _read_torchrun, ("TORCHELASTIC_ERROR_FILE",)
+_BY_HAND = _Launcher(
+    "RANK and WORLD_SIZE",
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    key=("MASTER_PORT",),
+    speaks_mpi=False,
+    adjust=_adjust_torchrun,
+)
+# The run id is often "none" and the port the default, but each job has its own agent. The count
+# of restarts is no part of the key: an agent counts only those that its own workers caused.
+_TORCHRUN = replace(
+    _BY_HAND,
+    name="torchrun",
+    marks=("TORCHELASTIC_RUN_ID",),
+    key=("TORCHELASTIC_RUN_ID", "MASTER_PORT"),
+    identity=("TORCHELASTIC_ERROR_FILE",),
+    one_starter=True,
 )
 _SLURM = _Launcher(
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), _read_slurm, ("SLURM_JOB_ID", "SLURM_STEP_ID")
+    "srun",
+    *("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    machines="SLURM_STEP_NUM_NODES",
+    key=("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+    identity=("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    speaks_mpi=False,
+    adjust=_adjust_slurm,
 )
-_PMI = _Launcher(("PMI_RANK", "PMI_SIZE"), _read_pmi, ("PMI_FD", "PMI_PORT"))
+_PMI = _Launcher(
+    "PMI", *_places("PMI_"), key=("PMI_JOBID",), identity=("PMI_FD", "PMI_PORT"), one_starter=True
+)
+_HYDRA = replace(
+    _PMI,
+    name="Hydra",
+    local_rank="MPI_LOCALRANKID",
+    local_size="MPI_LOCALNRANKS",
+    marks=("MPI_LOCALRANKID",),
+)
+_PALS = _Launcher(
+    "Cray PALS",
+    *("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    key=("PALS_APID",),
+    identity=("PALS_APID",),
+)
+_PMIX = _Launcher("PMIx", "PMIX_RANK", "", key=("PMIX_NAMESPACE",), identity=("PMIX_NAMESPACE",))
 
-# In the order in which they usually nest, innermost first. srun can set PMI's variables too.
+# In the order in which they usually nest, innermost first. One that sets another's variables
+# too comes before it: jsrun sets Open MPI's, and Flux and srun can set those of PALS and PMI.
 _LAUNCHERS = (
-    _Launcher(("PYNCCL_RANK", "PYNCCL_SIZE", "PYNCCL_JOB"), _read_pynccl),
+    _Launcher(
+        "pynccl run",
+        *("PYNCCL_RANK", "PYNCCL_SIZE"),
+        marks=("PYNCCL_JOB",),
+        speaks_mpi=False,
+        adjust=_adjust_pynccl,
+    ),
     _TORCHRUN,
     _BY_HAND,
     _Launcher(
-        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), _read_open_mpi, ("PMIX_NAMESPACE",)
+        "jsrun",
+        *_places("JSM_NAMESPACE_"),
+        key=("LSB_JOBID", "PMIX_NAMESPACE"),
+        identity=("LSB_JOBID",),
+        one_starter=True,
     ),
-    _Launcher((*_PMI.required, "MPI_LOCALRANKID"), _read_pmi, _PMI.identity),
+    _Launcher(
+        "Open MPI",
+        *_places("OMPI_COMM_WORLD_"),
+        key=("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
+        identity=("PMIX_NAMESPACE",),
+    ),
+    _HYDRA,
+    *(
+        _Launcher("MVAPICH", *_places(prefix), key=("MPIRUN_ID",), one_starter=True)
+        for prefix in ("MV2_COMM_WORLD_", "MVP_COMM_WORLD_")
+    ),
+    _Launcher(
+        "Flux",
+        *("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"),
+        machines="FLUX_JOB_NNODES",
+        key=("FLUX_JOB_ID",),  # which is unique only within one instance of Flux
+        identity=("FLUX_JOB_ID",),
+        one_starter=True,
+    ),
     _SLURM,
+    _PALS,
     _PMI,
+    # These give a rank and no size.
+    replace(_PALS, size=""),
+    _PMIX,
+    replace(_HYDRA, rank="PMI_ID", size="", identity=("PMI_PORT",)),  # mpiexec -pmi-port
+    replace(_PMI, size=""),
 )
-
-
-def _origin(launcher: _Launcher, environment: Environment) -> tuple[int, str]:
-    """How many generations up the launcher's variables were set, and by which process.
-
-    Variables are inherited, so the environment alone cannot say which of two launchers is the
-    inner one. The launcher is the nearest ancestor that did not itself start with these values.
-    """
-    names = launcher.required + launcher.identity
-    ours = {os.fsencode(f"{name}={environment[name]}") for name in names if name in environment}
-    generation = 0
-    for generation, (process, variables) in enumerate(_ancestors()):
-        if not ours <= variables:
-            return generation, process
-    return generation + 1, ""
-
-
-def _ancestors() -> Iterator[tuple[str, set[bytes]]]:
-    """From the parent up: a name that is never reused, and the variables it started with."""
-    pid = os.getppid()
-    while pid > 0:
-        try:
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
-        except OSError:
-            return
-        try:
-            with open(f"/proc/{pid}/environ", "rb") as file:
-                variables = set(file.read().split(b"\0"))
-        except OSError:  # another user's process, such as slurmstepd
-            variables = set()
-        parent, start_time = int(fields[1]), int(fields[19])
-        yield f"{pid}@{start_time}", variables
-        pid = parent

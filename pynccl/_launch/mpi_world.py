@@ -8,32 +8,81 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from .._errors import Error
-from .launchers import Job
+from .._stopwatch import LONGEST_GAP
+from .launchers import UNKNOWN_SIZE, Job
 
 # MPI_Init waits for every rank, holds the GIL and cannot be cancelled, so only another process
-# can enforce the deadline.
-_WATCHDOG = """
+# can enforce the deadline. It counts short sleeps, so that a suspension counts as only one.
+_WATCHDOG = f"""
 import os, select, signal, sys
-if not select.select([0], [], [], float(sys.argv[1]))[0]:
-    print(sys.argv[2], file=sys.stderr, flush=True)
-    os.kill(int(sys.argv[3]), signal.SIGKILL)
+for _ in range(int(float(sys.argv[1]) / {LONGEST_GAP})):
+    if select.select([0], [], [], {LONGEST_GAP})[0]:
+        sys.exit()
+print(sys.argv[2], file=sys.stderr, flush=True)
+os.kill(int(sys.argv[3]), signal.SIGKILL)
 """
+
+_NOT_FOR_MPI = ("pynccl run", "torchrun")
+_SAY_SIZE = "pass rank= and size= to init, or set RANK and WORLD_SIZE"
+
+
+def complete(job: Job, timeout: float, *, wants_mpi: bool) -> Job:
+    """The job with what only MPI knows: its size, or that it is not alone after all."""
+    if job.size == UNKNOWN_SIZE:
+        members = _ask_for_size(job, timeout)
+        source = f"{job.source} and MPI's world"
+    else:
+        if job.size > 1 or job.launcher in (*_NOT_FOR_MPI, "RANK and WORLD_SIZE"):
+            return job
+        mpi = _start(job, timeout) if wants_mpi else sys.modules.get("mpi4py.MPI")
+        if mpi is None or not _is_running(mpi) or mpi.COMM_WORLD.size == 1:
+            return job
+        job = Job(launcher="MPI", speaks_mpi=True, key=os.environ.get("PYNCCL_JOB", ""))
+        members, source = mpi.COMM_WORLD, "MPI's world"
+    return replace(job, rank=members.rank, size=members.size, one_machine=False, source=source)
+
+
+def _ask_for_size(job: Job, timeout: float) -> Any:
+    problem = f"init: {job.source} says that this is rank {job.rank}, but not of how many"
+    try:
+        mpi = _start(job, timeout)
+    except Error as error:
+        raise Error(f"{problem}. Either {_SAY_SIZE}, or let MPI tell: {error}") from error
+    _require_running(mpi)
+    members = mpi.COMM_WORLD
+    # An MPI that does not understand the launcher gives every process a world of one.
+    if members.size == 1 or members.rank != job.rank:
+        raise Error(
+            f"{problem}. mpi4py, which uses {library_name(mpi)}, makes it rank {members.rank} of "
+            f"{members.size}, as it would if it were built for another launcher. Install an mpi4py "
+            f"for this one; or, also to run alone, {_SAY_SIZE}."
+        )
+    return members
+
+
+def _is_running(mpi: Any) -> bool:
+    return bool(mpi.Is_initialized() and not mpi.Is_finalized())
+
+
+def _require_running(mpi: Any) -> None:
+    if not _is_running(mpi):
+        state = "already been finalized" if mpi.Is_finalized() else "not been initialized"
+        raise Error(f"MPI has {state}; call pynccl.init() between MPI.Init() and MPI.Finalize()")
 
 
 def world(job: Job, timeout: float) -> Any:
     """The mpi4py communicator that holds the ranks of `job`. Starts MPI if nobody has."""
-    if job.size > 1 and job.launcher in ("pynccl run", "torchrun"):
+    if job.size > 1 and job.launcher in _NOT_FOR_MPI:
         raise Error(
             f"the mpi backend needs ranks that an MPI launcher started, and {job.launcher} "
             "started these. Use mpirun or srun; on one machine, backend='host' works too."
         )
     mpi = _start(job, timeout)
-    if mpi.Is_finalized() or not mpi.Is_initialized():
-        state = "already been finalized" if mpi.Is_finalized() else "not been initialized"
-        raise Error(f"MPI has {state}; call pynccl.init() between MPI.Init() and MPI.Finalize()")
+    _require_running(mpi)
     if job.size == 1:
         return mpi.COMM_SELF
     if mpi.COMM_WORLD.size != job.size:
@@ -54,7 +103,7 @@ def place_in(mpi_comm: Any, launched: Job) -> tuple[int, int]:
             "init: mpi_comm must be an mpi4py communicator such as MPI.COMM_WORLD, "
             f"not {type(mpi_comm).__name__}"
         )
-    if mpi.Is_finalized() or not mpi.Is_initialized():
+    if not _is_running(mpi):
         raise Error("init: MPI is not running; call init() between MPI.Init() and MPI.Finalize()")
     if mpi_comm == mpi.COMM_NULL or mpi_comm.Is_inter():
         kind = "COMM_NULL" if mpi_comm == mpi.COMM_NULL else "an intercommunicator"
@@ -80,7 +129,7 @@ def _foreign_mpi(mpi: Any, job: Job) -> Error:
 
 
 def _start(job: Job, timeout: float) -> Any:
-    waits = job.size > 1 and "mpi4py.MPI" not in sys.modules and timeout < math.inf
+    waits = job.size != 1 and "mpi4py.MPI" not in sys.modules and timeout < math.inf
     try:
         with _watchdog(job, timeout) if waits else contextlib.nullcontext():
             from mpi4py import MPI
@@ -95,9 +144,9 @@ def _start(job: Job, timeout: float) -> Any:
 @contextlib.contextmanager
 def _watchdog(job: Job, timeout: float) -> Iterator[None]:
     message = (
-        f"pynccl: init timed out after {timeout:g} s on rank {job.rank} of {job.size}, inside "
-        "MPI_Init: some rank has not called init(), and MPI does not say which. "
-        "MPI_Init cannot be interrupted, so this process is ended."
+        f"pynccl: init timed out after {timeout:g} s inside MPI_Init: some rank has not called "
+        "init(), and MPI does not say which. MPI_Init cannot be interrupted, so this process is "
+        f"ended. {job.describe()}"
     )
     # Importing takes a while on a busy machine, however short the deadline for other ranks is.
     arguments = [str(min(timeout + 5, 1e8)), message, str(os.getpid())]

@@ -60,11 +60,11 @@ def read_settings(call: str, given: Mapping[str, Any]) -> Settings:
         )
     options = Options(
         timeout=_timeout(call, given.get("timeout")),
-        check=_flag(call, "check", given.get("check"), "PYNCCL_CHECK"),
-        deterministic=_flag(
+        check=read_flag(call, "check", given.get("check"), "PYNCCL_CHECK"),
+        deterministic=read_flag(
             call, "deterministic", given.get("deterministic"), "PYNCCL_DETERMINISTIC"
         ),
-        high_priority=_flag(call, "high_priority", given.get("high_priority"), None),
+        high_priority=read_flag(call, "high_priority", given.get("high_priority")),
         config=_config(call, given.get("config")),
         name=read_name(call, "name", given.get("name")),
     )
@@ -116,7 +116,7 @@ def _environment_flag(name: str) -> bool:
     return text.strip().lower() in _TRUE
 
 
-def _flag(call: str, name: str, value: object, variable: str | None) -> bool:
+def read_flag(call: str, name: str, value: object, variable: str | None = None) -> bool:
     if value is None:
         return variable is not None and _environment_flag(variable)
     if not isinstance(value, bool | np.bool_):

@@ -5,7 +5,10 @@ import textwrap
 import pytest
 from launch.hosts import two_hosts
 
-_LAUNCH_VARIABLES = ("SLURM_", "OMPI_COMM_", "PMI_", "TORCHELASTIC_", "MASTER_", "RANK", "WORLD_")
+_LAUNCH_VARIABLES = (
+    *("SLURM_", "OMPI_COMM_", "PMI_", "PMIX_RANK", "FLUX_", "PALS_", "JSM_", "MV2_", "MVP_"),
+    *("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_", "LOCAL_WORLD_"),
+)
 _OPTIONS = "BACKEND TIMEOUT CHECK DETERMINISTIC RENDEZVOUS SHARE_GPU JOB RANK SIZE"
 
 

@@ -92,6 +92,12 @@ def in_threads(*calls):
         return [future.exception() or future.result() for future in futures]
 
 
+def assert_all_raised(results, kind, *phrases):
+    for error in results:
+        assert isinstance(error, kind), repr(error)
+        assert all(phrase in str(error) for phrase in phrases), str(error)
+
+
 def wait_until(condition, seconds=20):
     end = time.monotonic() + seconds
     while not condition():

@@ -1,9 +1,11 @@
-"""Reading a job from a launcher's variables. The real programs are in test_real_launchers.py."""
+"""Reading a job from a launcher's variables. The real programs are in the files beside it."""
+
+import sys
 
 import pytest
 
 import pynccl
-from pynccl._launch.launchers import detect, first_slurm_host
+from pynccl._launch.launchers import UNKNOWN_SIZE, detect, first_slurm_host
 
 
 def variables(text):
@@ -24,6 +26,20 @@ SRUN = BATCH | variables(
     "SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=8 "
     "SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu[07-08]"
 )
+PMI = variables("PMI_RANK=5 PMI_SIZE=8 PMI_FD=9")
+PMIX = variables("PMIX_RANK=5 PMIX_NAMESPACE=job@1")
+FLUX = PMI | variables(
+    "FLUX_TASK_RANK=5 FLUX_JOB_SIZE=8 FLUX_TASK_LOCAL_ID=1 FLUX_JOB_NNODES=2 FLUX_JOB_ID=f3ETxsR9H"
+)
+PALS = variables("PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4 PALS_APID=a1")
+JSRUN = variables(
+    "JSM_NAMESPACE_RANK=5 JSM_NAMESPACE_SIZE=8 JSM_NAMESPACE_LOCAL_RANK=1 "
+    "JSM_NAMESPACE_LOCAL_SIZE=4 LSB_JOBID=77"
+)
+MVAPICH = variables(
+    "MV2_COMM_WORLD_RANK=5 MV2_COMM_WORLD_SIZE=8 MV2_COMM_WORLD_LOCAL_RANK=1 "
+    "MV2_COMM_WORLD_LOCAL_SIZE=4 MPIRUN_ID=77 PMI_ID=5 PMI_PORT=node1:4000"
+)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +50,15 @@ SRUN = BATCH | variables(
         (TORCHRUN, "torchrun"),
         (SRUN, "srun"),
         (variables("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1"), "RANK and WORLD_SIZE"),
+        (FLUX, "Flux"),
+        (PALS | PMI, "Cray PALS"),
+        (JSRUN | OPEN_MPI, "jsrun"),
+        (MVAPICH, "MVAPICH"),
+        ({name.replace("MV2", "MVP"): text for name, text in MVAPICH.items()}, "MVAPICH"),
+        pytest.param(OPEN_MPI | PMIX, "Open MPI", id="mpirun speaks PMIx"),
+        pytest.param(SRUN | PMIX, "srun", id="srun --mpi=pmix"),
+        pytest.param(SRUN | PALS | PMI, "srun", id="srun --mpi=cray_shasta"),
+        pytest.param(FLUX | PALS, "Flux", id="flux run -o pmi=cray-pals"),
         pytest.param(SRUN | OPEN_MPI, "Open MPI", id="mpirun's daemons are Slurm tasks"),
         pytest.param(SRUN | HYDRA, "Hydra", id="Hydra's proxies are Slurm tasks"),
         pytest.param(SRUN | TORCHRUN, "torchrun", id="torchrun under srun"),
@@ -48,12 +73,62 @@ def test_each_launcher_gives_rank_size_and_local_rank(environment, name):
 
 
 @pytest.mark.parametrize(
+    ("environment", "name"),
+    [
+        (PMIX, "PMIx"),
+        ({"PMIX_RANK": "5"}, "PMIx"),
+        (PALS | PMIX, "Cray PALS"),
+        ({"PMI_RANK": "5"}, "PMI"),
+        (variables("PMI_ID=5 PMI_PORT=node1:4000 MPI_LOCALRANKID=1"), "Hydra"),
+    ],
+)
+def test_a_rank_without_a_size_is_not_a_job_of_one(environment, name):
+    job = detect(environment)
+    assert (job.launcher, job.rank, job.size) == (name, 5, UNKNOWN_SIZE)
+    assert not job.one_machine
+
+
+@pytest.mark.parametrize("name", ["PMIX_RANK", "PALS_RANKID"])
+def test_a_rank_without_a_size_or_mpi_is_refused_until_it_is_given_one(monkeypatch, name):
+    monkeypatch.setenv(name, "0")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(pynccl.Error, match=f"{name}.*rank 0, but not of how many.*rank= and size="):
+        pynccl.init()
+    with pynccl.init(rank=0, size=1) as comm:
+        assert comm.size == 1
+
+
+@pytest.mark.parametrize(
+    ("environment", "arguments", "source"),
+    [
+        (FLUX | {"FLUX_JOB_NNODES": "1"}, {}, "FLUX_TASK_RANK and FLUX_JOB_SIZE (Flux)"),
+        (variables("RANK=5 WORLD_SIZE=8 MASTER_ADDR=localhost"), {}, "RANK and WORLD_SIZE"),
+        (
+            HYDRA,
+            {"rank": 5, "size": 8, "unique_id": pynccl.unique_id("host")},
+            "the arguments rank= and size=",
+        ),
+    ],
+)
+def test_a_timeout_says_where_rank_and_size_came_from(monkeypatch, environment, arguments, source):
+    for name, text in environment.items():
+        monkeypatch.setenv(name, text)
+    with pytest.raises(pynccl.CommTimeoutError) as caught:
+        pynccl.init(timeout=0.01, **arguments)
+    assert str(caught.value).endswith(f"This is rank 5 of 8, according to {source}.")
+
+
+@pytest.mark.parametrize(
     "environment",
     [
         OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"},
         HYDRA | {"MPI_LOCALNRANKS": "8"},
         TORCHRUN | {"LOCAL_WORLD_SIZE": "8"},
         SRUN | {"SLURM_STEP_NUM_NODES": "1"},
+        FLUX | {"FLUX_JOB_NNODES": "1"},
+        PALS | PMI | {"PALS_LOCAL_SIZE": "8"},
+        JSRUN | {"JSM_NAMESPACE_LOCAL_SIZE": "8"},
+        MVAPICH | {"MV2_COMM_WORLD_LOCAL_SIZE": "8"},
         variables("RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=1234"),
     ],
 )
@@ -68,6 +143,7 @@ def test_a_job_on_one_machine_is_known_as_such(environment):
         {"RANK": "3"},
         BATCH,
         pytest.param(SRUN | {"SLURM_STEP_ID": "4294967290"}, id="salloc's interactive step"),
+        pytest.param(SRUN | PMIX | {"SLURM_STEP_ID": "4294967290"}, id="the same with PMIx"),
     ],
 )
 def test_a_lone_process_is_a_job_of_one(environment):
@@ -81,12 +157,26 @@ def test_a_lone_process_is_a_job_of_one(environment):
         (OPEN_MPI, {"PMIX_NAMESPACE": "job@2"}),
         (SRUN, {"SLURM_STEP_ID": "1"}),
         (SRUN, {"SLURM_JOB_ID": "78"}),
-        (TORCHRUN, {"TORCHELASTIC_RESTART_COUNT": "1"}),
+        (TORCHRUN, {"TORCHELASTIC_RUN_ID": "other"}),
+        (FLUX, {"FLUX_JOB_ID": "f38rBqEWT"}),
+        (PALS, {"PALS_APID": "a2"}),
+        (JSRUN, {"LSB_JOBID": "78"}),
+        (MVAPICH, {"MPIRUN_ID": "78"}),
         (HYDRA, {"PYNCCL_JOB": "mine"}),
     ],
 )
 def test_another_job_has_another_key(environment, change):
     assert detect(environment).key != detect(environment | change).key
+
+
+def test_torchrun_agents_that_counted_different_restarts_have_one_key():
+    assert detect(TORCHRUN).key == detect(TORCHRUN | {"TORCHELASTIC_RESTART_COUNT": "1"}).key
+
+
+def test_localhost_is_not_taken_at_its_word_where_the_job_has_other_agents_or_nodes():
+    localhost = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+    assert not detect(TORCHRUN | localhost).one_machine
+    assert detect(SRUN | localhost).master == ("gpu07", 29501)
 
 
 def test_the_master_port_is_left_to_pytorch():
@@ -120,6 +210,7 @@ def test_slurm_host_lists(nodes, first):
         ("RANK=first WORLD_SIZE=2", "RANK='first' must be a whole number"),
         ("RANK=-1 WORLD_SIZE=2", "RANK='-1' must be a whole number"),
         ("RANK=2 WORLD_SIZE=2", "RANK=2 does not fit WORLD_SIZE=2"),
+        ("RANK=0 WORLD_SIZE=0", "WORLD_SIZE=0 leaves room for no rank"),
         ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "MASTER_PORT=70000"),
     ],
 )

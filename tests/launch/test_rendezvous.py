@@ -9,10 +9,11 @@ import signal
 import socket
 import sys
 import time
+from subprocess import PIPE
 
 import pytest
 from launch import support
-from launch.support import REPORT, in_threads, started, wait_until
+from launch.support import REPORT, assert_all_raised, in_threads, started, wait_until
 
 import pynccl
 from pynccl._launch import agreement
@@ -41,12 +42,6 @@ def rank(number, *, size=3, timeout=20, **options):
             return comm.all_gather(number).tolist()
 
     return join
-
-
-def assert_all_raised(results, kind, *phrases):
-    for error in results:
-        assert isinstance(error, kind), repr(error)
-        assert all(phrase in str(error) for phrase in phrases), str(error)
 
 
 def waiting(pid, place, tmp_path):
@@ -97,11 +92,13 @@ def test_the_shortest_deadline_holds_for_all(place):
     assert_all_raised(results, pynccl.CommTimeoutError, "rank 1 of 3 did not arrive", "0.4 s")
 
 
+@pytest.mark.filterwarnings("ignore:init goes on waiting")
 def test_a_second_init_does_not_join_anothers_first(place):
     with pytest.raises(pynccl.CommTimeoutError):
         rank(2, timeout=0.01)()
     results = in_threads(*(rank(number, timeout=0.3) for number in range(3)))
     assert_all_raised(results, pynccl.CommTimeoutError)
+    assert place == "local" or "in init 2" in str(results[2])
 
 
 def test_every_rank_hears_why_rank_0_could_not_make_the_id(place, monkeypatch):
@@ -163,6 +160,32 @@ def test_a_rank_that_dies_while_waiting_is_noticed(place, tmp_path):
         _, error = in_threads(lambda: (time.sleep(0.5), chair.kill()), rank(1))
     assert isinstance(error, pynccl.PeerLostError)
     assert error.ranks == [0]
+
+
+@pytest.mark.slow
+def test_a_wait_survives_a_suspension_that_is_longer_than_the_timeout(place, tmp_path):
+    program = "import pynccl; print(flush=True); input(); pynccl.init(rank={}, size=3, timeout=1.5)"
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(started([sys.executable, "-c", program.format(number)], stdin=PIPE))
+            for number in range(3)
+        ]
+
+        def release(*chosen):
+            for process in chosen:
+                print(file=process.stdin, flush=True)
+
+        for process in processes:
+            process.stdout.readline()
+        release(*processes[:2])
+        wait_until(lambda: any(waiting(each.pid, place, tmp_path) for each in processes[:2]))
+        for number, pause in ((signal.SIGSTOP, 2), (signal.SIGCONT, 0.1)):
+            for process in processes:
+                process.send_signal(number)
+            time.sleep(pause)
+        release(processes[2])
+        results = [support.finish(process) for process in processes]
+    assert [result.returncode for result in results] == [0] * 3, results
 
 
 def test_ctrl_c_interrupts_init(place, tmp_path):

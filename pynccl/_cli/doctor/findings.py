@@ -19,6 +19,7 @@ from ..._devices.device import Device, device_count, driver_version
 from ..._errors import Error
 from ..._launch import choice, launchers, rendezvous
 from ..._launch.launchers import Job
+from ..._launch.placement import whole_job
 from ..._launch.settings import read_settings
 
 _SMALL_SHARED_MEMORY = 256 << 20  # a container's default is 64 MiB
@@ -145,6 +146,13 @@ def _launcher() -> tuple[Job, Finding]:
         job = launchers.detect()
     except Error as error:
         return Job(), finding.flag("problem", str(error), "correct or unset that variable")
+    try:
+        job = whole_job(job, read_settings("init", {"backend": "host"}))
+    except (Error, ValueError) as error:
+        if job.obstacle or job.size == launchers.UNKNOWN_SIZE:
+            finding.facts["name"] = job.launcher
+            remedy = "until then, init() needs rank= and size="
+            return Job(), finding.flag("problem", str(error).removeprefix("init: "), remedy)
     finding.facts = {"name": job.launcher, "rank": job.rank, "size": job.size}
     if job.launcher is not None:
         where = "one machine" if job.one_machine else "possibly several machines"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import hashlib
 import importlib.util
 import os
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 
 from ..._errors import Error
 from .. import mpi_world
-from ..launchers import Job
+from ..launchers import LOOPBACK, Job
 from .meeting import Alone, Meeting, Seat
 from .places import LocalPlace, TcpPlace
 from .sockets import SocketMeeting
@@ -29,7 +30,7 @@ def open_meeting(job: Job, mpi_comm: Any, timeout: float) -> Meeting:
         return Alone()
     if mpi_comm is not None:
         return _through_mpi(job, mpi_comm, timeout)
-    if address := os.environ.get("PYNCCL_RENDEZVOUS"):
+    if address := job.rendezvous or os.environ.get("PYNCCL_RENDEZVOUS"):
         place = parse_address(address)
         if isinstance(place, TcpPlace):
             return SocketMeeting(_seat(job, timeout), place)
@@ -43,12 +44,14 @@ def open_meeting(job: Job, mpi_comm: Any, timeout: float) -> Meeting:
     if job.master is not None:
         host, port = job.master
         ports = range(port, min(port + _PORTS_TO_TRY, 65536))
-        return SocketMeeting(_seat(job, timeout), TcpPlace(host, ports))
+        # Agents on other machines know rank 0's by another name than localhost.
+        everywhere = host in LOOPBACK and not job.speaks_mpi
+        return SocketMeeting(_seat(job, timeout), TcpPlace(host, ports, everywhere=everywhere))
     remedy = "set PYNCCL_RENDEZVOUS to tcp://HOST:PORT (rank 0's host) or file:///SHARED/FOLDER"
     if job.launcher is None:
         raise ValueError(
             f"init: rank={job.rank} and size={job.size} do not say where the other ranks are: "
-            f"pass unique_id= or mpi_comm= as well, or {remedy}"
+            f"pass unique_id=, rendezvous= or mpi_comm= as well, or {remedy}"
         )
     raise Error(
         f"init: this is rank {job.rank} of {job.size} (launcher: {job.launcher}), and the others "
@@ -57,8 +60,8 @@ def open_meeting(job: Job, mpi_comm: Any, timeout: float) -> Meeting:
     )
 
 
-def parse_address(address: str) -> TcpPlace | str:
-    """Read PYNCCL_RENDEZVOUS: a TCP place, or the path of a folder."""
+def parse_address(address: str, source: str = "PYNCCL_RENDEZVOUS") -> TcpPlace | str:
+    """Read where to meet: a TCP place, or the path of a folder."""
     scheme, _, rest = address.partition("://")
     if scheme == "file" and rest:
         return os.path.abspath(rest)
@@ -66,16 +69,23 @@ def parse_address(address: str) -> TcpPlace | str:
     if scheme == "tcp" and host.strip("[]") and port.isdecimal() and 0 < int(port) < 65536:
         return TcpPlace(host.strip("[]"), range(int(port), int(port) + 1))
     raise ValueError(
-        f"PYNCCL_RENDEZVOUS={address!r} must be tcp://HOST:PORT, with rank 0's host and a port "
+        f"{source}={address!r} must be tcp://HOST:PORT, with rank 0's host and a port "
         "from 1 to 65535, or file:///FOLDER, with a folder that all ranks can write to"
     )
 
 
 def _seat(job: Job, timeout: float) -> Seat:
+    if job.rendezvous is not None:  # the name alone decides, however often it has been used
+        title = f"job={job.key!r}" if job.key else "rendezvous= and no job="
+        return Seat(job.rank, job.size, timeout, f"{job.key}\nnamed", title)
     with _inits_lock:
         _inits[job.key, job.rank, job.size] += 1
         number = _inits[job.key, job.rank, job.size]
-    return Seat(job.rank, job.size, timeout, name=f"{job.key}\n{number}")
+    title = "no job name"
+    if job.key:  # which admits a rank to the job, so only a digest is shown
+        digest = hashlib.sha256(ascii(job.key).encode()).hexdigest()[:6]
+        title = f"a job name from {job.launcher or 'PYNCCL_JOB'} (digest {digest})"
+    return Seat(job.rank, job.size, timeout, f"{job.key}\n{number}", f"{title}, in init {number}")
 
 
 def _through_mpi(job: Job, mpi_comm: Any, timeout: float) -> Meeting:

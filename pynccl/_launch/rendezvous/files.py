@@ -11,13 +11,13 @@ import contextlib
 import errno
 import fcntl
 import os
-import time
 
-from ..._errors import CommTimeoutError, Error
+from ..._errors import Error
 from .meeting import (
     GRACE,
     LARGEST_CARD,
     LARGEST_VERDICT,
+    MOST_OTHER_JOBS,
     TWO_JOBS,
     Card,
     Judge,
@@ -43,6 +43,7 @@ class FileMeeting:
         self._guests: set[str] = set()  # chair: the files whose writers await the last verdict
         self._keep_until = 0.0  # chair: how long that verdict is kept for them
         self._card: str | None = None  # guest: the file that it has handed in
+        self._visited: set[str] = set()  # guest: the other jobs with which it left a calling card
 
     def settle(self, card: Card, judge: Judge) -> Card:
         self._round += 1
@@ -53,16 +54,18 @@ class FileMeeting:
                 raise
             raise Error(
                 f"init: cannot use the rendezvous folder {self._folder!r}: {error}. "
-                "PYNCCL_RENDEZVOUS must name a folder that all ranks can write to."
+                "rendezvous= or PYNCCL_RENDEZVOUS must name a folder that all ranks can write to."
             ) from error
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._withdraw()
+            for prefix in self._visited:
+                self._remove(f"visitor.{self._word}", prefix)
             if self._lock is not None:
                 # A guest takes its card back once it has read the verdict.
                 pause = pauses(0.05)
-                while self._guests & set(self._list()) and time.monotonic() < self._keep_until:
+                while self._guests & set(self._list()) and self._seat.now() < self._keep_until:
                     pause()
         if self._lock is not None:
             with contextlib.suppress(OSError):
@@ -98,13 +101,17 @@ class FileMeeting:
         self._lock = lock
         for name in set(self._list()) - {"lock"}:
             self._remove(name)
-        self._write("chair", {"word": self._word})
+        self._write("chair", {"word": self._word} | self._seat.calling_card())
 
     def _collect(self, own: Card) -> list[Card]:
         seat, cards, pause = self._seat, {0: own}, pauses(0.1)
         start = f"card.{self._word}.{self._round}."
+        visitors: set[str] = set()
         while True:
             for name in self._list():
+                if name.startswith("visitor.") and name not in visitors:
+                    visitors.add(name)
+                    seat.notice(self._read(name, LARGEST_CARD) or {})
                 if not name.startswith(start) or name in self._guests:
                     continue
                 if (card := self._read(name, LARGEST_CARD)) is None:
@@ -125,7 +132,7 @@ class FileMeeting:
         self._write(f"verdict.{self._word}.{self._round}", verdict | {"for": words})
         # After a failure, a guest that does not take its card back may well be dead.
         failed = "error" in verdict
-        self._keep_until = time.monotonic() + 0.5 if failed else self._seat.deadline + GRACE
+        self._keep_until = self._seat.now() + 0.5 if failed else self._seat.deadline + GRACE
 
     def _attend(self, card: Card) -> Card:
         seat, chair, pause = self._seat, None, pauses(0.1)
@@ -141,45 +148,64 @@ class FileMeeting:
                 if self._word in verdict.get("for", "").split():
                     self._withdraw()
                     return verdict
+            if chair is None:
+                self._visit_other_jobs()
             pause()
-        raise CommTimeoutError(
-            f"init timed out after {seat.timeout:g} s on rank {seat.rank} of {seat.size}: rank 0 "
-            f"did not answer in {self._folder!r}. Check that it called init(), and that all "
-            "ranks see the same folder."
+        if chair is not None:
+            seat.other_jobs.clear()
+        raise seat.found_no_chair(
+            f"rank 0 did not answer in {self._folder!r}. Check that it called init(), and that "
+            "all ranks see the same folder."
         )
+
+    def _visit_other_jobs(self) -> None:
+        """Trade calling cards with the chairs that are here, in case one is waiting for us."""
+        for name in self._list("pynccl-"):
+            token, _, kind = name.partition(".")
+            prefix = f"pynccl-{token}."
+            is_new = prefix != self._prefix and prefix not in self._visited
+            if kind == "chair" and is_new and len(self._visited) < MOST_OTHER_JOBS:
+                self._visited.add(prefix)
+                self._seat.notice(self._read("chair", LARGEST_CARD, prefix) or {})
+                self._write(f"visitor.{self._word}", self._seat.calling_card(), prefix)
 
     def _withdraw(self) -> None:
         if self._card is not None:
             self._remove(self._card)
             self._card = None
 
-    def _path(self, name: str) -> str:
-        return os.path.join(self._folder, self._prefix + name)
+    # The files of this meeting, or of the one with another `prefix`
 
-    def _list(self) -> list[str]:
+    def _path(self, name: str, prefix: str = "") -> str:
+        return os.path.join(self._folder, (prefix or self._prefix) + name)
+
+    def _list(self, prefix: str = "") -> list[str]:
+        prefix = prefix or self._prefix
         try:
             names = os.listdir(self._folder)
         except FileNotFoundError:
             return []
-        return [name[len(self._prefix) :] for name in names if name.startswith(self._prefix)]
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
-    def _read(self, name: str, largest: int) -> Card | None:
+    def _read(self, name: str, largest: int, prefix: str = "") -> Card | None:
         try:
-            descriptor = os.open(self._path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            descriptor = os.open(
+                self._path(name, prefix), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            )
             with open(descriptor, "rb") as file:
                 ours = os.fstat(descriptor).st_uid == os.geteuid()
                 return decode(file.read(largest) or b"") if ours else None
         except OSError:
             return None
 
-    def _write(self, name: str, card: Card) -> None:
+    def _write(self, name: str, card: Card, prefix: str = "") -> None:
         draft = self._path(f"draft.{self._word}")
         # A new chair may sweep a guest's draft away. The guest then sees its word and writes again.
         with contextlib.suppress(FileNotFoundError):
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(encode(card))
-            os.replace(draft, self._path(name))
+            os.replace(draft, self._path(name, prefix))
 
-    def _remove(self, name: str) -> None:
+    def _remove(self, name: str, prefix: str = "") -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._path(name))
+            os.unlink(self._path(name, prefix))

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import errno
 import ipaddress
+import os
+import select
 import socket
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from ..._errors import Error
 from .. import notices
-from ..launchers import Job
-from .meeting import TWO_JOBS, Seat
+from ..launchers import LOOPBACK, Job
+from .meeting import TICK, TWO_JOBS, Seat
 
 _BACKLOG = 65535  # the kernel lowers it to its own limit
+_CONNECT_SECONDS = 3.0
 
 
 class Place(Protocol):
     patience: float  # seconds after which a listener that has not greeted us is someone else's
+    exclusive: bool  # whether it is strange to find another job there
 
     def listen(self, seat: Seat) -> socket.socket | None:
         """A listening socket, if it falls to this rank to chair the meeting."""
@@ -38,6 +43,7 @@ class LocalPlace:
     """The first rank to arrive is the chair, so it can name the missing even if rank 0 is one."""
 
     patience = float("inf")
+    exclusive = True
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -78,12 +84,17 @@ class LocalPlace:
 
 
 class TcpPlace:
-    """Rank 0 is the chair, on the first of `ports` that is free."""
+    """Rank 0 is the chair, on the first of `ports` that is free.
 
-    def __init__(self, host: str, ports: range) -> None:
+    With `everywhere` it listens on all its interfaces, since others may know it by another name.
+    """
+
+    def __init__(self, host: str, ports: range, *, everywhere: bool = False) -> None:
         self.host = host
         self.ports = ports
-        self.patience = 1.0 if len(ports) > 1 else float("inf")
+        self.exclusive = len(ports) == 1
+        self.patience = float("inf") if self.exclusive else 1.0
+        self._everywhere = everywhere
         self._problem = "no answer"
         self._addresses: list[str] = []
 
@@ -101,15 +112,17 @@ class TcpPlace:
                 problem = error
                 if error.errno != errno.EADDRINUSE:
                     break
-        remedy = "The address must be that of rank 0's machine; PYNCCL_RENDEZVOUS sets it."
+        remedy = "Name rank 0's own machine, in rendezvous= or PYNCCL_RENDEZVOUS."
         if problem.errno == errno.EADDRINUSE:
-            remedy = f"Choose a free port with PYNCCL_RENDEZVOUS. {TWO_JOBS}"
+            remedy = f"Choose a free port with rendezvous= or PYNCCL_RENDEZVOUS. {TWO_JOBS}"
         raise Error(f"init: rank 0 cannot listen on {self}: {problem.strerror}. {remedy}")
 
     def _listen_on(self, port: int) -> socket.socket:
         try:
             address = ipaddress.ip_address("127.0.0.1" if self.host == "localhost" else self.host)
         except ValueError:
+            address = None
+        if address is None or self._everywhere:
             # A machine often resolves its own name to an address that the others cannot reach.
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
@@ -121,10 +134,9 @@ class TcpPlace:
 
     def connections(self, seat: Seat) -> Iterator[socket.socket]:
         for port in self.ports:
-            for address in self._resolve():
+            for address in self._resolve(seat):
                 try:
-                    limit = min(max(seat.remaining(), 0.01), 3)
-                    connection = socket.create_connection((address, port), limit)
+                    connection = _connect(seat, address, port)
                 except OSError as error:
                     self._problem = error.strerror or str(error)
                     continue
@@ -136,14 +148,22 @@ class TcpPlace:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 yield connection
 
-    def _resolve(self) -> list[str]:
+    def _resolve(self, seat: Seat) -> list[str]:
         """Asks until there is an answer, since a scheduler may register the name late."""
-        if not self._addresses:
+
+        def ask() -> None:
             try:
                 found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
                 self._addresses = [str(each[4][0]) for each in found]
             except (OSError, UnicodeError) as error:
                 self._problem = f"the name does not resolve: {error}"
+
+        if not self._addresses:  # on a thread, because a name server can take minutes
+            asker = threading.Thread(target=ask, name="pynccl-resolver", daemon=True)
+            asker.start()
+            asker.join(TICK)
+            while asker.is_alive() and seat.remaining() > 0:
+                asker.join(TICK)
         return self._addresses
 
     def trusts(self, connection: socket.socket) -> bool:
@@ -153,7 +173,33 @@ class TcpPlace:
         return []
 
     def no_chair(self, seat: Seat) -> str:
+        advice = "that this is its address, and that no firewall is in the way."
+        if self.host in LOOPBACK:
+            advice = f"and that it is on this machine, which is what {self.host} means."
+        elif not self.exclusive:
+            advice += " If rank 0 has MASTER_ADDR=localhost, give it this name instead."
         return (
             f"rank 0 did not arrive at {self} ({self._problem}). Check that it called init(), "
-            "that this is its address, and that no firewall is in the way."
+            + advice
         )
+
+
+def _connect(seat: Seat, address: str, port: int) -> socket.socket:
+    """In short waits, between which the seat keeps its time. A firewall may never answer."""
+    connection = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    try:
+        connection.setblocking(False)
+        code, poller = connection.connect_ex((address, port)), select.poll()
+        poller.register(connection, select.POLLOUT)
+        limit = min(seat.deadline, seat.now() + _CONNECT_SECONDS)
+        while code == errno.EINPROGRESS:
+            if poller.poll(1000 * min(max(limit - seat.now(), 0.01), TICK)):
+                code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            elif seat.now() >= limit:
+                code = errno.ETIMEDOUT
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        connection.close()
+        raise
+    return connection

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import selectors
 import socket
-import time
 
 from ..._errors import CommTimeoutError, Error, PeerLostError, name_ranks
 from ..processes import allow_descriptors
@@ -17,6 +16,7 @@ from .meeting import (
     GRACE,
     LARGEST_CARD,
     LARGEST_VERDICT,
+    TICK,
     Card,
     Judge,
     Seat,
@@ -30,7 +30,6 @@ from .meeting import (
 )
 from .places import Place
 
-_TICK = 0.2  # the longest sleep, so that a signal which another thread caught is handled soon
 _MOST_STRANGERS = 64  # connections beyond the job's size that may wait without having spoken
 
 
@@ -73,10 +72,10 @@ class _Link:
             self._data += more
             self.socket.settimeout(0)  # a slow drip must not stretch the wait
 
-    def wait(self, deadline: float) -> Card | None:
+    def wait(self, seat: Seat, deadline: float) -> Card | None:
         while True:
-            remaining = deadline - time.monotonic()
-            card = self.read(min(max(remaining, 0), _TICK))
+            remaining = deadline - seat.now()
+            card = self.read(min(max(remaining, 0), TICK))
             if card is not None or remaining <= 0:
                 return card
 
@@ -105,17 +104,17 @@ class SocketMeeting:
                 link = _Link(connection, LARGEST_VERDICT)
                 with contextlib.ExitStack() as cleanup, contextlib.suppress(EOFError):
                     cleanup.callback(connection.close)
-                    limit = min(seat.deadline + GRACE, time.monotonic() + place.patience)
-                    greeting = link.wait(limit) or {}
+                    limit = min(seat.deadline + GRACE, seat.now() + place.patience)
+                    greeting = link.wait(seat, limit) or {}
                     chair = greeting.get("rank", "")
                     if greeting.get("token") == seat.token("chair") and chair.isdecimal():
                         cleanup.pop_all()
                         return _Guest(seat, link, int(chair))
+                    if "title" in greeting:  # a chair, but of another job
+                        link.send(seat.calling_card())
+                        seat.notice(greeting, warn=place.exclusive)
             if seat.remaining() <= 0:
-                raise CommTimeoutError(
-                    f"init timed out after {seat.timeout:g} s on rank {seat.rank} of {seat.size}: "
-                    + place.no_chair(seat)
-                )
+                raise seat.found_no_chair(place.no_chair(seat))
             pause()
 
 
@@ -128,7 +127,7 @@ class _Guest:
     def settle(self, card: Card, judge: Judge) -> Card:
         self._link.send(card | self._seat.label())
         try:
-            verdict = self._link.wait(self._seat.deadline + GRACE)
+            verdict = self._link.wait(self._seat, self._seat.deadline + GRACE)
         except EOFError:
             raise _left([self._chair]) from None
         if verdict is None:
@@ -182,7 +181,7 @@ class _Chair:
         cards = {seat.rank: own}
         while len(cards) < seat.size:
             overdue = seat.remaining() <= 0
-            ready = self._selector.select(min(max(seat.remaining(), 0), _TICK))
+            ready = self._selector.select(min(max(seat.remaining(), 0), TICK))
             for key, _ in ready:
                 if key.data is None:
                     self._greet()
@@ -214,7 +213,7 @@ class _Chair:
             self._drop(next(iter(self._strangers.values())))
         link = self._strangers[connection] = _Link(connection, LARGEST_CARD)
         self._selector.register(connection, selectors.EVENT_READ, link)
-        link.send({"token": self._seat.token("chair"), "rank": str(self._seat.rank)})
+        link.send({"token": self._seat.token("chair")} | self._seat.calling_card())
 
     def _hear(self, link: _Link, cards: dict[int, Card]) -> None:
         try:
@@ -230,6 +229,7 @@ class _Chair:
             rank = self._seat.admit(card)
             if rank is None:
                 self._drop(link)
+                self._seat.notice(card, warn=self._place.exclusive)
                 return
             if rank in cards:
                 raise claimed_twice(rank)

@@ -63,6 +63,7 @@ class Member(_glue.Member):
     def configure(self, *, check: bool, deterministic: bool) -> None:
         can = self.engine.capabilities
         self.plans = Plans(can, self.rank, self.size, self.runtime, check)
+        self.plans.only_plain = not self.options.handshake and self.size > 1
         self.deterministic = deterministic
         self.exchanges_checks = check and not can.compares_calls
 

@@ -80,6 +80,11 @@ def _exchange_facts(member: Member) -> NDArray:
     mine = own_facts(member.runtime, member.options)
     if member.size == 1:
         return mine[None]
+    if not member.options.handshake:  # nobody can be asked, so each is taken to be far away
+        assumed = np.repeat(mine, member.size)
+        for field in ("host", "reach"):
+            assumed[field] += np.arange(member.size) - member.rank
+        return assumed
     facts: NDArray = gather_own(member, mine, Signature("init", internal=True))
     settings = [
         f"check={bool(f['check'])}, deterministic={bool(f['deterministic'])}" for f in facts

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from . import ops
 from .arguments import flag_argument, rank_argument
 from .dtypes import COMPLEX_PARTS, FLOATS, DType, Shape, Type, carrier, has_gaps, plain
+from .plain_nccl import refuse_unless_plain
 from .plan import NEVER, Plan
 from .planner import Planner
 from .signature import Signature
@@ -65,6 +66,7 @@ class Plans:
     ) -> None:
         self.can, self.rank, self.size = can, rank, size
         self.runtime, self.check = runtime, check
+        self.only_plain = False  # the peers are not pynccl, and know only NCCL's own calls
         self.known: dict[object, Any] = {}
         self._forms: dict[object, _Form] = {}
 
@@ -159,6 +161,8 @@ class Plans:
         self, plan: Plan, row: Collective, peer: Any, shape: Shape, out_shape: Shape, dtype: DType
     ) -> Plan:
         signature, is_peer = plan.signature, peer == self.rank
+        if self.only_plain:
+            refuse_unless_plain(plan)
         plan.runtime, plan.shape, plan.out_shape, plan.dtype = self.runtime, shape, out_shape, dtype
         plan.in_bytes = math.prod(shape) * dtype.itemsize
         plan.out_bytes = math.prod(out_shape) * dtype.itemsize

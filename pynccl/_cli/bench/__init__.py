@@ -21,7 +21,7 @@ def main(args: argparse.Namespace) -> int:
     except ValueError as error:
         args.parser.error(str(error))
     job = launchers.detect()
-    if args.ranks is not None and job.size > 1:
+    if args.ranks is not None and job.size != 1 and not job.obstacle:
         args.parser.error(f"{job.launcher} has already started the ranks; leave out --ranks")
     options = {"backend": args.backend, "timeout": settings.timeout}
     try:

@@ -1,0 +1,52 @@
+"""`handshake=False`, against unmodified nccl4py in another process, on the stand-in GPU."""
+
+import sys
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+import standin
+from launch.support import ROOT, finish, run, started
+
+PROGRAM = [sys.executable, Path(__file__).with_name("foreign_peer.py")]
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    return standin.environment(devices=2)
+
+
+def play(scene, variables):
+    with (
+        started([*PROGRAM, "pynccl", scene], variables, stdin=PIPE) as ours,
+        started([*PROGRAM, "nccl4py", scene], variables, stdin=PIPE) as theirs,
+    ):
+        print(ours.stdout.readline(), file=theirs.stdin, flush=True)
+        print(theirs.stdout.readline(), file=ours.stdin, flush=True)
+        results = finish(ours), finish(theirs)
+    assert [each.returncode for each in results] == [0, 0], "\n".join(r.stderr for r in results)
+    return [each.stdout.splitlines() for each in results]
+
+
+def test_every_native_call_is_the_one_that_the_peer_makes(gpus):
+    ours, theirs = play("calls", gpus | {"PYNCCL_CHECK": 1})
+    assert len({line.split()[0] for line in ours}) == 10
+
+    def either_way(lines):
+        return [line.replace("ncclRecv", "ncclSend") for line in lines]
+
+    assert either_way(ours) == either_way(theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scene", ["deadline", "interrupt"])
+def test_a_peer_that_makes_no_call_does_not_hold_us(gpus, scene):
+    assert play(scene, gpus)[1] == []
+
+
+@pytest.mark.slow
+def test_the_deadline_holds_for_a_peer_that_never_joins(gpus):
+    join = "p.init(rank=0, size=2, unique_id=p.unique_id(), handshake=False, timeout=0.2)"
+    result = run([sys.executable, "-c", f"import pynccl as p; {join}"], gpus)
+    assert "CommTimeoutError: init on rank 0" in result.stderr

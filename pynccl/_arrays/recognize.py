@@ -170,8 +170,9 @@ def _ask_producer(value: Any, queue: Queue, writing: bool) -> Foreign:
     # PyTorch refuses the per-thread stream, which waits for the legacy one anyway.
     stream = LEGACY_STREAM if queue.stream == PER_THREAD_STREAM else queue.stream
     foreign = dlpack.consume(value, stream, writing=writing)
-    if queue.implicit:  # the producer may have drawn the stream into a capture of its own
-        exposed, queue.exposed = queue.exposed, True
+    # The producer may have drawn the stream into a capture of its own.
+    exposed, queue.exposed = queue.exposed, True
+    if queue.implicit:
         if queue.capturing():
             raise ValueError(_CAPTURING)
         queue.exposed = exposed

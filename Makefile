@@ -44,12 +44,12 @@ test-sanitizers: build
 # These two install nothing: they use $(PYTHON) and the CUDA packages that it already has.
 test-gpu:
 	@$(BUILD) PYTHON=$(PYTHON)
-	PYNCCL_TEST_GPU=1 PYNCCL_TIMEOUT=40 $(PYTHON) -m pytest -q -m "not slow" --maxfail=5 \
-		tests/binding tests/conformance tests/streams tests/gpu
+	@PYTHONPATH=.:tests$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m harness.hardware $(PARTS) \
+		$(if $(MINUTES),--minutes $(MINUTES)) $(if $(K),-k "$(K)")
 
 bench-gpu:
 	@$(BUILD) PYTHON=$(PYTHON)
-	PYTHONPATH=. $(PYTHON) -m benchmarks.gpu
+	@PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu
 
 bench: build .venv-mpich/ready .venv-frameworks/ready .venv-cupy/ready
 	$(BIN)/python -m benchmarks

@@ -1,4 +1,4 @@
-"""One rank of `benchmarks.gpu`: `gpu_rank EFFORT BYTES...`."""
+"""One rank of `benchmarks.gpu`: `gpu_rank EFFORT PEERS BYTES...`."""
 
 import importlib
 import os
@@ -116,7 +116,7 @@ def with_cupy(comm: pynccl.Communicator, names: dict[str, Any], stack: ExitStack
     return make
 
 
-def find_peers() -> tuple[list[Any], dict[str, str], list[str]]:
+def find_peers(wanted: list[str]) -> tuple[list[Any], dict[str, str], list[str]]:
     """Import them before pynccl loads NCCL, so that all share the copy that PyTorch brings."""
     peers, versions, left_out = [], {}, []
     for name, connect, usable in (
@@ -127,6 +127,8 @@ def find_peers() -> tuple[list[Any], dict[str, str], list[str]]:
         ),
         ("cupy", with_cupy, lambda: importlib.import_module("cupy.cuda.nccl").available),
     ):
+        if name not in wanted:
+            continue
         try:
             module = importlib.import_module(name)
             if not usable():
@@ -150,9 +152,9 @@ def verify(buffer: Buffer, count: int, comm: pynccl.Communicator, names: dict[st
             raise SystemExit(f"`{statement}` gave rank {comm.rank} a wrong result")
 
 
-def main(effort_name: str, *sizes: str) -> None:
+def main(effort_name: str, wanted: str, *sizes: str) -> None:
     effort = getattr(timing, effort_name)
-    peers, versions, left_out = find_peers()
+    peers, versions, left_out = find_peers(wanted.split(","))
     # The ranks keep in step on the CPU, so that only what is timed reaches the GPU.
     with pynccl.init(backend="host") as host, pynccl.init(backend="nccl", timeout=120) as comm:
         stack = ExitStack()  # not closed after an error, when teardown would wait for other ranks
@@ -163,7 +165,7 @@ def main(effort_name: str, *sizes: str) -> None:
         makers = [connect(comm, names, stack) for connect in (with_pynccl, with_ctypes, *peers)]
         versions["NCCL"] = pynccl.nccl.version_text(pynccl.nccl.load().version)
         say = timing.answer if comm.rank == 0 else lambda **fields: None
-        say(versions=versions, left_out=left_out, gpu=comm.device.name)
+        say(versions=versions, left_out=left_out)
         for kind, nbytes in [("launch", 8), *(("complete", int(size)) for size in sizes)]:
             buffers = [make(nbytes // 4) for make in makers]
             finish()

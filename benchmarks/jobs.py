@@ -107,14 +107,14 @@ def started(
             process.terminate()  # a launcher takes its ranks with it
 
 
-def output_of(process: subprocess.Popen[str]) -> str:
+def output_of(process: subprocess.Popen[str], deadline: float = DEADLINE) -> str:
     """Wait for a job, and return the rest of what it printed."""
     command = " ".join(process.args)[:300]
     try:
-        output = process.communicate(timeout=DEADLINE)[0]
+        output = process.communicate(timeout=deadline)[0]
     except subprocess.TimeoutExpired as late:
         said = (late.output or b"").decode(errors="replace")[-1000:]
-        raise Failed(f"`{command}` did not end within {DEADLINE} s:\n{said}") from None
+        raise Failed(f"`{command}` did not end within {deadline} s:\n{said}") from None
     if process.returncode:
         said = "\n".join(line for line in output.splitlines() if not line.startswith(MARK))
         raise Failed(f"`{command}` ended with code {process.returncode}:\n{said[-4000:]}")
@@ -122,9 +122,13 @@ def output_of(process: subprocess.Popen[str]) -> str:
 
 
 def answers(
-    command: list[str], variables: dict[str, str] | None = None, *, cores: int | None = None
+    command: list[str],
+    variables: dict[str, str] | None = None,
+    *,
+    cores: int | None = None,
+    deadline: float = DEADLINE,
 ) -> list[dict[str, Any]]:
     """Run a job, and return what it passed to `timing.answer`."""
     with started(command, variables, cores=cores) as process:
-        lines = output_of(process).splitlines()
+        lines = output_of(process, deadline).splitlines()
     return [json.loads(line[len(MARK) :]) for line in lines if line.startswith(MARK)]

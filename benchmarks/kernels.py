@@ -36,9 +36,10 @@ UFUNCS = {Op.XOR: np.bitwise_xor, Op.SUM: np.add, Op.PROD: np.multiply}
 RUN_BYTES = 4 * KIB  # the strided copy takes the left half of a matrix
 
 
-def rows(run: Run, launcher: list[str]) -> Iterator[Row]:
+def rows(run: Run, launcher: list[str], deadline: float) -> Iterator[Row]:
     sizes = map(str, QUICK_SIZES if run.quick else SIZES)
-    for answer in jobs.answers([*launcher, "-m", "benchmarks.kernels", run.effort, *sizes]):
+    command = [*launcher, "-m", "benchmarks.kernels", run.effort, *sizes]
+    for answer in jobs.answers(command, deadline=deadline):
         (_, ours), (peer, theirs) = answer["times"].items()
         costs = peer == "uint8"
         ratio = timing.median_ratio(*((ours, theirs) if costs else (theirs, ours)))

@@ -6,7 +6,8 @@ backend and size. Its other arguments are pickled over. `@pytest.mark.worlds` na
     @pytest.mark.worlds("host", "nccl", sizes=(2, 3), options={"check": True})
 
 "nccl" is the stand-in GPU, or the real ones under `make test-gpu`. "standin" is never real. Other
-keywords go to `standin.environment`, and make "nccl" mean "standin".
+keywords go to `standin.environment`, and make "nccl" mean "standin". With `gpus=2`, the test skips
+on hardware that has fewer.
 """
 
 import faulthandler

@@ -12,8 +12,9 @@ import itertools
 
 import pytest
 from faults import jobs
+from harness.worlds import ON_GPU
 
-AHEAD = 6
+AHEAD = 0 if ON_GPU else 6  # real ranks would take turns on the GPU
 
 _started = {}
 

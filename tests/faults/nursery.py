@@ -85,7 +85,7 @@ def main():
             board.read(f"passed-{other}")
     elif not board.has(f"status-{number}"):  # else the test is about a real exit
         atexit._run_exitfuncs()
-        assert not rank.on_gpu or rank.gpu.take_violations() == []
+        assert "STANDIN_DEVICES" not in os.environ or rank.gpu.take_violations() == []
         rank.expect_status(0)
         os._exit(0)
 

@@ -131,7 +131,7 @@ class Board:
 class Rank:
     def __init__(self, board, place, rank):
         self.board, self.place, self.rank, self.size = board, place, rank, place.size
-        self.on_gpu = place.backend == "standin"
+        self.on_gpu = place.backend in ("nccl", "standin")
         self.backend = "nccl" if self.on_gpu else place.backend
         self.last = rank == place.size - 1  # by habit, the one that misbehaves
         self._meetings, self._ids = itertools.count(), itertools.count()
@@ -160,7 +160,7 @@ class Rank:
         else:
             name = f"id-{next(self._ids)}"
             if self.on_gpu:
-                pynccl.empty(1, device=f"cuda:{self.rank}")
+                pynccl.empty(1, device=self.rank % pynccl.device_count())
             if self.rank == 0:
                 self.board.post(name, pynccl.unique_id(self.backend))
             identity = self.board.read(name, pause=0.001 * self.size)

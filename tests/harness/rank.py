@@ -15,6 +15,8 @@ import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
 import pynccl
+from harness.holds import kernel_holds
+from harness.worlds import ON_GPU
 
 
 @functools.cache
@@ -57,6 +59,8 @@ def main():
             if key not in comms:
                 comms[key] = pynccl.init(**options)
             rank = comms[key].rank
+            if ON_GPU:
+                kernel_holds()
             try:
                 run(comms[key], path, name, arguments)
             finally:

@@ -1,4 +1,4 @@
-"""Holding streams back, on the CPU and on the stand-in GPU, and calling CUDA directly."""
+"""Holding streams back, on the CPU and on GPUs, and calling CUDA directly."""
 
 import contextlib
 import ctypes
@@ -14,19 +14,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from harness.holds import cuda, kernel_holds
+from harness.worlds import ON_GPU
 
 import pynccl
 from pynccl._streams.allocation import Allocation
 from pynccl._streams.task import wait
 
-# Holds need the CPU or the stand-in: hardware may put unrelated streams in one queue.
-holdable = functools.partial(pytest.mark.worlds, "host", "standin")
+holdable = functools.partial(pytest.mark.worlds, "host", "nccl")
+on_gpus = functools.partial(pytest.mark.worlds, "nccl")
 standin_only = functools.partial(pytest.mark.worlds, "standin")
 alone = pytest.mark.worlds("host", "nccl", sizes=(1,))
 
 
 @functools.cache
 def controls():
+    """The stand-in's controls. On hardware only those work that hold streams."""
+    if ON_GPU:
+        return kernel_holds()
     import standin
 
     return standin.Controls()
@@ -107,15 +112,6 @@ def run_script(source, environment, python=sys.executable):
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def cuda(name, *arguments):
-    """Call the driver, and return its result."""
-    from cuda.bindings import driver
-
-    code, *values = getattr(driver, name)(*arguments)
-    assert not code, f"{name}: {code!r}"
-    return values[0] if len(values) == 1 else values
 
 
 def integer(handle):

@@ -1,21 +1,22 @@
 """Exchange with libraries on the GPU, and the stream rules of their protocols."""
 
-import contextlib
 import gc
 import weakref
 
 import ml_dtypes
 import numpy as np
 import pytest
+from harness.holds import on_device
+from streams.producers import LEGACY, Described, foreign, protocols
 from streams.support import (
     controls,
     cuda,
     delay,
     held,
     integer,
+    on_gpus,
     peek,
     raw_stream,
-    standin_only,
     total,
     warm,
 )
@@ -23,67 +24,8 @@ from streams.support import (
 import pynccl
 from pynccl import _glue
 
-LEGACY = 1
 
-
-class Memory:
-    """Four int32 of another library, which works on `stream`."""
-
-    def __init__(self, stream, *, readonly=False):
-        self.stream, self.readonly = stream, readonly
-        self.address, self.shape = int(cuda("cuMemAlloc", 16)), (4,)
-        self.device = int(cuda("cuCtxGetDevice"))
-
-    def fill(self, value):
-        cuda("cuMemsetD32Async", self.address, value, 4, self.stream)
-
-    def read(self):
-        return peek(self.address, 4, self.stream).tolist()
-
-
-class Versioned(Memory):
-    def __dlpack_device__(self):
-        return 2, self.device
-
-    def __dlpack__(self, *, stream=None, max_version=None):
-        assert int(cuda("cuCtxGetDevice")) == self.device  # PyTorch insists on it
-        if stream != -1:
-            event = cuda("cuEventCreate", 0)
-            cuda("cuEventRecord", event, self.stream)
-            cuda("cuStreamWaitEvent", stream or LEGACY, event, 0)
-            cuda("cuEventDestroy", event)
-        layout = self.address, self.shape, 0, 32, 2, self.device
-        return _glue.export_dlpack(self, *layout, bool(max_version), self.readonly)
-
-
-class Described(Memory):
-    changes = ()
-
-    @property
-    def __cuda_array_interface__(self):
-        data = self.address, self.readonly
-        fields = {"shape": self.shape, "typestr": "<i4", "data": data, "stream": self.stream}
-        return {"version": 3, **fields, **dict(self.changes)}
-
-
-class Old(Versioned, Described):
-    def __dlpack__(self, stream=None):
-        return super().__dlpack__(stream=stream)
-
-
-@contextlib.contextmanager
-def foreign(protocol, value, **options):
-    with raw_stream() as stream:
-        x = globals()[protocol](stream, **options)
-        x.fill(value)
-        yield x
-    cuda("cuMemFree", x.address)
-
-
-protocols = pytest.mark.parametrize("protocol", ["Versioned", "Old", "Described"])
-
-
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 @protocols
 def test_a_collective_sees_the_finished_work_of_a_slow_producer(comm, protocol):
     with foreign(protocol, 0) as x:
@@ -95,7 +37,7 @@ def test_a_collective_sees_the_finished_work_of_a_slow_producer(comm, protocol):
             assert result.tolist() == [2 * step + total(comm)] * 4
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 @protocols
 def test_without_a_stream_the_call_returns_when_the_result_is_there(comm, protocol):
     with foreign(protocol, 0) as x:
@@ -106,7 +48,7 @@ def test_without_a_stream_the_call_returns_when_the_result_is_there(comm, protoc
             assert x.read() == [total(comm)] * 4
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 @protocols
 def test_with_a_stream_it_returns_at_once_and_that_stream_has_the_result(comm, protocol):
     with foreign(protocol, 0) as x:
@@ -118,7 +60,7 @@ def test_with_a_stream_it_returns_at_once_and_that_stream_has_the_result(comm, p
             assert x.read() == [total(comm)] * 4
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 def test_the_stream_that_an_interface_names_waits_for_the_call(comm):
     stream = pynccl.Stream()
     with foreign("Described", comm.rank + 1) as x:
@@ -129,7 +71,7 @@ def test_the_stream_that_an_interface_names_waits_for_the_call(comm):
             assert x.read() == [total(comm)] * 4
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 @protocols
 def test_a_group_that_does_not_wait_covers_foreign_arrays(comm, protocol):
     with foreign(protocol, comm.rank + 1) as x:
@@ -142,7 +84,7 @@ def test_a_group_that_does_not_wait_covers_foreign_arrays(comm, protocol):
         assert x.read() == [total(comm)] * 4
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 @protocols
 def test_a_foreign_array_lives_until_its_work_is_over(comm, protocol):
     stream = pynccl.Stream()
@@ -159,7 +101,7 @@ def test_a_foreign_array_lives_until_its_work_is_over(comm, protocol):
             assert result.wait().tolist() == [5] * 4 and alive() is None
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 @protocols
 def test_an_array_over_foreign_memory_is_no_copy_and_waits_for_its_producer(comm, protocol):
     with foreign(protocol, 0) as theirs:
@@ -174,7 +116,7 @@ def test_an_array_over_foreign_memory_is_no_copy_and_waits_for_its_producer(comm
         assert peek(theirs.address, 4, LEGACY).tolist() == [3, 3, 4, 4]
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 @protocols
 def test_read_only_gpu_memory_is_read_and_never_written(comm, protocol):
     with foreign(protocol, 2, readonly=True) as x:
@@ -185,16 +127,7 @@ def test_read_only_gpu_memory_is_read_and_never_written(comm, protocol):
         assert pynccl.asarray(x).__cuda_array_interface__["data"] == (x.address, True)
 
 
-@contextlib.contextmanager
-def on_device(index):
-    cuda("cuCtxPushCurrent", cuda("cuDevicePrimaryCtxRetain", index))
-    try:
-        yield
-    finally:
-        cuda("cuCtxPopCurrent")
-
-
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,), gpus=2)
 @protocols
 def test_an_array_on_another_gpu_is_refused_with_both_named(comm, protocol):
     with on_device(1), foreign(protocol, 2) as x, on_device(0):
@@ -204,7 +137,7 @@ def test_an_array_on_another_gpu_is_refused_with_both_named(comm, protocol):
         assert comm.all_reduce(pynccl.asarray(x, device=comm.device)).tolist() == [2] * 4
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 def test_a_description_that_cannot_be_honoured_is_refused(comm):
     host = np.zeros(4, "i4")
     with foreign("Described", 1) as x:
@@ -227,7 +160,7 @@ def test_a_description_that_cannot_be_honoured_is_refused(comm):
         assert comm.all_reduce(x).shape == (0, 4)
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 def test_a_producer_from_before_streams_is_taken_to_use_the_default_one(comm):
     with foreign("Described", 1) as x:
         x.read()
@@ -237,7 +170,7 @@ def test_a_producer_from_before_streams_is_taken_to_use_the_default_one(comm):
         assert comm.all_reduce(x).tolist() == [6] * 4
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 def test_gpu_memory_is_never_read_as_host_memory(comm):
     x = pynccl.ones(2)
     nameless = type("Nameless", (), {"__dlpack__": staticmethod(x.__dlpack__)})()
@@ -268,7 +201,7 @@ def export(x, way, stream):
     return _glue.import_dlpack(x.__dlpack__(stream=named, max_version=(1, 0)))[1], named or LEGACY
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 @pytest.mark.parametrize(
     "way", ["interface", "dlpack", "dlpack on 1", "dlpack on 2", "dlpack on None"]
 )
@@ -283,7 +216,7 @@ def test_an_export_makes_the_consumers_stream_wait_and_not_the_host(comm, way):
         assert peek(address, 4, stream).tolist() == [total(comm)] * 4
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 @pytest.mark.parametrize("way", ["interface", "dlpack on None", "dlpack"])
 def test_an_exported_array_stays_in_step_with_the_default_stream_or_a_pynccl_one(comm, way):
     x, own = pynccl.zeros(4, "i4"), pynccl.Stream()
@@ -301,7 +234,7 @@ def test_an_exported_array_stays_in_step_with_the_default_stream_or_a_pynccl_one
     assert x.tolist() == [9] * 4 and x.wait().done()
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 @pytest.mark.parametrize("way", ["interface", "dlpack"])
 def test_exported_memory_is_not_reused_under_its_consumer(comm, way):
     x = pynccl.zeros(777, "i4")
@@ -329,7 +262,7 @@ def test_an_export_describes_the_array(comm):
         x.__dlpack__(stream=0)
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 def test_cuda_core_buffers_and_streams(comm):
     core = pytest.importorskip("cuda.core")
     from cuda.core.utils import StridedMemoryView
@@ -364,7 +297,7 @@ def warm_foreign(comm, x):
     x.read()
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 @protocols
 def test_a_repeated_call_keeps_foreign_arrays_alive_until_it_is_over(comm, protocol):
     with foreign(protocol, comm.rank + 1) as out:
@@ -383,7 +316,7 @@ def test_a_repeated_call_keeps_foreign_arrays_alive_until_it_is_over(comm, proto
         cuda("cuMemFree", address)
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

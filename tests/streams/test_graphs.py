@@ -2,19 +2,20 @@
 
 import numpy as np
 import pytest
+from streams.producers import foreign, protocols
 from streams.support import (
     Graph,
     controls,
     cuda,
     held,
     in_threads,
+    on_gpus,
     raw_stream,
     standin_only,
     still_pending,
     total,
     warm,
 )
-from streams.test_gpu_exchange import foreign, protocols
 
 import pynccl
 
@@ -82,7 +83,7 @@ def test_capturing_makes_no_allocation_wait_or_query(comm, warmed):
         assert (x == total(comm) * comm.size).all()
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 @protocols
 def test_foreign_arrays_are_captured_on_their_own_stream(comm, protocol):
     with comm.split(0) as second, foreign(protocol, 0) as x:
@@ -94,7 +95,7 @@ def test_foreign_arrays_are_captured_on_their_own_stream(comm, protocol):
             assert x.read() == [total(comm)] * 4
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 def test_a_replay_waits_for_work_that_was_pending_at_the_capture(comm):
     x, stream = pynccl.zeros(4, "i4").wait(), pynccl.Stream()
     warm(comm, x)
@@ -109,7 +110,7 @@ def test_a_replay_waits_for_work_that_was_pending_at_the_capture(comm):
     assert x.tolist() == [total(comm)] * 4
 
 
-@standin_only(sizes=(2,))
+@on_gpus(sizes=(2,))
 def test_a_replay_on_the_default_stream_is_ordered_and_its_buffers_are_kept(comm):
     x, out = pynccl.full(333, comm.rank + 1, "i4"), pynccl.zeros(333, "i4")
     with raw_stream() as stream, Graph(stream) as graph:
@@ -122,7 +123,7 @@ def test_a_replay_on_the_default_stream_is_ordered_and_its_buffers_are_kept(comm
         assert (out == total(comm)).all() and all((other == -1).all() for other in others)
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 def test_a_capture_stream_that_its_library_closed_is_left_alone(comm):
     class Closable:
         def __cuda_stream__(self):
@@ -136,7 +137,7 @@ def test_a_capture_stream_that_its_library_closed_is_left_alone(comm):
     assert comm.all_reduce(x).tolist() == [1, 1]
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 def test_work_beside_a_capture_does_not_spoil_it(comm):
     x, stream = pynccl.ones(2).wait(), pynccl.Stream()
     with Graph(stream) as graph:
@@ -195,7 +196,7 @@ def test_checked_calls_cannot_be_captured(comm):
         comm.all_reduce(x, out=x, stream=stream)
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 def test_a_group_that_outlasts_its_capture_is_refused(comm):
     x, stream = pynccl.ones(2).wait(), pynccl.Stream()
     with (
@@ -207,7 +208,7 @@ def test_a_group_that_outlasts_its_capture_is_refused(comm):
     cuda("cuGraphDestroy", graph.graph)
 
 
-@standin_only(sizes=(1,))
+@on_gpus(sizes=(1,))
 @protocols
 def test_an_array_of_a_capturing_library_needs_its_stream(comm, protocol):
     with comm.split(0) as second, foreign(protocol, 3) as x:

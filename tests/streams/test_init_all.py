@@ -10,7 +10,7 @@ from streams.support import cuda, holdable, in_threads
 import pynccl
 from pynccl._devices.device import set_default_device
 
-in_one_process = holdable(sizes=(1,))
+in_one_process = holdable(sizes=(1,), gpus=4)
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def footprint(comm):
     gc.collect()
     with open("/proc/self/statm") as statm:
         resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    gpu = controls().usage() if comm.backend == "nccl" else None
+    gpu = controls().usage() if comm.backend == "nccl" and not ON_GPU else None
     on_gpu = (gpu.device_bytes + gpu.pinned_bytes, gpu.events) if gpu else (0, 0)
     return np.array([sys.getallocatedblocks(), resident, *on_gpu])
 
@@ -135,7 +135,7 @@ def test_a_view_keeps_the_memory_and_not_the_array(comm):
     assert alive() is None and view.tolist() == [10, 11]
 
 
-@holdable(sizes=(1,))
+@pytest.mark.worlds("host", "standin", sizes=(1,))
 def test_streams_and_events_are_given_back(comm):
     def count():
         gc.collect()

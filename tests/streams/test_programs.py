@@ -1,7 +1,6 @@
 """Whatever the streams do, a program on Arrays equals its serial run."""
 
 import pytest
-from harness.worlds import ON_GPU
 from streams.programs import Pair, Program
 from streams.support import holdable, unordered
 
@@ -11,7 +10,7 @@ def wrong_results(comm, seeds, steps):
         return [
             f"seed {seed}, {line}"
             for seed in seeds
-            for line in Program([comm, second], seed, delays=not ON_GPU).run(steps)
+            for line in Program([comm, second], seed, delays=True).run(steps)
         ]
 
 

@@ -134,7 +134,7 @@ def test_two_communicators_overlap(comm):
         assert slow.tolist() == quick.tolist() == [total(comm)] * 64
 
 
-@pytest.mark.worlds("host", "standin", "mpi", sizes=(2,))
+@pytest.mark.worlds("host", "nccl", "mpi", sizes=(2,))
 def test_a_collective_goes_on_while_the_caller_is_outside_pynccl(comm):
     x = pynccl.full(1 << 16, comm.rank + 1, "f4")
     warm(comm, x)
@@ -173,7 +173,7 @@ def test_a_waiting_thread_lets_the_others_run(comm, wait):
     waiter.join()
 
 
-@pytest.mark.worlds("host", "standin", "mpi", sizes=(2,))
+@pytest.mark.worlds("host", "nccl", "mpi", sizes=(2,))
 def test_a_thread_that_waits_for_a_peer_inside_the_engine_lets_the_others_run(comm):
     with comm.split(0) as second:
         for _ in range(4):  # the first connects
@@ -279,7 +279,7 @@ def test_streams_of_other_devices_are_refused_with_both_named(comm):
     stream.wait()
 
 
-@standin_only(sizes=(1,))
+@pytest.mark.worlds("nccl", sizes=(1,))
 def test_a_stream_is_not_done_while_another_librarys_work_is_on_it(comm):
     stream = pynccl.Stream()
     with controls().holding(handle_of(stream)):

@@ -127,6 +127,10 @@ CUresult submit(struct stream *stream, struct work *work, struct point *point);
 CUresult submit_and_release(struct stream *stream, struct work *work);
 CUresult submit_wait(struct stream *stream, struct point point);
 
+/* ---- hold.c ---- */
+
+CUresult launch_spin(struct stream *stream, void *slot);
+
 /* ---- strided.c ---- */
 
 CUresult launch_strided_copy(struct stream *stream, const void *job, unsigned boxes);

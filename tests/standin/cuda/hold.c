@@ -32,6 +32,30 @@ static void forget_hold(struct work *work)
     pthread_mutex_unlock(&lock);
 }
 
+/* What tests/harness/hold.ptx does on a GPU. */
+struct spin {
+    struct work work;
+    struct slot { uint64_t nanoseconds; _Atomic uint64_t state; } *slot;
+};
+
+static void run_spin(struct work *work)
+{
+    struct slot *slot = ((struct spin *)work)->slot;
+    for (uint64_t waited = 0; !slot->state; waited += 1000000)
+        if (waited >= slot->nanoseconds)
+            slot->state = 2;
+        else
+            standin_sleep(1e-3);
+}
+
+CUresult launch_spin(struct stream *stream, void *slot)
+{
+    REQUIRE(memory_kind_of((uintptr_t)slot) == PINNED);
+    struct spin *spin = standin_work_new(sizeof *spin, run_spin);
+    spin->slot = slot;
+    return submit_and_release(stream, &spin->work);
+}
+
 #pragma GCC visibility push(default)
 
 CUresult standin_hold(CUstream handle, int milliseconds, long long *number)

@@ -7,13 +7,14 @@
 
 #define KERNEL_NAME "pynccl_fold"
 #define STRIDED_KERNEL_NAME "pynccl_strided_copy"
+#define HOLD_KERNEL_NAME "hold_stream"
 
 struct module {
     CUcontext context;
     unsigned life;
     char *ptx;
     CUfunction function; /* NULL until asked for */
-    bool strided;        /* which of the two kernels that is */
+    bool strided, holds; /* which kernel that is, if not the fold */
 };
 
 static bool names_entry(const char *ptx, const char *name)
@@ -80,7 +81,8 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *
     if (!names_entry(module->ptx, name))
         return CUDA_ERROR_NOT_FOUND;
     module->strided = !strcmp(name, STRIDED_KERNEL_NAME);
-    if (!module->strided && strcmp(name, KERNEL_NAME))
+    module->holds = !strcmp(name, HOLD_KERNEL_NAME);
+    if (!module->strided && !module->holds && strcmp(name, KERNEL_NAME))
         return CUDA_ERROR_NOT_SUPPORTED;
     if (!module->function)
         module->function = standin_handle_new(HANDLE_FUNCTION, module);
@@ -201,6 +203,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     TRY(find_current_stream(handle, &stream));
     REQUIRE(grid_x >= 1 && grid_x <= INT32_MAX && block_x >= 1 && block_x <= 1024);
     REQUIRE(shared_bytes <= 48 << 10);
+    if (module->holds) {
+        REQUIRE(parameters && !extra);
+        return launch_spin(stream, *(void **)parameters[0]);
+    }
     if (module->strided) { /* it has a row of blocks for each box */
         REQUIRE(grid_z == 1 && block_y == 1 && block_z == 1 && parameters && !extra);
         return launch_strided_copy(stream, parameters[0], grid_y);

@@ -4,11 +4,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias, TypeVar
 
+_T = TypeVar("_T")
 _H = TypeVar("_H", bound=Handle)
 
 SIGNAL_HOOK: int
 LAUNCH_COST: int
 BUDGET: int
+ENTRIES: int
+TEXTS: int
 OTHER_DEVICE: int
 OTHER_SHAPE: int
 OTHER_DTYPE: int
@@ -101,7 +104,7 @@ class Plan:
     shape: tuple[int, ...]
     out_shape: tuple[int, ...]
     dtype: Any
-    label: bytes | None
+    label: bytes
     repeats: int
     in_bytes: int
     out_bytes: int
@@ -119,6 +122,7 @@ class Plan:
 
 class Call:
     plan: Any
+    site: bytes | None
     source: Any
     target: Any
     source_doubts: int
@@ -127,9 +131,30 @@ class Call:
     snapshot: bool
     def __init__(self, plan: Plan, x: object, out: object, /) -> None: ...
 
+class Desk:
+    memory: object
+    progress: int
+    lanes: int
+    entries: int
+    texts: int
+    slots: int
+    alarm: int
+    seats: int
+    seat: int
+    seat_count: int
+    pair_length: int
+    disputed_lane: int
+    disputed_number: int
+    compares: bool
+    like_nccl: bool
+
 class Member:
     engine: Any
+    recalled: dict[int, object]
     log: list[Any]
+    sites: list[bytes | None]
+    desk: Desk | None
+    exchanges_checks: bool
     failure: Any
     tracer: Any
     scratch: Buffer | None
@@ -170,6 +195,27 @@ class Spans:
     def find(self, start: int, stop: int, /) -> list[Any]: ...
     def claim(self, reads: Spans, calls: tuple[Call, ...], /) -> bool: ...
 
+def recall(maker: Callable[..., _T], member: Member, like: object, /, *arguments: object) -> _T: ...
+def submit(
+    member: Member, queue: Queue, calls: tuple[Call, ...], scope: object, depth: int = 0, /
+) -> None:
+    """Record the parts of one call in the open group, or else launch them.
+
+    The search for the user's line begins `depth` frames up.
+    """
+
+def launch(tasks: tuple[Task, ...], results: object, will_wait: bool, joins: object, /) -> None:
+    """Launch a task for each communicator, together.
+
+    With `results`, they are added to it. With None, this waits for them if their buffers need that.
+    `joins` has the further streams that a communicator's calls were given, or is None.
+    """
+
+def use_launcher(
+    defer: object, chores: type, conclude: object, unfinished: list[Any], site_of: object, /
+) -> None: ...
+def look_around() -> None: ...
+def count_up(address: int, /) -> int: ...
 def commit(tasks: tuple[Task, ...], will_wait: bool, /) -> bool: ...
 def run(tasks: tuple[Task, ...], /) -> None: ...
 def mark(queue: Queue, after: tuple[Task, ...], /) -> Task: ...

@@ -48,19 +48,19 @@ class _Columns:
 
 class Claims:
     def __init__(self) -> None:
-        self._reads, self._writes = Spans(), Spans()  # of calls, and of _Columns of them
+        self.reads, self.writes = Spans(), Spans()  # of calls, and of _Columns of them
         self._columns: dict[object, _Columns] = {}
 
     def take(self, calls: tuple[Call, ...]) -> None:
         """Add the parts of one call, or raise ValueError if they race with an earlier one."""
-        if not self._writes.claim(self._reads, calls):  # so they need a closer look
+        if not self.writes.claim(self.reads, calls):  # so they need a closer look
             for _, operand, writes in operands(calls):
                 self.refuse_conflict(operand, writes=writes)
             for call, operand, writes in operands(calls):
                 self.add(call, operand, writes=writes)
 
     def add(self, call: Call, operand: Operand, *, writes: bool) -> None:
-        spans, (start, stop) = self._writes if writes else self._reads, bounds(operand)
+        spans, (start, stop) = self.writes if writes else self.reads, bounds(operand)
         period, width = (1, 1) if isinstance(operand, Buffer) else _pattern(operand)
         if period == 1 or start >= stop:
             spans.add(start, stop, call)
@@ -74,8 +74,8 @@ class Claims:
 
     def conflict(self, operand: Operand, *, writes: bool) -> tuple[Call, bool] | None:
         """A call that a read of `operand`, or a write to it, would race with, and if it writes."""
-        for spans in (self._writes, self._reads) if writes else (self._writes,):
-            written = spans is self._writes
+        for spans in (self.writes, self.reads) if writes else (self.writes,):
+            written = spans is self.writes
             for found in spans.find(*bounds(operand)):
                 for call in found.near(operand) if isinstance(found, _Columns) else (found,):
                     if overlap(call.target if written else call.source, operand):

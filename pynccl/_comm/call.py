@@ -10,22 +10,20 @@ from .._arrays import recognize
 from .._arrays.array import Array
 from .._arrays.pending import guarded
 from .._errors import Error
-from .._glue import Buffer, Call, Task, may_overlap, unwrap, wrap
+from .._glue import Buffer, Call, may_overlap, recall, unwrap, wrap
+from .._glue import submit as submit
 from .._plans.arguments import rank_argument
-from .._plans.dtypes import plain
+from .._plans.dtypes import DType, Shape, plain
 from .._plans.overlap import Operand, overlap
 from .._plans.plan import Plan
 from .._plans.signature import Signature
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
-from .._streams.scope import Scope, current_scope
+from .._streams.scope import PLAIN, Scope, current_scope, inherited_scope
 from .._streams.stream import queue_of
 from .._streams.task import Failure
-from . import graphs
-from .group import launch_recorded
-from .launch import launch
+from . import graphs, group  # noqa: F401  (the second tells `submit` how to launch)
 from .member import Member
-from .work import Results
 
 _NEVER_LAUNCHED = Failure(Error("the group that was to write this array has not been launched"))
 
@@ -34,31 +32,21 @@ def call(
     member: Member, name: str, op: Any, peer: Any, flag: Any, x: Any, out: Any, stream: Any
 ) -> Any:
     """Every call of fixed size on one array. `flag` is its `tiled` or `exclusive`."""
-    scope = current_scope()
+    scope, queue = inherited_scope(), member.queue
     try:
-        queue = member.queue
-        if stream is not None or scope.queues or not member.open:
-            queue = begin(member, name, stream, scope)
+        if scope is not PLAIN or stream is not None or not member.open:
+            queue = begin(member, name, stream, scope := current_scope())
         source = unwrap(x)
         if source is None:
             source = convert(x, queue, stream, writing=x is out)
-
-        # The type of `peer` is in the key because True and 1.0 equal 1, and are no ranks.
-        key = name, op, peer, type(peer), flag, source.shape, source.dtype, scope.deterministic
-        try:
-            plan = member.plans.known[key]
-        except (KeyError, TypeError):
-            mode = member.deterministic if scope.deterministic is None else scope.deterministic
-            plan = member.plans.fixed(name, op, peer, flag, source.shape, source.dtype, mode)
-            member.plans.remember(key, plan)
-
+        plan = recall(_plan, member, source, name, op, peer, flag, scope.deterministic)
         if out is None:
             target, result = new_result(plan, x, source, queue, scope)
         else:
             target, result = source if out is x else unwrap(out), out if plan.writes else None
             if target is None:
                 target = convert(out, queue, stream, writing=True)
-        submit(member, queue, (Call(plan, source, target),), scope)
+        submit(member, queue, (Call(plan, source, target),), scope, 2)
     except (TypeError, ValueError) as error:
         blame(error, name, member)
         raise
@@ -67,17 +55,11 @@ def call(
     return result
 
 
-def submit(member: Member, queue: Queue, calls: tuple[Call, ...], scope: Scope) -> None:
-    """Record the parts of one call in the open group, or else launch them."""
-    capturing = queue.exposed and queue.capturing()
-    if capturing:
-        graphs.refuse_uncapturable(member, queue, calls)
-    if scope.group is not None:
-        scope.group.add(member, queue, calls, capturing)
-    elif member.exchanges_checks:
-        launch_recorded([(member, queue, calls)], Results(), wait=True)
-    else:
-        launch((Task(member, queue, calls),))
+def _plan(
+    member: Member, like: Operand, name: str, op: Any, peer: Any, flag: Any, mode: bool | None
+) -> Plan:
+    mode = member.deterministic if mode is None else mode
+    return member.plans.fixed(name, op, peer, flag, like.shape, like.dtype, mode)
 
 
 def begin(member: Member, name: str, stream: Any, scope: Scope, resuming: bool = False) -> Queue:
@@ -142,13 +124,14 @@ def as_given(result: Any, x: Any, scope: Scope) -> Any:
 
 
 def barrier(member: Member) -> None:
-    scope = current_scope()
+    scope, queue = inherited_scope(), member.queue
     try:
-        queue = begin(member, "barrier", None, scope)
+        if scope is not PLAIN or not member.open:
+            queue = begin(member, "barrier", None, scope := current_scope())
         calls = member.plans.known.get("barrier")
         if calls is None:
             calls = member.plans.remember("barrier", (Call(member.plans.barrier(), None, None),))
-        submit(member, queue, calls, scope)
+        submit(member, queue, calls, scope, 2)
     except (TypeError, ValueError) as error:
         blame(error, "barrier", member)
         raise
@@ -176,9 +159,10 @@ def scatter_into(member: Member, root: Any, tiled: Any, out: Any, stream: Any) -
 
 def send_recv(member: Member, x: Any, dest: Any, source: Any, out: Any, stream: Any) -> Any:
     """Two calls that are launched together, of which either may be missing."""
-    scope = current_scope()
+    scope, queue = inherited_scope(), member.queue
     try:
-        queue = begin(member, "send_recv", stream, scope)
+        if scope is not PLAIN or stream is not None or not member.open:
+            queue = begin(member, "send_recv", stream, scope := current_scope())
         sent = unwrap(x)
         if sent is None and (x is not None or dest is not None or out is None):
             sent = convert(x, queue, stream, writing=False)
@@ -186,15 +170,7 @@ def send_recv(member: Member, x: Any, dest: Any, source: Any, out: Any, stream: 
         if target is None:
             target = convert(out, queue, stream, writing=True)
         like = target if sent is None else sent
-        key = dest, source, type(dest), type(source), like.shape, like.dtype, target.shape
-        try:
-            send, recv = member.plans.known[key]
-        except (KeyError, TypeError):
-            send, recv = member.plans.remember(key, _halves(member, dest, source, like, target))
-        if like.dtype is not target.dtype and plain(like.dtype) != plain(target.dtype):
-            raise TypeError(
-                f"out has dtype {plain(target.dtype)}, but x has {plain(like.dtype)}; convert one"
-            )
+        send, recv = recall(_halves, member, like, dest, source, target.shape, target.dtype)
         calls: tuple[Call, ...] = () if send is None else (Call(send, sent, None),)
         result = out
         if recv is not None:
@@ -204,7 +180,7 @@ def send_recv(member: Member, x: Any, dest: Any, source: Any, out: Any, stream: 
             if send is not None and may_overlap(*calls) and overlap(like, target):
                 calls[0].snapshot = True
         if calls:
-            submit(member, queue, calls, scope)
+            submit(member, queue, calls, scope, 2)
     except (TypeError, ValueError) as error:
         blame(error, "send_recv", member)
         raise
@@ -212,20 +188,22 @@ def send_recv(member: Member, x: Any, dest: Any, source: Any, out: Any, stream: 
 
 
 def _halves(
-    member: Member, dest: Any, source: Any, sent: Operand, target: Operand
+    member: Member, x: Operand, dest: Any, source: Any, out_shape: Shape, out_dtype: DType
 ) -> list[Plan | None]:
+    dtype = plain(x.dtype)
     plans: list[Plan | None] = []
-    for side, word, peer, like in (
-        ("send", "dest", dest, sent),
-        ("recv", "source", source, target),
+    for side, word, peer, shape in (
+        ("send", "dest", dest, x.shape),
+        ("recv", "source", source, out_shape),
     ):
         if peer is None:
             plans.append(None)
             continue
-        peer, dtype = rank_argument(word, peer, member.size), plain(sent.dtype)
-        hidden = side == "send" and source is not None
-        shown = Signature("send_recv", like.shape, dtype, None, peer, side, internal=hidden)
-        plans.append(member.plans.fixed(side, None, peer, False, like.shape, dtype, shown=shown))
+        peer, hidden = rank_argument(word, peer, member.size), side == "send" and source is not None
+        shown = Signature("send_recv", shape, dtype, None, peer, side, internal=hidden)
+        plans.append(member.plans.fixed(side, None, peer, False, shape, dtype, shown=shown))
+    if dtype != plain(out_dtype):
+        raise TypeError(f"out has dtype {plain(out_dtype)}, but x has {dtype}; convert one")
     return plans
 
 

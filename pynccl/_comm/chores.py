@@ -98,7 +98,7 @@ class Chores:
         if source is x and target is out:
             return call
         staged = StagedCall(plan, source, target)
-        staged.original, staged.blocks = call, call.blocks
+        staged.original, staged.blocks, staged.site = call, call.blocks, call.site
         return staged
 
     def follow_up(self) -> None:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from .._arrays.claims import Claims, operands
-from .._glue import Buffer, Call
+from .._glue import Buffer, Call, Task, launch, use_launcher
 from .._plans.arguments import flag_argument
 from .._plans.overlap import Operand
 from .._streams.queue import Queue
 from .._streams.scope import current_scope, set_group
+from . import graphs
 from .check import checked
-from .launch import Entry, block_on, launch_entries
+from .chores import Chores
+from .launch import Entry, block_on, conclude, launch_entries
 from .member import Member
+from .sites import site_of
 from .work import Results, Work, results_of, unfinished
 
 
@@ -29,12 +33,6 @@ class Group:
         self.claims = Claims()
         self.results = results  # of the innermost block
 
-    def add(self, member: Member, queue: Queue, calls: tuple[Call, ...], capturing: bool) -> None:
-        self.claims.take(calls)
-        if capturing:
-            self.captured.append(len(self.entries))
-        self.entries.append((member, queue, calls))
-
     def roll_back(self, length: int) -> None:
         del self.entries[length:]
         self.captured = [index for index in self.captured if index < length]
@@ -49,7 +47,7 @@ class Group:
         return any(entry[1] is queue for entry in self.entries)
 
     def refuse_partial_capture(self) -> None:
-        queues = {queue for _, queue, _ in self.entries}
+        queues = set(map(itemgetter(1), self.entries))
         capturing = any(map(Queue.capturing, queues))
         if len(queues) > 1 and capturing and self.captured:
             raise ValueError("group: a group that is captured into a CUDA graph needs one stream")
@@ -60,6 +58,28 @@ class Group:
             )
 
 
+def defer(
+    member: Member, queue: Queue, calls: tuple[Call, ...], group: Group | None, capturing: bool
+) -> None:
+    """`submit` calls this for a call that is in a group, is captured, or must be checked first."""
+    if capturing:
+        graphs.refuse_uncapturable(member, queue, calls)
+    if group is not None:
+        claims = group.claims
+        if not claims.writes.claim(claims.reads, calls):
+            claims.take(calls)
+        if capturing:
+            group.captured.append(len(group.entries))
+        group.entries.append((member, queue, calls))
+    elif capturing:
+        launch((Task(member, queue, calls),), None, True, None)
+    else:
+        launch_recorded([(member, queue, calls)], Results(), wait=True)
+
+
+use_launcher(defer, Chores, conclude, unfinished, site_of)
+
+
 @contextlib.contextmanager
 def group(wait: bool = True) -> Iterator[Work]:
     """Fuse the calls inside the `with` block, and launch them together on leaving it.
@@ -68,7 +88,7 @@ def group(wait: bool = True) -> Iterator[Work]:
     by themselves: those on NumPy or foreign buffers. With `wait=False` it returns at once, and
     those buffers must be left alone until the `Work` is done. A nested group joins the outer one.
     """
-    wait, work = flag_argument("group: wait", wait), Work()
+    wait, work = wait is True or flag_argument("group: wait", wait), Work()
     results, outer = results_of(work), current_scope().group
     if outer is not None:
         yield from _nested(outer, work)
@@ -115,8 +135,10 @@ def launch_recorded(entries: Sequence[Entry], results: Results, *, wait: bool) -
         results.drop()
         raise
     results.state = "launched"
-    if wait and any(task.blocks for task in results.tasks):
-        block_on(results)
+    for task in results.tasks if wait else ():
+        if task.blocks:
+            block_on(results)
+            break
 
 
 def _claims_on_borrowed(entries: Sequence[Entry]) -> Claims:

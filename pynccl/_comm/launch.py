@@ -1,54 +1,41 @@
-"""The one way from calls to their streams, for a lone call, a group or a prepared one."""
+"""Launching recorded calls, and waiting for a launch whose buffers need that."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
 from typing import TypeAlias
 
 from .._errors import Error
-from .._glue import Call, Task, commit
+from .._glue import Call, Task, launch
 from .._streams.queue import Queue
 from .chores import Chores
 from .member import Member
-from .work import Results, unfinished
+from .work import Results
 
 # What a group records of one public call.
 Entry: TypeAlias = tuple[Member, Queue, tuple[Call, ...]]
 
-_is_transfer = attrgetter("plan.transfer")
+_place, _calls, _is_transfer = itemgetter(0, 1), itemgetter(2), attrgetter("plan.transfer")
 
 
-def launch(
-    tasks: tuple[Task, ...],
-    results: Results | None = None,
-    will_wait: bool = True,
-    joins: Mapping[Member, Sequence[Queue]] | None = None,
+def conclude(
+    tasks: tuple[Task, ...], chores: Chores | None, pending: bool, results: Results | None
 ) -> None:
-    """Launch a task for each communicator, together.
-
-    With `results`, they are added to it. Without, this waits for them if their buffers need that.
-    `joins` has the further streams that a communicator's calls were given.
-    """
-    chores = None
-    for task in tasks:
-        if task.chores or unfinished or joins:
-            chores = Chores(tasks, joins)
-            tasks = chores.tasks
-            break
-    pending = commit(tasks, will_wait)  # src/glue/launch.c
+    """The tasks are on their streams. src/glue/submit.c calls this if more is to be done."""
     if chores is not None:
         chores.follow_up()
-    elif not pending and results is None:
-        return
     lone = results is None
     if results is None:
         if not (pending or (chores is not None and chores.deliveries)):
             return
         results = Results()
     results.tasks += tasks
-    results.runtimes.update(task.queue.runtime for task in tasks if task.queue is not None)
+    for task in tasks:
+        if task.queue is not None:
+            results.runtimes.add(task.queue.runtime)
     if chores is not None:
         results.tasks += chores.downloads
         results.deliveries += chores.deliveries
@@ -78,15 +65,13 @@ def launch_entries(entries: Sequence[Entry], results: Results, *, will_wait: boo
     """Launch recorded calls. Those of one communicator become one task, on the first's stream."""
     calls: dict[Member, list[Call]] = {}
     queues: dict[Member, list[Queue]] = {}
-    for member, queue, its_calls in entries:
+    for (member, queue), run in groupby(entries, _place):
         if member not in calls:
             calls[member], queues[member] = [], [queue]
         elif queue not in queues[member]:
             queues[member].append(queue)
-        calls[member] += its_calls
-    everywhere = [queue for each in queues.values() for queue in each]
-    # Two ranks that shared a stream would each wait for the other behind it.
-    shared = len(set(everywhere)) < len(everywhere) and not everywhere[0].capturing()
+        calls[member] += chain.from_iterable(map(_calls, run))
+    shared = len(calls) > 1 and _share_a_stream(list(chain.from_iterable(queues.values())))
     tasks, joins = [], {}
     for member, ours in calls.items():
         ours.sort(key=_is_transfer)  # sends and recvs run last
@@ -94,4 +79,9 @@ def launch_entries(entries: Sequence[Entry], results: Results, *, will_wait: boo
         tasks.append(Task(member, queue, tuple(ours)))
         if queues[member] != [queue]:
             joins[member] = queues[member]
-    launch(tuple(tasks), results, will_wait, joins)
+    launch(tuple(tasks), results, will_wait, joins or None)
+
+
+def _share_a_stream(queues: list[Queue]) -> bool:
+    """Two ranks that did would each wait for the other behind it."""
+    return len(set(queues)) < len(queues) and not queues[0].capturing()

@@ -47,7 +47,7 @@ class Member(_glue.Member):
         self.engine, self.runtime, self.options = engine, runtime, options
         self.rank, self.size, self.timeout = engine.rank, engine.size, engine.timeout
         self.configure(check=False, deterministic=False)  # until the ranks have compared settings
-        self.log = [None] * history.LOG
+        self.log, self.sites = [None] * history.LOG, [None] * history.LOG
         self.open, self.closed, self.forked = True, False, False
         self.half_done: Any = None  # an uneven call that must be made again; see envelopes.py
         self.captured: dict[object, object] = {}  # buffers that a CUDA graph may use at any time
@@ -64,7 +64,7 @@ class Member(_glue.Member):
         can = self.engine.capabilities
         self.plans = Plans(can, self.rank, self.size, self.runtime, check)
         self.plans.only_plain = not self.options.handshake and self.size > 1
-        self.deterministic = deterministic
+        self.deterministic, self.recalled = deterministic, {}
         self.exchanges_checks = check and not can.compares_calls
 
     @property
@@ -135,6 +135,9 @@ class Member(_glue.Member):
         engine.run(tasks, check)
         for end in ends:
             end()
+
+    def look_around(self, tasks: tuple[Task, ...]) -> None:
+        pass
 
     def break_off(self, task: Task, error: BaseException) -> BaseException:
         """The launch cannot be finished. Returns what to raise."""

@@ -10,7 +10,7 @@ import numpy as np
 from .._arrays.claims import operands
 from .._arrays.recognize import SCALARS
 from .._glue import unguard, unwrap
-from .._streams.scope import current_scope, deterministic, set_group
+from .._streams.scope import PLAIN, current_scope, deterministic, inherited_scope, set_group
 from .call import begin, submit
 from .group import Group
 from .work import Results
@@ -70,12 +70,12 @@ def prepare(
 
     def prepared() -> Any:
         """Repeat the prepared call, and return its result."""
-        scope, queue = current_scope(), member.queue
-        if scope.deterministic is not None and mode is None:  # the plan may be another one
-            return remake()
-        if stream is not None or scope.queues or not member.open:
+        scope, queue = inherited_scope(), member.queue
+        if scope is not PLAIN or stream is not None or not member.open:
+            if (scope := current_scope()).deterministic is not None and mode is None:
+                return remake()  # the plan may be another one
             queue = begin(member, name, stream, scope)
-        submit(member, queue, calls, scope)
+        submit(member, queue, calls, scope, 1)
         return result
 
     return prepared

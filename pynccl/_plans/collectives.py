@@ -173,8 +173,7 @@ class Plans:
             plan.transfer, plan.to_self = True, is_peer
         if dtype.names is not None:
             plan.has_gaps = has_gaps(dtype)
-        if self.can.compares_calls:  # such an engine is simply given the shapes too
-            plan.label = signature.label(with_shape=self.check)
+        plan.label = signature.label(with_shape=self.check)
         return plan
 
     # Shapes

@@ -16,7 +16,7 @@ from .steps import Steps
 
 NEVER = 1 << 62  # an in-place offset that no two buffers have
 
-_serials = itertools.count(1)
+serials = itertools.count(1)  # of plans, and of whatever else other ranks are shown by number
 _LOCAL = Signature("a copy or fill")
 
 
@@ -28,7 +28,7 @@ class Plan(_glue.Plan):
     def __init__(self, steps: Steps, repeats: int = 1, signature: Signature = _LOCAL) -> None:
         """The count of every step is multiplied by `repeats`; -1 stands for the target's bytes."""
         self.steps, self.repeats, self.signature = steps, repeats, signature
-        self.serial, self.in_place = next(_serials), NEVER
+        self.serial, self.in_place = next(serials), NEVER
         self.reads = self.writes = True
 
     def examine(self, call: Call) -> None:

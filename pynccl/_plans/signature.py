@@ -27,18 +27,10 @@ class Signature(NamedTuple):
     continues: bool = False  # a part of the call before
 
     def __str__(self) -> str:
-        parts = []
-        if self.shape is not None:
-            parts.append(f"count={math.prod(self.shape)}")
-        if self.op is not None:
-            parts.append(f"op={self.op}")
-        if self.peer is not None:
-            parts.append(f"{_PEER_WORDS.get(self.transfer or '', 'root')}={self.peer}")
-        if self.detail:
-            parts.append(self.detail)
-        if self.shape is not None:  # last, because these two can be long enough to be cut off
-            parts += [f"shape={self.shape}", f"dtype={_text(self.dtype)}"]
-        return f"{self.name}({', '.join(parts)})"
+        before, between, after = _wording(self.name, *self[2:6], self.detail, self.shape is None)
+        if self.shape is None:
+            return before + between + after
+        return f"{before}{math.prod(self.shape)}{between}{self.shape}{after}"
 
     def digest(self, *, with_shape: bool) -> int:
         """A 64-bit number that is equal on ranks whose calls belong together."""
@@ -48,11 +40,29 @@ class Signature(NamedTuple):
         return hash((_digest(self.dtype, shared), shape if with_shape else math.prod(shape)))
 
     def label(self, *, with_shape: bool) -> bytes:
-        """`struct label` of src/host/engine.h."""
+        """What the other ranks see of it: the digest, and then the text."""
         return struct.pack("q119sx", self.digest(with_shape=with_shape), str(self).encode())
 
 
-_text = functools.lru_cache(256)(str)  # NumPy takes microseconds to spell a dtype
+@functools.lru_cache(1024)
+def _wording(
+    name: str,
+    dtype: DType | None,
+    op: str | None,
+    peer: int | None,
+    transfer: str | None,
+    detail: str,
+    shapeless: bool,
+) -> tuple[str, str, str]:
+    """The text around the count and the shape. The shape and dtype may be cut off, so come last."""
+    parts = [] if op is None else [f"op={op}"]
+    if peer is not None:
+        parts.append(f"{_PEER_WORDS.get(transfer or '', 'root')}={peer}")
+    if detail:
+        parts.append(detail)
+    if shapeless:
+        return f"{name}(", ", ".join(parts), ")"
+    return f"{name}(count=", ", ".join(["", *parts, "shape="]), f", dtype={dtype})"
 
 
 @functools.lru_cache(1024)
@@ -61,9 +71,7 @@ def _digest(dtype: DType | None, shared: object) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
-class Record(NamedTuple):
-    """One line of `Communicator.history()`."""
-
+class _Fields(NamedTuple):
     sequence: int
     name: str
     shape: Shape | None
@@ -72,4 +80,8 @@ class Record(NamedTuple):
     state: str  # "pending", "done" or "failed"
 
 
-Record.__module__ = "pynccl"
+class Record(_Fields):
+    """One line of `Communicator.history()`. Beside its six fields it has `site`: "file.py:12"."""
+
+    __module__ = "pynccl"
+    site: str | None = None

@@ -50,25 +50,27 @@ class Scope:
         return None
 
 
-_PLAIN = Scope((), None, None)
-_scope = ContextVar("pynccl", default=_PLAIN)
+PLAIN = Scope((), None, None)
+_scope = ContextVar("pynccl", default=PLAIN)
+inherited_scope = _scope.get  # if this is PLAIN, so is `current_scope()`, which takes longer
 
 
 def _running_task() -> object:
     asyncio = sys.modules.get("asyncio")
     try:
-        return asyncio and asyncio.current_task()
-    except (RuntimeError, AttributeError):  # no loop is running, or it is still being imported
+        loop = asyncio and asyncio._get_running_loop()  # None, where `current_task` would raise
+        return asyncio and loop and asyncio.current_task(loop)
+    except AttributeError:  # it is still being imported
         return None
 
 
 def current_scope() -> Scope:
     scope = _scope.get()
-    if scope is _PLAIN:
+    if scope is PLAIN:
         return scope
     # Python copies a context into the tasks that it starts, and into some threads.
     if scope.thread != get_ident():
-        return _PLAIN
+        return PLAIN
     if scope.outside is not None and scope.task is not _running_task():
         scope = Scope(scope.outside.queues, scope.deterministic, scope.outside.group)
     if scope.group is not None and not scope.group.open:
@@ -78,7 +80,7 @@ def current_scope() -> Scope:
 
 def _changed(old: Scope, queues: tuple[Any, ...], deterministic: bool | None, group: Any) -> Scope:
     if not queues and deterministic is None and group is None:
-        return _PLAIN
+        return PLAIN
     new = Scope(queues, deterministic, group)
     new.task = _running_task()
     if new.task is not None:
@@ -125,7 +127,7 @@ def deterministic(enabled: bool = True) -> Iterator[None]:
 
 def _forget_parents_streams() -> None:
     old = current_scope()
-    _scope.set(_changed(_PLAIN, (), old.deterministic, old.group))
+    _scope.set(_changed(PLAIN, (), old.deterministic, old.group))
 
 
 os.register_at_fork(after_in_child=_forget_parents_streams)

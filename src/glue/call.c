@@ -2,7 +2,7 @@
  * unusual goes to Plan.examine in Python, which either explains what is wrong or lets it pass. */
 #include "core.h"
 
-static bool has_shape(const NumpyArray *array, PyObject *shape)
+bool has_shape(const NumpyArray *array, PyObject *shape)
 {
     if (PyTuple_Size(shape) != array->ndim)
         return false;
@@ -11,8 +11,6 @@ static bool has_shape(const NumpyArray *array, PyObject *shape)
             return false;
     return true;
 }
-
-static bool equal(PyObject *a, PyObject *b) { return a == b || PyObject_RichCompareBool(a, b, Py_EQ) > 0; }
 
 /* Where a buffer lies, and how it differs from what the plan expects. `dtype` is only borrowed. */
 static struct side look_at(PyObject *object, const Plan *plan, bool written)

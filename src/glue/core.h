@@ -151,7 +151,7 @@ typedef struct {
     PyObject_HEAD
     Steps *steps;
     PyObject *runtime, *shape, *out_shape, *dtype; /* all None in a local copy or fill */
-    PyObject *label;                               /* for the host engine, else None */
+    PyObject *label;                               /* a digest and a text, for other ranks */
     Py_ssize_t repeats;                            /* multiplies the count of every step */
     Py_ssize_t in_bytes, out_bytes;
     Py_ssize_t in_place; /* the one value of out - x at which they may overlap */
@@ -170,6 +170,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Plan *plan;
+    PyObject *site;            /* the user's line, as a struct text */
     PyObject *source, *target; /* None where this rank does not use it */
     struct side {
         PyObject *dtype;
@@ -188,11 +189,32 @@ enum {
     STAGED = 64, /* a NumPy array that the engine cannot use as it is */
 };
 
+/* A rank's part of the memory through which the ranks of a machine watch each other (watch.c). */
+enum { ENTRIES = 8192, TEXTS = 1024 };
+#define CHANGING UINT64_MAX
+typedef struct {
+    PyObject_HEAD
+    PyObject *memory; /* keeps what follows mapped */
+    struct progress { uint64_t issued, good, grouping; } *progress;
+    struct lane { uint64_t count, digest; } *lanes;
+    struct entry { uint64_t sequence, lane, number, digest, fused, call, site; } *entries; /* a ring */
+    struct text { uint64_t name; char words[120]; } *texts; /* what `call` and `site` name */
+    uint64_t *slots;          /* shared: a ring for the collectives, and one for each pair */
+    volatile uint64_t *alarm; /* shared: not 0 once a rank has found a fault that concerns all */
+    int64_t *seats;           /* each rank's place among those of this machine, or -1 */
+    Py_ssize_t seat, seat_count, pair_length;
+    Py_ssize_t disputed_lane, disputed_number; /* the first call that differed, or 0 */
+    char compares;                             /* the engine does not */
+    char like_nccl;
+} Desk;
+
 /* One rank's state in a communicator. Its calls are numbered from 1. */
 typedef struct {
     PyObject_HEAD
     Engine *engine;
-    PyObject *log;     /* a ring of the latest calls' plans */
+    PyObject *recalled;    /* a dict of plans (recall.c) */
+    PyObject *log, *sites; /* rings of the latest calls' plans and sites */
+    Desk *desk;
     PyObject *failure; /* once set, the calls after `good` never will be */
     PyObject *tracer;
     Buffer *scratch; /* one will do, because its tasks run one after another */
@@ -201,6 +223,7 @@ typedef struct {
     Py_ssize_t issued, good, hidden;
     Py_ssize_t inside; /* how many threads are launching on it */
     char open;         /* it takes calls */
+    char exchanges_checks;
 } Member;
 
 /* One launch on one queue: a call, a group, a copy, a fill, or just an event. */
@@ -231,7 +254,7 @@ struct Task {
 };
 
 extern PyTypeObject *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType, *LeaseType,
-    *HandleType, *StepsType, *PlanType, *CallType, *MemberType, *TaskType;
+    *HandleType, *StepsType, *PlanType, *CallType, *DeskType, *MemberType, *TaskType;
 
 typedef struct {
     PyObject_HEAD
@@ -240,6 +263,12 @@ typedef struct {
 
 static inline bool is_set(const void *object) { return object && object != Py_None; }
 static inline bool launching(const Task *task) { return task->state == NOTED || task->state == RUNNING; }
+static inline bool equal(PyObject *a, PyObject *b) { return a == b || PyObject_RichCompareBool(a, b, Py_EQ) > 0; }
+static inline uint64_t mix(uint64_t hash, uint64_t value)
+{
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15;
+    return hash ^ hash >> 29;
+}
 #define EACH(task, list) \
     for (Task **at_ = (list).at, *task; at_ && at_ < (list).at + (list).count && (task = *at_); at_++)
 #define CALL_OF(task, index) ((Call *)PyTuple_GetItem((task)->calls, index))
@@ -273,6 +302,18 @@ PyObject *await_event(PyObject *runtime, PyObject *args);
 /* call.c */
 PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords);
 bool look_again(Call *call);
+bool has_shape(const NumpyArray *array, PyObject *shape);
+
+/* recall.c */
+bool use_sites(PyObject *site_of);
+PyObject *find_site(PyObject *depth);
+
+/* launch.c */
+bool commit(PyObject *tasks, bool will_wait, PyObject *job);
+
+/* watch.c */
+enum { FUSED_BEFORE = 1, FUSED_AFTER = 2 };
+void publish_call(Desk *desk, const Call *call, Py_ssize_t sequence, int fused);
 
 /* task.c */
 bool add_task(struct tasks *list, Task *task);

@@ -61,6 +61,36 @@ static bool look_ahead(Task *task, bool may_run_here)
 
 /* ---- From here on the task must be sealed, come what may ---- */
 
+static bool is_fusable(Task *task, Py_ssize_t index, int direction)
+{
+    for (index += direction; index >= 0 && index < PyTuple_Size(task->calls); index += direction) {
+        const Plan *plan = CALL_OF(task, index)->plan;
+        if (!plan->leaf && !plan->transfer)
+            return plan->steps->fusable;
+    }
+    return false;
+}
+
+/* Gives a call its number, and tells history and the other ranks. */
+static void number(Task *task, Py_ssize_t index)
+{
+    Member *member = task->member;
+    Call *call = CALL_OF(task, index);
+    Plan *plan = call->plan;
+    task->sequence = ++member->issued;
+    member->hidden += plan->hidden;
+    PyList_SetItem(member->log, task->sequence % ENTRIES, Py_NewRef((PyObject *)plan));
+    PyList_SetItem(member->sites, task->sequence % ENTRIES, Py_NewRef(call->site));
+    if (plan->steps->scratch_bytes && is_set(member->scratch))
+        assign(&task->scratch, member->scratch);
+    if (!is_set(member->desk))
+        return;
+    int fused = plan->transfer || !plan->steps->fusable
+                    ? 0
+                    : is_fusable(task, index, -1) * FUSED_BEFORE | is_fusable(task, index, 1) * FUSED_AFTER;
+    publish_call(member->desk, call, task->sequence, fused);
+}
+
 static bool note(Task *task, Py_ssize_t serial)
 {
     Member *member = task->member;
@@ -72,18 +102,17 @@ static bool note(Task *task, Py_ssize_t serial)
     }
     if (task->capturing) /* nothing runs now, and pynccl will not hear when it does */
         return true;
-    for (Py_ssize_t i = 0, count = member ? PyTuple_Size(task->calls) : 0; i < count; i++) {
-        Plan *plan = CALL_OF(task, i)->plan;
-        if (plan->leaf)
-            continue;
-        task->sequence = ++member->issued;
-        member->hidden += plan->hidden;
-        PyList_SetItem(member->log, task->sequence & (PyList_Size(member->log) - 1),
-                       Py_NewRef((PyObject *)plan));
-        if (plan->steps->scratch_bytes && is_set(member->scratch))
-            assign(&task->scratch, member->scratch);
-    }
+    for (Py_ssize_t i = 0, count = member ? PyTuple_Size(task->calls) : 0; i < count; i++)
+        if (!CALL_OF(task, i)->plan->leaf)
+            number(task, i);
     return note_on_buffers(task);
+}
+
+static bool is_undisputed(Task *task)
+{
+    Member *member = task->member;
+    return !member || !task->sequence || !is_set(member->desk) || !member->desk->disputed_number ||
+           ask(member, "dispute", NULL, NULL);
 }
 
 /* Waits on the CPU for predecessors that other threads are still launching, since those have no
@@ -183,7 +212,7 @@ static bool needs_escort(Task *task)
 static Py_ssize_t serials;
 
 /* `job`, if any, runs in place of the steps, as the only thing that the communicator does. */
-static bool commit(PyObject *tasks, bool will_wait, PyObject *job)
+bool commit(PyObject *tasks, bool will_wait, PyObject *job)
 {
     Task *task = TASK_OF(tasks, 0);
     Py_ssize_t count = PyTuple_Size(tasks);
@@ -205,7 +234,7 @@ static bool commit(PyObject *tasks, bool will_wait, PyObject *job)
     struct frame frame = {tasks, innermost};
     innermost = &frame;
     EACH_TASK(task, tasks)
-        ok = ok && take_turn(task) && order_stream(task);
+        ok = ok && is_undisputed(task) && take_turn(task) && order_stream(task);
     EACH_TASK(task, tasks)
         if (ok && !job && !escort && needs_escort(task))
             escort = task->member;
@@ -227,7 +256,20 @@ static bool commit(PyObject *tasks, bool will_wait, PyObject *job)
     return ok;
 }
 
+/* An engine calls this now and then while a launch of this thread waits inside it. */
+bool look_around(void)
+{
+    Task *task = innermost ? TASK_OF(innermost->tasks, 0) : NULL;
+    return !task || !task->member || !task->sequence || ask(task->member, "look_around", innermost->tasks, NULL);
+}
+
 /* ---- What Python sees ---- */
+
+static PyObject *py_look_around(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return look_around() ? Py_NewRef(Py_None) : NULL;
+}
 
 /* commit(tasks, will_wait): returns whether there is something to wait for, or to raise. */
 static PyObject *py_commit(FAST_ARGUMENTS)
@@ -300,6 +342,7 @@ PyMethodDef launch_functions[] = {
     {"mark", FAST(py_mark), NULL},
     {"exclusively", FAST(py_exclusively), NULL},
     {"is_launching", py_is_launching, METH_O, NULL},
+    {"look_around", py_look_around, METH_NOARGS, NULL},
     {"latest_serial", py_latest_serial, METH_NOARGS, NULL},
     {0},
 };

@@ -68,7 +68,7 @@ static int run_signal_handlers(void)
     if (raised_type || !Py_IsInitialized())
         return raised_type != NULL;
     PyGILState_STATE gil = PyGILState_Ensure();
-    if (!PyErr_CheckSignals() && watcher)
+    if (!PyErr_CheckSignals() && look_around() && watcher)
         Py_XDECREF(PyObject_CallNoArgs(watcher));
     if (PyErr_Occurred())
         PyErr_Fetch(&raised_type, &raised_value, &raised_traceback);
@@ -130,6 +130,7 @@ static PyMethodDef functions[] = {
      "Raise what a signal handler raised while this thread was in the host engine, if anything."},
     {"fail_at_exit", fail_at_exit, METH_NOARGS, "Make the process end with status 1."},
     {"copy_bytes", FAST(copy_bytes), "Copy between a NumPy array and an address."},
+    {"count_up", count_up, METH_O, "Add one to a word of shared memory."},
     {"unguard", unguard, METH_O, "Turn a Guarded into a plain NumPy array."},
     {"convert_pointer", FAST(convert_pointer), "Convert an argument for ctypes."},
     {"use_numpy", use_numpy, METH_O, "Name NumPy's array type, and return the subclass Guarded."},
@@ -151,6 +152,8 @@ PyMODINIT_FUNC PyInit__glue(void)
     PyObject *module = PyModule_Create(&definition);
     if (module && (!add_objects(module) || !add_tasks(module) || !add_spans(module) ||
                    PyModule_AddFunctions(module, call_functions) ||
+                   PyModule_AddFunctions(module, recall_functions) ||
+                   PyModule_AddFunctions(module, submit_functions) ||
                    PyModule_AddFunctions(module, dlpack_functions) ||
                    PyModule_AddFunctions(module, launch_functions) ||
                    PyModule_AddFunctions(module, envelope_functions) ||

@@ -2,7 +2,7 @@
 #include "core.h"
 
 PyTypeObject *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType, *LeaseType,
-    *HandleType, *StepsType, *PlanType, *CallType, *MemberType;
+    *HandleType, *StepsType, *PlanType, *CallType, *DeskType, *MemberType;
 
 bool succeeded(PyObject *result)
 {
@@ -275,7 +275,7 @@ TYPE(Buffer, producer, , {Py_tp_new, new_buffer},
 
 TYPE(Handle, buffer, , FIELDS({"_buffer", T_OBJECT_EX, offsetof(Handle, buffer), READONLY, NULL}));
 
-/* ---- Steps, Plan, Call and Member ---- */
+/* ---- Steps, Plan, Call, Desk and Member ---- */
 
 #define SELF Steps
 BASE_TYPE(Steps, flat, ,
@@ -294,14 +294,23 @@ BASE_TYPE(Plan, label, ,
 
 #define SELF Call
 TYPE(Call, target, Py_XDECREF(self->in.dtype); Py_XDECREF(self->out.dtype), {Py_tp_new, new_call},
-     FIELDS(OBJECT(plan), OBJECT(source), OBJECT(target), FLAG(blocks), FLAG(snapshot),
+     FIELDS(OBJECT(plan), OBJECT(site), OBJECT(source), OBJECT(target), FLAG(blocks), FLAG(snapshot),
             {"source_doubts", T_INT, offsetof(Call, in.doubts), READONLY, NULL},
             {"target_doubts", T_INT, offsetof(Call, out.doubts), READONLY, NULL}));
 #undef SELF
 
+#define SELF Desk
+BASE_TYPE(Desk, memory, ,
+          FIELDS(OBJECT(memory), ADDRESS(progress), ADDRESS(lanes), ADDRESS(entries), ADDRESS(texts),
+                 ADDRESS(slots), ADDRESS(alarm), ADDRESS(seats), NUMBER(seat), NUMBER(seat_count),
+                 NUMBER(pair_length), NUMBER(disputed_lane), NUMBER(disputed_number), FLAG(compares),
+                 FLAG(like_nccl)));
+#undef SELF
+
 #define SELF Member
 BASE_TYPE(Member, last, ,
-          FIELDS(OBJECT(engine), OBJECT(log), OBJECT(failure), OBJECT(tracer), OBJECT(scratch),
+          FIELDS(OBJECT(engine), OBJECT(recalled), OBJECT(log), OBJECT(sites), OBJECT(desk),
+                 FLAG(exchanges_checks), OBJECT(failure), OBJECT(tracer), OBJECT(scratch),
                  OBJECT(holder), OBJECT(last), NUMBER(issued), NUMBER(good), NUMBER(hidden),
                  NUMBER(inside), FLAG(open)));
 #undef SELF
@@ -311,7 +320,8 @@ bool add_objects(PyObject *module)
 #define ADD(Name) add_type(module, &Name##_spec, &Name##Type)
 #define CONSTANT(name) !PyModule_AddIntConstant(module, #name, name)
     return ADD(Runtime) && ADD(Engine) && ADD(Queue) && ADD(Allocation) && ADD(Lease) &&
-           ADD(Buffer) && ADD(Handle) && ADD(Steps) && ADD(Plan) && ADD(Call) && ADD(Member) &&
+           ADD(Buffer) && ADD(Handle) && ADD(Steps) && ADD(Plan) && ADD(Call) && ADD(Desk) &&
+           ADD(Member) && CONSTANT(ENTRIES) && CONSTANT(TEXTS) &&
            CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) && CONSTANT(OTHER_DEVICE) &&
            CONSTANT(OTHER_SHAPE) && CONSTANT(OTHER_DTYPE) && CONSTANT(READ_ONLY) &&
            CONSTANT(STRIDED) && CONSTANT(OVERLAP) && CONSTANT(STAGED);

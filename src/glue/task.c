@@ -118,7 +118,7 @@ static bool take_calls(Task *task, PyObject *calls)
             continue;
         task->chores |= call->snapshot || plan->to_self || plan->steps->scratch_bytes > room;
         task->cost += plan->steps->cost - (!i ? LAUNCH_COST : plan->steps->fusable ? LAUNCH_COST - 1 : 0);
-        task->kind = (task->kind ^ task->kind >> 31) * 0x9e3779b97f4a7c15 + (uint64_t)plan->serial;
+        task->kind = mix(task->kind + 1, (uint64_t)plan->serial);
     }
     return true;
 }
@@ -145,6 +145,8 @@ bool is_healthy(Member *member)
 {
     Engine *engine = member->engine;
     int error = 0;
+    if (is_set(member->desk) && *member->desk->alarm)
+        return false;
     if (engine->troubled || !engine->ncclCommGetAsyncError)
         return !engine->troubled;
     return engine->comm && !engine->ncclCommGetAsyncError(engine->comm, &error) && !error;
@@ -171,6 +173,8 @@ static void finish(Task *task)
             member->good = task->sequence;
         else if (!task->failure)
             task->failure = Py_NewRef(member->failure);
+        if (is_set(member->desk))
+            member->desk->progress->good = (uint64_t)member->good;
     }
     EACH(input, task->inputs)
         if (!task->failure)

@@ -1,0 +1,117 @@
+/* What a rank tells the others of its machine about each call, through memory that they share.
+ * _watch/board.py lays that memory out and reads it.
+ *
+ * Calls go in lanes: one for the collectives, and one for each peer and direction. The n-th call in
+ * a lane belongs with the n-th at the lane's other ends, so all must have the same digest of their
+ * first n calls. The first rank to get there leaves its digest in a slot, and the others compare
+ * theirs with it before they send anything. So calls that differ never meet. */
+#include <stdatomic.h>
+
+#include "core.h"
+
+#define PUBLISH(word, value) atomic_store_explicit((_Atomic uint64_t *)&(word), value, memory_order_release)
+
+enum { COLLECTIVES };
+static size_t lane_of(int64_t kind, int64_t peer) { return (size_t)(2 * peer + (kind == SEND ? 1 : 2)); }
+
+/* A slot holds 48 bits of a digest, under the number of the lap round the ring. A rank that the
+ * others have lapped compares nothing, but its later digests still cover this call. */
+static bool agrees(_Atomic uint64_t *ring, size_t length, const struct lane *lane)
+{
+    _Atomic uint64_t *slot = &ring[lane->count & (length - 1)];
+    uint16_t lap = (uint16_t)((lane->count >> __builtin_ctzl(length)) + 1);
+    uint64_t mine = (uint64_t)lap << 48 | lane->digest >> 16, seen = atomic_load(slot);
+    while ((int16_t)(lap - (seen >> 48)) > 0)
+        if (atomic_compare_exchange_weak(slot, &seen, mine))
+            return true;
+    return seen >> 48 != lap || seen == mine;
+}
+
+static void compare(Desk *desk, size_t index)
+{
+    _Atomic uint64_t *ring = (_Atomic uint64_t *)desk->slots;
+    size_t length = ENTRIES;
+    if (!desk->compares || desk->disputed_number)
+        return;
+    if (index != COLLECTIVES) {
+        int64_t me = desk->seat, other = desk->seats[(index - 1) / 2];
+        if (other < 0 || other == me) /* on another machine, or checked already */
+            return;
+        length = (size_t)desk->pair_length;
+        ring += ENTRIES + (size_t)(index % 2 ? me * desk->seat_count + other : other * desk->seat_count + me) * length;
+    }
+    if (!agrees(ring, length, &desk->lanes[index])) {
+        desk->disputed_lane = (Py_ssize_t)index;
+        desk->disputed_number = (Py_ssize_t)desk->lanes[index].count;
+    }
+}
+
+static struct lane *advance(Desk *desk, size_t index, uint64_t hash)
+{
+    struct lane *lane = &desk->lanes[index];
+    /* A reader takes the pair as whole only if it sees the same count before and after. */
+    uint64_t count = lane->count + 1;
+    PUBLISH(lane->count, CHANGING);
+    PUBLISH(lane->digest, mix(lane->digest + 1, hash));
+    PUBLISH(lane->count, count);
+    return lane;
+}
+
+/* Texts are copied only when they are new here. `text` has the layout of a plan's label. */
+static uint64_t show(Desk *desk, uint64_t name, PyObject *text)
+{
+    struct text *place = &desk->texts[name % TEXTS];
+    if (place->name != name) {
+        PUBLISH(place->name, 0);
+        memcpy(place->words, PyBytes_AsString(text) + sizeof name, sizeof place->words);
+        PUBLISH(place->name, name);
+    }
+    return name;
+}
+
+static uint64_t first_word(PyObject *bytes)
+{
+    uint64_t word;
+    memcpy(&word, PyBytes_AsString(bytes), sizeof word);
+    return word;
+}
+
+/* `fused` says whether the call shares an NCCL group with the one before it, and the one after. */
+void publish_call(Desk *desk, const Call *call, Py_ssize_t sequence, int fused)
+{
+    const Plan *plan = call->plan;
+    const struct step *step = (void *)PyBytes_AsString(plan->steps->packed);
+    const struct step *end = step + PyList_Size(plan->steps->flat);
+    while (plan->transfer && step->kind != SEND && step->kind != RECV)
+        step++;
+    size_t index = plan->transfer ? lane_of(step->kind, step->peer) : COLLECTIVES;
+    /* NCCL sorts the collectives of a group, so there the ranks must also group alike. */
+    struct lane *lane = advance(desk, index, first_word(plan->label) + (uint64_t)(desk->like_nccl ? fused : 0));
+    if (fused)
+        desk->progress->grouping = mix(desk->progress->grouping + lane->count, (uint64_t)fused);
+
+    struct entry *entry = &desk->entries[sequence % ENTRIES];
+    PUBLISH(entry->sequence, 0);
+    *entry = (struct entry){0, index, lane->count, lane->digest, (uint64_t)fused,
+                            show(desk, (uint64_t)plan->serial, plan->label),
+                            is_set(call->site) ? show(desk, first_word(call->site), call->site) : 0};
+    PUBLISH(entry->sequence, (uint64_t)sequence);
+    PUBLISH(desk->progress->issued, (uint64_t)sequence);
+    compare(desk, index);
+
+    /* NCCL has no tags, so a plan's own sends and recvs are in the same lanes as the user's. */
+    for (; desk->like_nccl && !plan->transfer && step < end; step++)
+        if (step->kind == SEND || step->kind == RECV) {
+            index = lane_of(step->kind, step->peer);
+            advance(desk, index, mix((uint64_t)(step->count * call->repeats), (uint64_t)step->type));
+            compare(desk, index);
+        }
+}
+
+/* count_up(address): adds one to a word of shared memory, and returns the sum. */
+PyObject *count_up(PyObject *module, PyObject *address)
+{
+    (void)module;
+    _Atomic int64_t *word = PyLong_AsVoidPtr(address);
+    return PyErr_Occurred() ? NULL : PyLong_FromLongLong(atomic_fetch_add(word, 1) + 1);
+}

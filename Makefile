@@ -35,7 +35,9 @@ test: build
 
 test-all: test test-slow test-sanitizers
 
-test-slow: build .venv-mpich/ready .venv-frameworks/ready
+# Intel MPI exists only for x86-64.
+test-slow: build .venv-mpich/ready .venv-frameworks/ready \
+		$(if $(filter x86_64,$(shell uname -m)),.venv-impi/ready)
 	$(PYTEST) -q -m slow
 
 test-sanitizers: build
@@ -78,9 +80,10 @@ $(BIN)/python:
 
 # Two MPIs cannot share an environment, and PyTorch brings its own NCCL.
 .venv-mpich/ready: PACKAGES = mpich mpi4py
+.venv-impi/ready: PACKAGES = impi_rt mpi4py
 .venv-frameworks/ready: PACKAGES = torch==2.13.0 jax
 .venv-cupy/ready: PACKAGES = cupy-cuda12x
 .venv-%/ready:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q numpy ml_dtypes pytest $(PACKAGES)
+	$(@D)/bin/python -m pip install -q numpy ml_dtypes cloudpickle pytest $(PACKAGES)
 	@touch $@

@@ -5,12 +5,9 @@ Both ends are this user's own program, so unlike the rendezvous this uses pickle
 
 from __future__ import annotations
 
-import io
 import os
 import pickle
 import sys
-import types
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,34 +45,6 @@ class Failure:
     summary: str
     traceback: str
     lost: list[int] | None  # the ranks whose loss caused it, if that is what did
-
-
-class CallPickler(pickle.Pickler):
-    """Notes what a rank could only get by importing `__main__`."""
-
-    from_main: str | None = None
-
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
-            self.from_main = self.from_main or value.__qualname__
-        return NotImplemented
-
-
-class _Unpickler(pickle.Unpickler):
-    import_main: Callable[[], None] | None = None
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module in ("__main__", MAIN_ALIAS):
-            module = "__main__"
-            if self.import_main is not None:
-                self.import_main()
-        return super().find_class(module, name)
-
-
-def unpack(data: bytes, import_main: Callable[[], None] | None = None) -> Any:
-    unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.import_main = import_main
-    return unpickler.load()
 
 
 def frame(value: object) -> bytes:

@@ -24,9 +24,10 @@ def spawn(
     If a rank raises, the others are stopped and that exception is raised here, with a note that
     names the rank, and with the rank's traceback.
 
-    Each rank is a fresh Python process, so `fn`, `args` and the results must pickle, and a script
-    must call `spawn` under `if __name__ == "__main__":`. With `threads=True` the ranks are threads
-    of this process and none of that applies, which suits notebooks and hundreds of ranks.
+    Each rank is a fresh Python process, so `fn`, `args` and the results must pickle; lambdas,
+    closures and functions of a notebook do. A script must call `spawn` under
+    `if __name__ == "__main__":`. With `threads=True` the ranks are threads of this process and
+    none of that applies, which suits hundreds of ranks.
 
     `options` are those of `init`: backend, device, timeout, check, deterministic, high_priority,
     config and name.

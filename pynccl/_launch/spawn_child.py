@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib.machinery
 import io
-import pickle
 import socket
 import sys
 import traceback
@@ -15,7 +14,8 @@ import types
 from .._errors import Error
 from .exits import lost_ranks
 from .init import init
-from .parcels import MAIN_ALIAS, Failure, Script, Task, frame, unframe, unpack
+from .parcels import MAIN_ALIAS, Failure, Script, Task, frame, unframe
+from .shipping import pack_answer, unpack_call
 
 importing_script = False
 
@@ -40,7 +40,7 @@ def _run(task: Task, channel: socket.socket) -> None:
     sys.argv = task.argv
     with contextlib.ExitStack() as stack:
         try:
-            fn, args = unpack(task.call, functools.partial(_import_script, task.script))
+            fn, args = unpack_call(task.call, functools.partial(_import_script, task.script))
             comm = init(**task.options)
             stack.callback(comm.abort)  # after the report, so that it precedes the others' errors
             result = _pack_result(fn(comm, *args), comm.rank)
@@ -60,7 +60,7 @@ def _answer(channel: socket.socket, answer: bytes | Failure) -> None:
 
 def _pack_result(result: object, rank: int) -> bytes:
     try:
-        return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
+        return pack_answer(result)
     except Error:
         raise  # reading an array found that the work behind it had failed
     except Exception as error:
@@ -75,7 +75,7 @@ def _describe(error: BaseException) -> Failure:
     if isinstance(error, SystemExit):  # raised in the parent, it would end that without a word
         error = Error(f"spawn: a rank called sys.exit({error.code!r})")
     try:
-        pickled = pickle.dumps(error)
+        pickled = pack_answer(error)
     except Exception:
         pickled = None
     summary = "".join(traceback.format_exception_only(error)).strip()

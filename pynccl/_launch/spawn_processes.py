@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
-import pickle
 import selectors
 import socket
 import subprocess
@@ -16,8 +14,9 @@ from typing import Any, NoReturn
 
 from .._errors import Error, PeerLostError
 from . import spawn_child
-from .parcels import CallPickler, Failure, Script, Task, frame, unframe, unpack
+from .parcels import Failure, Script, Task, frame, unframe
 from .processes import RankProcesses, describe_exit
+from .shipping import pack_call, unpack_answer
 
 _TICK = 0.05
 _CAUSE_GRACE = 2.0  # how long a PeerLostError waits for the failure behind it to be reported
@@ -41,7 +40,7 @@ def run_in_processes(
             "spawn was called again while a rank imported the script to find its function. "
             'Put the call under `if __name__ == "__main__":`, or pass threads=True.'
         )
-    task = frame(Task(_pack_call(fn, args), options, sys.argv, Script.find()))
+    task = frame(_task(fn, args, options))
     environment = {name: text for name, text in os.environ.items() if name != "PYNCCL_RENDEZVOUS"}
     # The package's own folder comes last, in case an import hook and not sys.path provided it.
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -67,22 +66,16 @@ def run_in_processes(
         return _collect(ranks, selector)
 
 
-def _pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
-    data = io.BytesIO()
-    pickler = CallPickler(data, pickle.HIGHEST_PROTOCOL)
+def _task(fn: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Task:
+    script = Script.find()
     try:
-        pickler.dump((fn, args))
+        call = pack_call((fn, args), script)
     except Exception as error:
         raise TypeError(
-            f"spawn: fn and args must pickle to reach other processes, and they do not ({error}). "
-            "Define the function at the top level of a module, or pass threads=True."
+            "spawn: fn, the variables that it uses, and args must pickle to reach other processes, "
+            f"and they do not ({error}). Make such a thing inside fn, or pass threads=True."
         ) from error
-    if pickler.from_main and Script.find() is None:
-        raise TypeError(
-            f"spawn: {pickler.from_main} was defined in a notebook or at a prompt, where other "
-            "processes cannot import it. Pass threads=True, or move it into a module."
-        )
-    return data.getvalue()
+    return Task(call, options, sys.argv, script)
 
 
 class _Channel:
@@ -144,7 +137,7 @@ def _collect(ranks: RankProcesses, selector: selectors.BaseSelector) -> list[Any
 
 def _unpack_result(rank: int, data: bytes) -> Any:
     try:
-        return unpack(data)
+        return unpack_answer(data)
     except Exception as error:
         raise TypeError(f"spawn: the result of rank {rank} cannot be unpickled: {error}") from error
 
@@ -153,6 +146,6 @@ def _raise(rank: int, size: int, failure: Failure) -> NoReturn:
     error: BaseException = Error(f"spawn: rank {rank} raised {failure.summary}")
     if failure.exception is not None:
         with contextlib.suppress(Exception):  # such as a class whose __init__ takes other arguments
-            error = unpack(failure.exception)
+            error = unpack_answer(failure.exception)
     error.add_note(f"Raised on rank {rank} of {size} in pynccl.spawn.")
     raise error from RankTraceback(f"on rank {rank}:\n{failure.traceback.rstrip()}")

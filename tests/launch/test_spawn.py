@@ -1,7 +1,9 @@
+import functools
 import os
 import signal
 import socket
 import sys
+import textwrap
 import threading
 from pathlib import Path
 
@@ -55,7 +57,7 @@ def test_a_rank_that_returns_early_is_named():
 @pytest.mark.parametrize(
     ("fn", "kind", "message"),
     [
-        (lambda comm: 0, TypeError, "must pickle.*threads=True"),
+        (functools.partial(print, threading.Lock()), TypeError, "must pickle.*threads=True"),
         (ranks.returns_a_lock, TypeError, "rank 0 returned a lock that does not pickle"),
         (ranks.raises_awkwardly, pynccl.Error, "rank 0 raised .*Awkward: 1 and 2"),
     ],
@@ -84,7 +86,9 @@ def test_a_bad_argument_is_named(arguments, options, kind, message):
 
 
 SCRIPT = """
-    import dataclasses, sys, pynccl
+    import dataclasses, sys, threading, pynccl
+
+    LOCK = threading.Lock()  # which does not pickle, so each rank must make its own
 
     @dataclasses.dataclass
     class Answer:
@@ -92,7 +96,7 @@ SCRIPT = """
         word: str
 
     def work(comm):
-        with pynccl.init() as second:
+        with LOCK, pynccl.init() as second:
             return Answer(int(second.all_reduce(1)), sys.argv[1])
 
     if __name__ == "__main__":
@@ -111,10 +115,43 @@ def test_a_script_without_the_main_guard_is_told_so(script):
     assert 'Put the call under `if __name__ == "__main__":`' in result.stderr
 
 
-@pytest.mark.slow
-def test_a_function_typed_at_a_prompt_is_pointed_to_threads():
-    result = run([sys.executable, "-c", "import pynccl\ndef f(comm): pass\npynccl.spawn(f, 2)"])
-    assert "f was defined in a notebook or at a prompt" in result.stderr
+def test_closures_lambdas_and_local_classes_go_to_processes_and_back():
+    offset = np.arange(2)
+
+    class Local(Exception):
+        pass
+
+    def work(comm, scale):
+        total = comm.all_reduce(scale(comm.rank + offset))
+        return Local(total.tolist()), lambda: total.sum()
+
+    for value, function in pynccl.spawn(work, 2, args=(lambda x: 10 * x,)):
+        assert (type(value), value.args, function()) == (Local, ([10, 30],), 40)
+
+
+NOTEBOOK = """
+import dataclasses, pynccl
+
+@dataclasses.dataclass
+class Answer:
+    rank: int
+
+def helper(comm):
+    return Answer(comm.rank * SCALE)
+
+def work(comm):
+    return comm.all_gather_object(helper(comm))
+
+SCALE = 3
+print(pynccl.spawn(work, 2) == [[Answer(0), Answer(3)]] * 2)
+"""
+
+
+@pytest.mark.parametrize("where", ["prompt", "under the main guard"])
+def test_what_no_import_can_reach_is_sent_whole(script, where):
+    guarded = 'if __name__ == "__main__":' + textwrap.indent(NOTEBOOK, "    ")
+    result = run([sys.executable, *(["-c", NOTEBOOK] if where == "prompt" else [script(guarded)])])
+    assert result.stdout == "True\n", result.stderr
 
 
 @pytest.mark.parametrize(

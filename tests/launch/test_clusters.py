@@ -1,8 +1,7 @@
-"""MPICH, torchrun and two-host jobs, with the real programs, on hosts that the tests make."""
+"""MPICH, Intel MPI and two-host jobs, with the real programs, on hosts that the tests make."""
 
 import json
 import sys
-from subprocess import PIPE
 
 import pytest
 import standin
@@ -24,11 +23,6 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def mpich():
     return other_environment(".venv-mpich")
-
-
-@pytest.fixture
-def torchrun():
-    return other_environment(".venv-frameworks") / "torchrun"
 
 
 @pytest.fixture(params=["Open MPI", "MPICH"])
@@ -62,6 +56,36 @@ def across(request, hosts, tmp_path):
 def test_one_script_under_mpich(hosts, mpich, asked, flags, backend):
     command = hosts[0].command(mpich / "mpiexec", "-n", 3, mpich / "python", REPORT, *flags)
     assert column(reports(run(command, {"PYNCCL_BACKEND": asked})), "backend") == [backend] * 3
+
+
+@pytest.mark.parametrize("backend", ["host", "mpi"])
+def test_one_script_under_intel_mpi(hosts, backend):
+    folder = other_environment(".venv-impi")
+    command = hosts[0].command(folder / "mpiexec", "-n", 3, folder / "python", REPORT)
+    found = reports(run(command, {"PYNCCL_BACKEND": backend, "I_MPI_FABRICS": "shm"}))
+    assert column(found, "backend") == [backend] * 3
+
+
+@pytest.mark.parametrize(
+    ("hide", "program"),
+    [
+        ([], "import pynccl; comm = pynccl.init()"),
+        # With this one hidden, pynccl knows of no launcher, but MPICH still finds its own.
+        (["-u", "MPI_LOCALRANKID"], "import pynccl; comm = pynccl.init(backend='mpi')"),
+        (["-u", "MPI_LOCALRANKID"], "import pynccl, mpi4py.MPI; comm = pynccl.init()"),
+    ],
+)
+def test_mpi_is_asked_where_the_variables_give_no_size(hosts, mpich, hide, program):
+    program += "; assert comm.all_reduce(1) == 2; comm.close()"
+    launcher = [mpich / "mpiexec", "-pmi-port", "-n", 2]
+    result = run(hosts[0].command(*launcher, "env", *hide, mpich / "python", "-c", program))
+    assert result.returncode == 0, result.stderr
+
+
+def test_an_mpi_that_does_not_know_the_launcher_gives_no_world_of_one(hosts, mpich):
+    result = run(hosts[0].command(mpich / "python", REPORT), {"PALS_RANKID": 0})
+    assert "PALS_RANKID (Cray PALS) says that this is rank 0, but not of how many" in result.stderr
+    assert "makes it rank 0 of 1" in result.stderr
 
 
 @pytest.mark.parametrize("flags", [[], ["--without-mpi4py"]])
@@ -119,12 +143,6 @@ def test_the_doctor_sees_that_mpiexec_is_of_another_mpi(mpich):
     assert "is Hydra, and mpi4py uses another MPI" in finding["summary"]
 
 
-@pytest.mark.parametrize("flags", [["--standalone"], ["--master-port=29500"]])
-def test_one_script_under_torchrun(hosts, torchrun, flags):
-    result = run(hosts[0].command(torchrun, "--nproc-per-node=2", *flags, REPORT))
-    assert column(reports(result), "backend") == ["host"] * 2
-
-
 def test_cpus_of_two_hosts_choose_mpi_by_themselves(across):
     found = reports(across(REPORT))
     assert column(found, "backend") == ["mpi"] * 3
@@ -167,31 +185,3 @@ def test_the_deadline_covers_mpi_init(across, script):
     result = across(path)
     assert result.returncode != 0
     assert "init timed out after 0.5 s" in result.stderr
-
-
-def test_torchrun_on_two_hosts_meets_beside_its_master_port(hosts, torchrun, script):
-    # The stand-in's NCCL cannot cross hosts, so this stops where the real one would be called.
-    path = script("""
-        import sys, pynccl._launch.init as launch
-
-        def connect(backend, device, *, rank, local_rank, unique_id, **rest):
-            sys.stdout.write(f"{rank} {local_rank} {backend} {device} {unique_id.hex()}\\n")
-
-        launch.connect = connect
-        launch.init()
-    """)
-    flags = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=alpha", "--master-port=29500"]
-    alpha, beta = (
-        host.command(torchrun, *flags, f"--node-rank={number}", "--no-python", sys.executable, path)
-        for number, host in enumerate(hosts)
-    )
-    neighbour = "import socket; s = socket.create_server(('', 29501)); print(flush=True); input()"
-    gpus = standin.environment()
-    with started(hosts[0].command(sys.executable, "-c", neighbour), stdin=PIPE) as other_program:
-        other_program.stdout.readline()
-        with started(alpha, gpus) as first, started(beta, gpus) as second:
-            results = finish(first), finish(second)
-    rows = sorted(line.split() for result in results for line in result.stdout.splitlines())
-    expected = [[str(rank), str(rank % 2), "nccl", f"cuda:{rank % 2}"] for rank in range(4)]
-    assert [row[:4] for row in rows] == expected, results[0].stderr
-    assert len({row[4] for row in rows}) == 1

@@ -122,3 +122,10 @@ def test_the_doctor_tests_the_whole_job():
     result = mpiexec(2, *PYNCCL[1:], "doctor", "--json", PYNCCL_BACKEND="mpi")
     tests = [json.loads(line)["self_test"]["facts"] for line in result.stdout.splitlines()]
     assert [(each["backend"], each["ranks"]) for each in tests] == [("mpi", 2)] * 2
+
+
+@pytest.mark.slow
+def test_a_plain_pmix_launcher_gets_its_size_from_mpi():
+    prterun = [MPIEXEC[0].with_name("prterun"), "--allow-run-as-root", "--map-by", ":oversubscribe"]
+    found = reports(run([*prterun, "-n", 3, sys.executable, REPORT]))
+    assert column(found, "local_rank") == [0, 1, 2]

@@ -104,6 +104,21 @@ def test_a_batch_script_is_one_rank_and_a_launcher_inside_srun_wins(slurm, tmp_p
     assert len(reports(run(["cat", tmp_path / "nested"]))) == 2
 
 
+def test_the_shell_of_srun_pty_is_not_taken_for_a_job(slurm, tmp_path):
+    def on_a_terminal(command, typed=""):
+        (tmp_path / "typed").write_text(typed)
+        # The input stays open, since `script` would otherwise hang up on srun.
+        keys = "(cat typed; while [ ! -e over ]; do sleep 0.1; done)"
+        slurm("sh", "-c", f"{keys} | script -qc '{command}; touch over'; rm over", folder=tmp_path)
+
+    typed = f"python {REPORT} 2>alone; srun --overlap -n 2 python {REPORT} >inner; exit\n"
+    on_a_terminal("srun -n 2 --pty bash --norc", typed)
+    assert "at the prompt of `srun -n 2 --pty`" in (tmp_path / "alone").read_text()
+    assert len(reports(run(["cat", tmp_path / "inner"]))) == 2
+    on_a_terminal(f'srun -n 2 --pty bash -c "python {REPORT} >>direct; true"')
+    assert len(reports(run(["cat", tmp_path / "direct"]))) == 2
+
+
 def test_the_example_batch_script(slurm, tmp_path):
     output = tmp_path / "output"
     flags = ["--wait", "--nodes=1", "--gres=none", f"--output={output}"]

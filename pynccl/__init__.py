@@ -20,7 +20,8 @@ if TYPE_CHECKING:
         zeros,
         zeros_like,
     )
-    from ._comm.communicator import Communicator
+    from ._arrays.trees import tree
+    from ._comm.communicator import Communicator, Grid
     from ._comm.group import group
     from ._comm.work import Work
     from ._devices.device import Device, device_count
@@ -47,6 +48,7 @@ __all__ = [
     "Device",
     "Error",
     "Event",
+    "Grid",
     "MismatchError",
     "NcclError",
     "PeerLostError",
@@ -70,6 +72,7 @@ __all__ = [
     "ones",
     "premul_sum",
     "spawn",
+    "tree",
     "unique_id",
     "zeros",
     "zeros_like",
@@ -78,7 +81,8 @@ __all__ = [
 # Names load on first use, so that `pynccl run` starts its ranks without importing NumPy first.
 _MODULES = {
     "_arrays.array": "Array asarray",
-    "_comm.communicator": "Communicator",
+    "_arrays.trees": "tree",
+    "_comm.communicator": "Communicator Grid",
     "_devices.device": "Device device_count",
     "_errors": "CommTimeoutError CudaError Error MismatchError NcclError PeerLostError",
     "_comm.group": "group",

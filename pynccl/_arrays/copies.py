@@ -15,7 +15,8 @@ from .. import _glue
 from .._glue import Buffer, Task
 from .._plans.dtypes import DType, NDArray, Shape
 from .._plans.plan import Plan
-from .._plans.steps import OUT, Copy, Fill, Round, Steps, X, doublings, memset_width
+from .._plans.steps import OUT, Copy, Fill, Round, Steps, Strided, X, doublings, memset_width
+from .._plans.views import View, box
 from .._streams.allocation import launch_local
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
@@ -39,9 +40,29 @@ def copy(target: Buffer, source: Buffer, queue: Queue) -> None:
         launch_local(_COPY, source, target, queue)
 
 
+@functools.lru_cache(256)
+def _restriding(shape: Shape, itemsize: int, to: Shape | None, source: Shape | None) -> Plan:
+    views = [
+        View.whole(place, (*shape, itemsize))
+        if strides is None
+        else View(place, (*shape, itemsize), (*strides, 1))
+        for place, strides in ((OUT, to), (X, source))
+    ]
+    return Plan(Steps([Round([Strided((box(*views),))])]))
+
+
+def restride(target: Buffer, source: Buffer, queue: Queue) -> Task:
+    """Queue a copy between buffers of one shape and any strides. It does not wait for either."""
+    plan = _restriding(source.shape, source.dtype.itemsize, target.strides, source.strides)
+    x, out = (view(each, each.shape, each.dtype) for each in (source, target))
+    x.producer, out.producer = source.producer, target.producer
+    return launch_local(plan, x, out, queue)
+
+
 def duplicate(source: Buffer, queue: Queue) -> Buffer:
+    """A contiguous copy."""
     target = pool_of(queue.runtime).allocate(source.shape, source.dtype, queue)
-    copy(target, source, queue)
+    (copy if source.strides is None else restride)(target, source, queue)
     return target
 
 

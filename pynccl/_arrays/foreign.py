@@ -60,13 +60,19 @@ class Foreign:
         return True
 
     def as_buffer(self, runtime: Runtime, *, lasting: bool) -> Buffer:
-        """The same memory as a buffer. Raises ValueError unless it is contiguous and aligned.
+        """The same memory as a buffer. Raises ValueError if it is not aligned.
 
-        A `lasting` one is for more than one call, and so keeps track of the tasks on it.
+        A `lasting` one is for more than one call, and so keeps track of the tasks on it. It must
+        be contiguous.
         """
         address, shape, dtype = self.address, self.shape, self.dtype
         nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes and (not self.contiguous() or address % dtype.alignment):
+        strided = nbytes and not self.contiguous()
+        if strided and not lasting:
+            buffer = Buffer(runtime, address, nbytes, shape, dtype, self.owner, None, self.readonly)
+            buffer.strides = self.strides
+            return buffer
+        if strided or (nbytes and address % dtype.alignment):
             raise ValueError(
                 f"the array on {runtime.name} (shape {shape}, strides {self.strides} bytes) is not "
                 "C-contiguous and aligned; copy it first, with x.contiguous() in PyTorch or "

@@ -9,10 +9,12 @@ import numpy as np
 from .._arrays import recognize
 from .._arrays.array import Array
 from .._arrays.pending import guarded
+from .._arrays.trees import is_tree, unmarked
 from .._errors import Error
 from .._glue import Buffer, Call, may_overlap, recall, unwrap, wrap
 from .._glue import submit as submit
 from .._plans.arguments import rank_argument
+from .._plans.axes import Axes
 from .._plans.dtypes import DType, Shape, plain
 from .._plans.overlap import Operand, overlap
 from .._plans.plan import Plan
@@ -88,6 +90,11 @@ def convert(value: Any, queue: Queue, stream: Any, *, writing: bool) -> Operand:
             # Whoever names a stream orders the array's other uses after it themselves.
             buffer.blocks = stream is None and not queue.capturing()
             return buffer
+        if is_tree(value):  # see methods/__init__.py
+            raise TypeError(
+                f"a {type(unmarked(value)).__name__} is a tree, where an array is needed; only "
+                "all_reduce, reduce, broadcast, send and recv take trees, as both x and out"
+            )
     return recognize.in_cpu_memory(value, writing=writing)
 
 
@@ -145,7 +152,8 @@ def scatter_into(member: Member, root: Any, tiled: Any, out: Any, stream: Any) -
         if out is None or root == member.rank:
             raise TypeError("x is None; pass an array, or off the root an out")
         target, plans = operand(out, queue, stream, writing=True), member.plans
-        key = "scatter into", rank_argument("root", root, member.size), target.shape, target.dtype
+        root, axes = rank_argument("root", root, member.size), type(tiled) is Axes and tiled
+        key = "scatter into", root, axes, target.shape, target.dtype
         shape = plans.joined(target.shape, tiled=tiled)
         plan = plans.known.get((key, shape)) or plans.remember(
             (key, shape), plans.fixed("scatter", None, root, tiled, shape, target.dtype)

@@ -23,11 +23,11 @@ _NOTE = np.dtype([("digest", np.int64), ("text", "S248")])
 
 
 class _Part(NamedTuple):
-    """An entry with one call."""
+    """An entry with one call, and its leaves if it has any."""
 
     member: Member
     queue: Queue
-    calls: tuple[Call]
+    calls: tuple[Call, ...]
 
     @property
     def signature(self) -> Signature:
@@ -135,8 +135,10 @@ def checked(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
     waiting: dict[tuple[Member, int], _Halves] = {}
     unchecked = []
     for member, queue, calls in entries:
-        for call in calls:
-            part = _Part(member, queue, (call,))
+        for index, call in enumerate(calls):
+            if call.plan.leaf:
+                continue
+            part = _Part(member, queue, calls[index : index + 1 + call.plan.leaves])
             if not call.plan.transfer:
                 collectives.setdefault(member, []).append(part)
             elif call.plan.to_self or not member.exchanges_checks:

@@ -33,7 +33,7 @@ class StagedCall(Call):
 class Chores:
     """Making it does all that comes before the launch. Nothing has been sent if that fails."""
 
-    __slots__ = ("_after", "_staged", "deliveries", "downloads", "tasks")
+    __slots__ = ("_after", "_staged", "_strided", "deliveries", "downloads", "tasks")
 
     def __init__(
         self, tasks: tuple[Task, ...], joins: Mapping[Member, Sequence[Queue]] | None
@@ -41,6 +41,7 @@ class Chores:
         self.downloads: list[Task] = []
         self.deliveries: list[Callable[[], None]] = []
         self._staged: list[tuple[NDArray, Buffer, Queue]] = []  # results that will be on a GPU
+        self._strided: list[tuple[Buffer, Buffer, Queue]] = []  # and go on to a strided array there
         self._after: list[Callable[[], None]] = []
         if unfinished and not tasks[0].capturing:
             _await_unfinished(tasks)
@@ -70,12 +71,17 @@ class Chores:
         if queue.stream == PER_THREAD_STREAM:  # on the worker thread, that means another stream
             queue, joins = member.queue, [queue, *joins]
         if staging:
+            for other in joins:  # the copies read what the work on those streams writes
+                _glue.mark(queue, (_glue.mark(other, ()),))
             calls = tuple([self._stage(call, queue) for call in calls])
         if staging or queue is not task.queue:
             task = Task(member, queue, calls)
         if task.chores or joins:
-            self._after.append(partial(Sharing(task, joins).after, task))
+            self._after.append(partial(self._hand_back, Sharing(task, joins), task, queue))
         return task
+
+    def _hand_back(self, sharing: Sharing, task: Task, queue: Queue) -> None:
+        sharing.after(_glue.mark(queue, ()) if self._strided else task)
 
     def _stage(self, call: Call, queue: Queue) -> Call:
         plan, x, out = call.plan, call.source, call.target
@@ -83,17 +89,21 @@ class Chores:
         source: Any = x
         target: Any = out
         if type(x) is Buffer:
-            source = copies.duplicate(x, queue) if call.snapshot else x
+            source = copies.duplicate(x, queue) if call.snapshot or x.strides else x
         elif x is not None and on_gpu:
             source = allocate(plan.shape, plan.dtype, queue)
             copies.upload(source, x, queue)
         elif x is not None and (call.snapshot or call.source_doubts):
             source = np.array(x, plan.dtype, order="C")
+        updates = plan.steps.route == "halo"  # it writes only a part of `out`, which is `x`
         if call.target_doubts & _glue.STAGED and on_gpu:
-            target = allocate(plan.out_shape, plan.dtype, queue)
-            self._staged.append((out, target, queue))
+            target = source if updates else allocate(plan.out_shape, plan.dtype, queue)
+            (self._strided if type(out) is Buffer else self._staged).append((out, target, queue))
         elif call.target_doubts & _glue.STAGED:
-            target = np.ndarray(plan.out_shape, plan.dtype)
+            if updates:
+                source = target = np.array(x, plan.dtype, order="C") if source is x else source
+            else:
+                target = np.ndarray(plan.out_shape, plan.dtype)
             self.deliveries.append(partial(np.copyto, out, target))
         if source is x and target is out:
             return call
@@ -102,6 +112,7 @@ class Chores:
         return staged
 
     def follow_up(self) -> None:
+        self.downloads += [copies.restride(*each) for each in self._strided]
         for job in self._after:
             job()
         for out, target, queue in self._staged:

@@ -1,26 +1,31 @@
-"""`Communicator`: the public calls. Each hands its arguments to the layers below."""
+"""`Communicator`: what it is, and how it is divided and ended. Its calls are in methods/."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self, SupportsIndex, cast, overload
 
 from .. import _process
 from .._devices.device import Device
 from .._errors import Error
-from .._plans.ops import OpLike
 from .._plans.signature import Record
 from .._streams.stream import Stream
-from . import history, membership, objects, prepared, uneven
-from .call import barrier, call, scatter_into, send_recv
+from . import history, membership, prepared
+from .grid import BaseGrid
 from .member import Member
+from .methods.movements import Movements
+from .methods.pickled import Pickled
+from .methods.reductions import Reductions
+from .methods.rows import Rows
+from .methods.transfers import Transfers
+from .redistribute import prepare_redistribute
 from .registration import Registration
 
 
-class Communicator:
+class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
     """A set of ranks that call collectives together. `init`, `spawn` and `split` make one.
 
     All ranks must make the same collectives in the same order, with the same count, dtype, op
@@ -54,191 +59,65 @@ class Communicator:
         return self._member.local_rank
 
     @property
+    def local_size(self) -> int:
+        """The number of ranks on this rank's machine."""
+        machines = self._member.facts["host"].tolist()
+        return int(machines.count(machines[self.rank]))
+
+    @property
+    def node(self) -> int:
+        """This machine's number, counted from 0 in the order of the machines' lowest ranks."""
+        machines = self._member.facts["host"].tolist()
+        return list(dict.fromkeys(machines)).index(machines[self.rank])
+
+    @property
     def device(self) -> Device:
         """Where this rank's collectives run."""
         return Device(self._member.runtime.name)
 
     @property
-    def backend(self) -> str:
+    def backend(self) -> Literal["nccl", "host", "mpi"]:
         """ "nccl", "host" or "mpi"."""
-        return self._member.engine.backend
+        return cast(Literal["nccl", "host", "mpi"], self._member.engine.backend)
 
     @property
     def stream(self) -> Stream:
         """The stream that calls run on when no other is chosen."""
         return self._member.stream
 
-    # Collectives of fixed size
-
-    def all_reduce(self, x: Any, op: OpLike = "sum", *, out: Any = None, stream: Any = None) -> Any:
-        """Reduce the ranks' `x` element by element, and give every rank the result."""
-        return call(self._member, "all_reduce", op, None, False, x, out, stream)
-
-    def reduce(
-        self, x: Any, op: OpLike = "sum", *, root: int = 0, out: Any = None, stream: Any = None
-    ) -> Any:
-        """As `all_reduce` on `root`. The other ranks get None, and their `out` is left alone."""
-        return call(self._member, "reduce", op, root, False, x, out, stream)
-
-    def broadcast(self, x: Any, *, root: int = 0, out: Any = None, stream: Any = None) -> Any:
-        """Give every rank a copy of the root's `x`. All pass the same shape and dtype."""
-        return call(self._member, "broadcast", None, root, False, x, out, stream)
-
-    def all_gather(
-        self, x: Any, *, tiled: bool = False, out: Any = None, stream: Any = None
-    ) -> Any:
-        """Give every rank all the `x`: stacked as `(size, *x.shape)`, or joined if `tiled`."""
-        return call(self._member, "all_gather", None, None, tiled, x, out, stream)
-
-    def gather(
-        self, x: Any, *, root: int = 0, tiled: bool = False, out: Any = None, stream: Any = None
-    ) -> Any:
-        """As `all_gather` on `root`. The other ranks get None, and their `out` is left alone."""
-        return call(self._member, "gather", None, root, tiled, x, out, stream)
-
-    def reduce_scatter(
-        self,
-        x: Any,
-        op: OpLike = "sum",
-        *,
-        tiled: bool = False,
-        out: Any = None,
-        stream: Any = None,
-    ) -> Any:
-        """Reduce `x`, and give rank r row r of the result, or the r-th block of rows if `tiled`."""
-        return call(self._member, "reduce_scatter", op, None, tiled, x, out, stream)
-
-    def scatter(
-        self, x: Any, *, root: int = 0, tiled: bool = False, out: Any = None, stream: Any = None
-    ) -> Any:
-        """Give rank r row r of the root's `x`, or the r-th block of rows if `tiled`.
-
-        Off the root, `x` gives only the shape and dtype, and may be None if `out` does that.
-        """
-        if x is None:
-            return scatter_into(self._member, root, tiled, out, stream)
-        return call(self._member, "scatter", None, root, tiled, x, out, stream)
-
-    def all_to_all(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
-        """Cut axis 0 into `size` blocks. Block r of the result is rank r's block for this rank."""
-        return call(self._member, "all_to_all", None, None, False, x, out, stream)
-
-    def scan(
-        self,
-        x: Any,
-        op: OpLike = "sum",
-        *,
-        exclusive: bool = False,
-        out: Any = None,
-        stream: Any = None,
-    ) -> Any:
-        """Give rank r the reduction over ranks 0 to r, or to r - 1 if `exclusive`.
-
-        An exclusive scan gives rank 0 the operation's identity.
-        """
-        return call(self._member, "scan", op, None, exclusive, x, out, stream)
-
-    def barrier(self) -> None:
-        """Block until every rank has arrived, and this communicator's earlier calls are over."""
-        barrier(self._member)
-
-    # Uneven collectives. Counts are rows of axis 0.
-
-    def all_gather_v(
-        self, x: Any, *, recv_counts: Any = None, out: Any = None, stream: Any = None
-    ) -> tuple[Any, Any]:
-        """Join the ranks' `x` along axis 0. Returns the array, and each rank's number of rows.
-
-        It first blocks to exchange those numbers, unless every rank passes them as `recv_counts`.
-        """
-        return uneven.gather(self._member, "all_gather_v", None, x, None, recv_counts, out, stream)
-
-    def gather_v(
-        self, x: Any, *, root: int = 0, recv_counts: Any = None, out: Any = None, stream: Any = None
-    ) -> tuple[Any, Any]:
-        """As `all_gather_v` on `root`. The other ranks get `(None, None)`."""
-        return uneven.gather(self._member, "gather_v", root, x, None, recv_counts, out, stream)
-
-    def all_to_all_v(
-        self, x: Any, counts: Any, *, recv_counts: Any = None, out: Any = None, stream: Any = None
-    ) -> tuple[Any, Any]:
-        """Send rank r the next `counts[r]` rows. Returns the rows received, and how many from each.
-
-        It first blocks to exchange the counts, unless every rank passes `recv_counts`.
-        """
-        return uneven.gather(
-            self._member, "all_to_all_v", None, x, counts, recv_counts, out, stream
-        )
-
-    def scatter_v(
-        self, x: Any, counts: Any, *, root: int = 0, out: Any = None, stream: Any = None
-    ) -> Any:
-        """Give rank r the next `counts[r]` rows of the root's `x`. All pass the same `counts`.
-
-        Off the root, `x` gives only the dtype and a row's shape, and may be None if `out` does.
-        """
-        return uneven.scatter(self._member, "scatter_v", None, root, x, counts, out, stream)
-
-    def reduce_scatter_v(
-        self, x: Any, counts: Any, op: OpLike = "sum", *, out: Any = None, stream: Any = None
-    ) -> Any:
-        """Reduce `x`, and give rank r the next `counts[r]` rows. All pass the same `counts`."""
-        return uneven.scatter(self._member, "reduce_scatter_v", op, None, x, counts, out, stream)
-
-    def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
-        """Give every rank a copy of the root's object, by pickle. Blocks."""
-        return objects.share(self._member, "broadcast_object", obj, root)[0]
-
-    def all_gather_object(self, obj: Any) -> list[Any]:
-        """Give every rank a list with a copy of each rank's object, by pickle. Blocks."""
-        return objects.share(self._member, "all_gather_object", obj, None)
-
-    # Between two ranks
-
-    def send(self, x: Any, peer: int | None, *, stream: Any = None) -> None:
-        """Send `x` to the next `recv` that `peer` makes from this rank. None sends nothing.
-
-        A send may not end before its recv has begun, so exchange with `send_recv` or in a `group`.
-        """
-        if peer is None:
-            self._member.ensure_ready("send")
-        else:
-            call(self._member, "send", None, peer, False, x, None, stream)
-
-    def recv(self, out: Any, peer: int | None, *, stream: Any = None) -> Any:
-        """Receive into `out`, which has the sender's count and dtype, and return it.
-
-        A `peer` of None leaves `out` as it is.
-        """
-        if peer is None:
-            self._member.ensure_ready("recv")
-            return out
-        return call(self._member, "recv", None, peer, False, out, out, stream)
-
-    def send_recv(
-        self, x: Any, *, dest: int | None, source: int | None, out: Any = None, stream: Any = None
-    ) -> Any:
-        """Send `x` to `dest` while receiving from `source`, into `out` or a new array like `x`.
-
-        Either may be None. With no `source` the result is `out`, untouched, or None.
-        """
-        return send_recv(self._member, x, dest, source, out, stream)
-
-    # Everything else
-
     def prepare(self, name: str, *args: Any, **options: Any) -> Callable[[], Any]:
         """Check the call `name(*args, **options)` once, and return a function that makes it.
 
         The function reads the same input and writes the same output each time, and returns what
-        the call does. Preparing sends nothing.
+        the call does. Preparing sends nothing, except that `redistribute` exchanges its slices.
         """
         if name not in prepared.PREPARABLE:
             raise ValueError(
                 f"prepare: name is {name!r}; pass one of {', '.join(prepared.PREPARABLE)}"
             )
+        if name == "redistribute":
+            return prepare_redistribute(self._member, *args, **options)
         return prepared.prepare(getattr(self, name), args, options)
 
-    def split(self, color: int | None, key: int | None = None) -> Communicator | None:
+    def grid(self, shape: int | Sequence[int], *, periodic: bool | Sequence[bool] = False) -> Grid:
+        """Lay the ranks out along axes, in row-major order. Every rank calls it. Blocks.
+
+        Each -1 in `shape` is filled in, as evenly as can be. `periodic` is one bool, or one for
+        each axis. Close the grid, or use it in a `with` block:
+
+            with comm.grid((-1, -1), periodic=True) as grid:
+                u = np.zeros((10, 10))
+                grid.exchange(u)
+        """
+        return Grid(self._member, shape, periodic, self.split)
+
+    @overload
+    def split(self, color: SupportsIndex, key: SupportsIndex | None = None) -> Communicator: ...
+    @overload
+    def split(
+        self, color: SupportsIndex | None, key: SupportsIndex | None = None
+    ) -> Communicator | None: ...
+    def split(self, color: Any, key: Any = None) -> Communicator | None:
         """A communicator of the ranks that pass the same `color`; None for `color=None`.
 
         Its ranks are ordered by `key`, and then by their rank here. Every rank calls it. Blocks.
@@ -311,6 +190,12 @@ class Communicator:
         state = ", closed" if member.closed else ", failed" if member.failure else ""
         where = f"{self.backend} on {member.runtime.name}"
         return f"<Communicator: rank {self.rank} of {self.size}, {where}{state}>"
+
+
+class Grid(BaseGrid[Communicator]):
+    """A communicator's ranks, laid out along axes. `Communicator.grid` makes one."""
+
+    __module__ = "pynccl"
 
 
 def abort_family(comm: Communicator) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from .._arrays.claims import operands
 from .._devices.cuda import LEGACY_STREAM, PER_THREAD_STREAM
 from .._glue import Buffer, Call, Task
+from .._plans.overlap import is_strided
 from .._streams.queue import Queue, Stamp, foreign_queue
 from .member import Member
 
@@ -29,6 +30,10 @@ def refuse_uncapturable(member: Member, queue: Queue, calls: Sequence[Call]) -> 
                 "it is an ordered reduction, which allocates scratch memory; use a dtype and op "
                 "that NCCL has natively, outside deterministic mode"
             )
+        if call.plan.steps.scratch_bytes:
+            cannot_capture("it packs strided parts in scratch memory; cut and join along axis 0")
+        if is_strided(call.source) or is_strided(call.target):
+            cannot_capture("an array that is not contiguous needs a temporary copy")
         if call.snapshot:
             cannot_capture("in place it needs a temporary copy; pass a separate out")
     if member.exchanges_checks:

@@ -1,8 +1,14 @@
-"""The calls that send Python objects, as pickles."""
+"""The calls that send Python objects, as pickles.
+
+A first exchange tells the lengths, and brings short pickles along. Longer ones follow a window at
+a time, so that neither pynccl nor the staging for a GPU holds a second copy of them.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -10,75 +16,265 @@ import numpy as np
 from .._errors import name_ranks
 from .._glue import Call
 from .._plans.arguments import rank_argument
+from .._plans.dtypes import NDArray
+from .._plans.plan import Plan
 from .._plans.signature import Signature
+from .._streams.queue import Queue
 from .._streams.scope import current_scope
 from .call import begin, blame, submit
 from .envelopes import Envelopes
 from .group import refuse_in_group
 from .member import Member
-from .uneven import uneven_plan
+from .pickles import LONG_BYTES, Incoming, Outgoing
+
+_WINDOW_BYTES = 4 << 20  # of all the streams that one rank sends or receives at a time
+_LETTER_BYTES = 1280  # the first message between two ranks: a length, and a short pickle
+_BYTE = np.dtype(np.uint8)
 
 
 class _Unpicklable(str):
     """Travels in place of an object that cannot be pickled, so that all ranks raise."""
 
 
-def _pickle(obj: object) -> bytes:
+def _begin(member: Member, name: str, word: str | None, peer: Any) -> tuple[Queue, Any]:
+    """The checks of every call. Returns its queue, and its root or peer."""
+    scope = current_scope()
     try:
-        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    except Exception as error:
-        return pickle.dumps(_Unpicklable(repr(error)))
-
-
-def share(member: Member, name: str, obj: object, root: Any) -> list[Any]:
-    """broadcast_object and all_gather_object. Returns a copy of each sender's object."""
-    scope, plans, rooted = current_scope(), member.plans, name == "broadcast_object"
-    try:
-        queue = begin(member, name, None, scope, member.half_done is not None)
+        resuming = member.half_done is not None and word != "peer"
+        queue = begin(member, name, None, scope, resuming)
         if scope.group is not None:
             refuse_in_group("it must know the sizes of the objects before it can return")
-        root = rank_argument("root", root, member.size) if rooted else None
-        collective = "broadcast" if rooted else "all_gather"
-        envelopes = plans.known.get((name, root)) or plans.remember(
-            (name, root), Envelopes(member, collective, root, Signature(name, peer=root))
-        )
-        data = _pickle(obj) if not rooted or root == member.rank else b""
-        sent = [len(data)]
-        inbox, told, total, enclosed = envelopes.exchange(member, queue, scope, sent, 1, data)
+        peer = word and rank_argument(word, peer, member.size)
+        if word == "peer" and peer == member.rank:
+            raise ValueError(f"peer is {peer}, which is this rank, so it would wait for itself")
     except (TypeError, ValueError) as error:
         blame(error, name, member)
         raise
-    issued, sizes = member.issued, told.tolist()
+    return queue, peer
+
+
+def _cannot_pickle(member: Member, name: str, ranks: list[int], why: object) -> TypeError:
+    who = name_ranks(ranks)
+    return TypeError(f"{name} on rank {member.rank}: the object of {who} cannot be pickled: {why}")
+
+
+@contextlib.contextmanager
+def _final(member: Member, kind: type[BaseException] = BaseException) -> Iterator[None]:
+    """The other ranks go on, so after such an error it is no use to make the call again."""
     try:
-        pickles = np.empty(total, np.uint8)
+        yield
+    except kind as error:
+        member.give_up(error)
+        member.failure.reported = True
+        raise
+
+
+def _stream(
+    member: Member,
+    queue: Queue,
+    lengths: Sequence[int],
+    plan_for: Callable[[list[int]], Plan],
+    sent: Mapping[int, Outgoing],
+    received: Sequence[int],
+) -> list[Incoming]:
+    """Move streams of these lengths. `sent` and `received` name this rank's, by their index."""
+    if (total := sum(lengths[index] for index in received)) >= LONG_BYTES:
+        np.empty(total, _BYTE)  # a MemoryError now, before anything is sent, allows another try
+    arrivals = [Incoming(lengths[index]) for index in received]
+    window, scope = max(LONG_BYTES, _WINDOW_BYTES // len(lengths)), current_scope()
+    inbox = np.empty(sum(min(window, lengths[index]) for index in received), _BYTE)
+    for done in range(0, max(lengths), window):
+        counts = [max(0, min(window, length - done)) for length in lengths]
+        parts = [part for index, stream in sent.items() for part in stream.read(counts[index])]
+        x = parts[0] if len(parts) == 1 else np.concatenate(parts) if parts else inbox[:0]
+        plan = plan_for(counts)
+        direct = arrivals[0].room(plan.out_bytes) if len(arrivals) == 1 else None
+        out = inbox[: plan.out_bytes] if direct is None else direct
+        call = Call(plan, x if plan.reads else None, out if plan.writes else None)
+        submit(member, queue, (call,), scope)
+        for arrival, index in zip(arrivals, received, strict=True) if direct is None else ():
+            arrival.write(out[: counts[index]])
+            out = out[counts[index] :]
+    return arrivals
+
+
+def _planner(
+    member: Member, collective: str, peer: int | None, shown: Signature
+) -> Callable[[list[int]], Plan]:
+    """The plans that move a window of each stream, as a part of the call `shown`."""
+    plans, shown = member.plans, shown._replace(continues=True)
+
+    def make(counts: list[int]) -> Plan:
+        if not collective.endswith("_v"):
+            return plans.fixed(collective, None, peer, False, (counts[0],), _BYTE, shown=shown)
+        rows = sum(counts) if collective == "scatter_v" else counts[member.rank]
+        return plans.uneven(collective, None, peer, (rows,), _BYTE, counts, counts, shown)
+
+    def plan_for(counts: list[int]) -> Plan:
+        key = collective, shown, *counts
+        plan: Plan = plans.known.get(key) or plans.remember(key, make(counts))
+        return plan
+
+    return plan_for
+
+
+def _collect(
+    member: Member, queue: Queue, shown: Signature, collective: str, obj: object
+) -> list[Any]:
+    """A broadcast, all_gather_v or gather_v of objects. Returns those that this rank receives."""
+    plans, root, rank = member.plans, shown.peer, member.rank
+    rooted, receives = collective == "broadcast", collective != "gather_v" or root == rank
+    envelopes = plans.known.get(shown) or plans.remember(
+        shown, Envelopes(member, *(("broadcast", root) if rooted else ("all_gather", None)), shown)
+    )
+    mine, why = None, "that rank's error says why"
+    try:
+        mine = Outgoing(obj) if root == rank or not rooted else None
+    except Exception as error:
+        why = repr(error)
+        # In a gather most ranks see only the lengths, so there a length of 0 is the sign.
+        mine = None if collective == "gather_v" else Outgoing(_Unpicklable(why))
+    sent, data = ([0], b"") if mine is None else ([mine.nbytes], mine.short)
+    try:
+        found = envelopes.exchange(member, queue, current_scope(), sent, 1, data)
+    except (TypeError, ValueError) as error:
+        blame(error, shown.name, member)
+        raise
+    (inbox, told, total, enclosed), issued = found, member.issued
+    lengths = told.tolist()
+    if 0 in lengths:
+        raise _cannot_pickle(member, shown.name, np.flatnonzero(told == 0).tolist(), why)
+    try:
         if enclosed:
+            pickles = bytearray(total)
             envelopes.open(inbox, 1, pickles)
         else:
-            shown = Signature(name, peer=root, continues=True)
-            x = np.frombuffer(data, np.uint8)
-            if rooted:
-                plan = plans.fixed(collective, None, root, False, (total,), x.dtype, shown=shown)
-            else:
-                plan = uneven_plan(member, "all_gather_v", None, None, x, sent, sizes, shown)
-            submit(member, queue, (Call(plan, x if plan.reads else None, pickles),), scope)
+            streams = {} if mine is None else {0 if rooted else rank: mine}
+            plan_for = _planner(member, collective, root, shown)
+            wanted = range(len(lengths) * receives)
+            arrivals = _stream(member, queue, lengths, plan_for, streams, wanted)
     except BaseException as error:
         envelopes.break_off(member, error, sent, inbox, issued)
         raise
 
-    found, start, whole = [], 0, pickles.data
+    objects, start = [], 0
     try:
-        for size in sizes:
-            found.append(pickle.loads(whole[start : start + size]))
-            start += size
-    except MemoryError as error:  # the others have gone on, so making the call again is no use
-        member.give_up(error)
-        member.failure.reported = True
-        raise
-    if _Unpicklable in map(type, found):
-        failed = [index for index, each in enumerate(found) if type(each) is _Unpicklable]
-        who = name_ranks([root] if rooted else failed)
-        raise TypeError(
-            f"{name} on rank {member.rank}: the object of {who} cannot be pickled: "
-            + found[failed[0]]
+        for index, length in enumerate(lengths if receives else ()):
+            each = (
+                pickle.loads(pickles[start : start + length])
+                if enclosed
+                else arrivals[index].load()
+            )
+            objects.append(each)
+            start += length
+    except MemoryError:
+        with _final(member):
+            raise
+    if _Unpicklable in map(type, objects):
+        failed = [index for index, each in enumerate(objects) if type(each) is _Unpicklable]
+        raise _cannot_pickle(
+            member, shown.name, [root or 0] if rooted else failed, objects[failed[0]]
         )
-    return found
+    return objects
+
+
+_ALL_GATHER = Signature("all_gather_object")
+
+
+def all_gather(member: Member, obj: object) -> list[Any]:
+    queue, _ = _begin(member, _ALL_GATHER.name, None, None)
+    return _collect(member, queue, _ALL_GATHER, "all_gather_v", obj)
+
+
+def gather(member: Member, obj: object, root: Any) -> list[Any] | None:
+    queue, root = _begin(member, "gather_object", "root", root)
+    return _collect(member, queue, Signature("gather_object", peer=root), "gather_v", obj) or None
+
+
+def broadcast(member: Member, obj: object, root: Any, shown: Signature | None = None) -> Any:
+    """`shown` is the call that this one is a part of, if any."""
+    queue, root = _begin(member, "broadcast_object" if shown is None else shown.name, "root", root)
+    shown = Signature("broadcast_object", peer=root) if shown is None else shown._replace(peer=root)
+    return _collect(member, queue, shown, "broadcast", obj)[0]
+
+
+def scatter(member: Member, objs: Any, root: Any) -> Any:
+    name, size, rank = "scatter_object", member.size, member.rank
+    queue, root = _begin(member, name, "root", root)
+    streams: dict[int, Outgoing] = {}
+    notice: object = None  # the pickles if all are short, and else their lengths
+    if rank == root:
+        if not isinstance(objs, Sized) or isinstance(objs, Mapping | Set | str | bytes):
+            given = type(objs).__name__
+            raise TypeError(f"{name} on rank {rank}: objs is a {given}; pass a list of objects")
+        if len(objs) != size:
+            raise ValueError(
+                f"{name} on rank {rank}: objs has {len(objs)} objects; pass one for each of the "
+                f"{size} ranks"
+            )
+        try:
+            streams = dict(enumerate(map(Outgoing, objs)))  # type: ignore[call-overload]
+            short = sum(stream.nbytes for stream in streams.values()) < _LETTER_BYTES
+            notice = [stream.short if short else stream.nbytes for stream in streams.values()]
+        except Exception as error:
+            notice = _Unpicklable(repr(error))
+    shown = Signature(name, peer=root)
+    (told,) = _collect(member, queue, shown, "broadcast", notice)
+    if type(told[rank]) is bytes:
+        return pickle.loads(told[rank])
+    with _final(member):
+        plan_for = _planner(member, "scatter_v", root, shown)
+        (arrival,) = _stream(member, queue, told, plan_for, streams, [rank])
+    with _final(member, MemoryError):
+        return arrival.load()
+
+
+def _letter(member: Member, queue: Queue, side: str, peer: int, letter: NDArray) -> Signature:
+    """Send or receive the first message of an object."""
+    key, plans = ("letter", side, peer), member.plans
+    plan = plans.known.get(key)
+    if plan is None:
+        shown = Signature(f"{side}_object", peer=peer, transfer=side, detail="a pickle")
+        plan = plans.fixed(side, None, peer, False, letter.shape, _BYTE, shown=shown)
+        plans.remember(key, plan)
+    try:
+        submit(member, queue, (Call(plan, letter, letter),), current_scope())
+    except (TypeError, ValueError) as error:
+        blame(error, f"{side}_object", member)
+        raise
+    signature: Signature = plan.signature
+    return signature
+
+
+def send(member: Member, obj: object, peer: Any) -> None:
+    if peer is None:
+        return member.ensure_ready("send_object")
+    queue, peer = _begin(member, "send_object", "peer", peer)
+    try:
+        stream = Outgoing(obj)
+    except Exception as error:
+        raise _cannot_pickle(member, "send_object", [member.rank], repr(error)) from error
+    enclosed = stream.short if stream.nbytes <= _LETTER_BYTES - 8 else None
+    letter = (stream.nbytes.to_bytes(8) + (enclosed or b"")).ljust(_LETTER_BYTES, b"\0")
+    shown = _letter(member, queue, "send", peer, np.frombuffer(bytearray(letter), _BYTE))
+    if enclosed is None:
+        with _final(member):
+            plan_for = _planner(member, "send", peer, shown)
+            _stream(member, queue, [stream.nbytes], plan_for, {0: stream}, [])
+
+
+def recv(member: Member, peer: Any) -> Any:
+    if peer is None:
+        return member.ensure_ready("recv_object")
+    queue, peer = _begin(member, "recv_object", "peer", peer)
+    letter = np.empty(_LETTER_BYTES, _BYTE)
+    shown = _letter(member, queue, "recv", peer, letter)
+    nbytes = int.from_bytes(letter.data[:8])
+    if nbytes <= _LETTER_BYTES - 8:
+        return pickle.loads(letter.data[8 : 8 + nbytes])
+    with _final(member):
+        (arrival,) = _stream(
+            member, queue, [nbytes], _planner(member, "recv", peer, shown), {}, [0]
+        )
+    with _final(member, MemoryError):
+        return arrival.load()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from .._arrays.claims import operands
 from .._arrays.recognize import SCALARS
+from .._arrays.trees import flatten, is_tree
 from .._glue import unguard, unwrap
 from .._streams.scope import PLAIN, current_scope, deterministic, inherited_scope, set_group
 from .call import begin, submit
@@ -18,7 +20,7 @@ from .work import Results
 PREPARABLE = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "gather", "reduce_scatter", "scatter"),
     *("all_to_all", "scan", "send", "recv", "send_recv", "barrier"),
-    *("all_gather_v", "gather_v", "all_to_all_v", "scatter_v", "reduce_scatter_v"),
+    *("all_gather_v", "gather_v", "all_to_all_v", "scatter_v", "reduce_scatter_v", "redistribute"),
 )
 
 
@@ -41,12 +43,14 @@ def prepare(
         raise ValueError("prepare: call it before the group; what it returns can be used in one")
     name, mode = method.__name__, current_scope().deterministic
     group, result = _record(lambda: method(*arguments, **options))
-    made, scalar = result[0] if isinstance(result, tuple) else result, False
+    first = arguments[0] if arguments else options.get("x")
+    on_trees = is_tree(first) or is_tree(options.get("out"))
+    made, scalar = result[0] if isinstance(result, tuple) and not on_trees else result, False
     if made is not None and options.get("out") is None and name != "recv":
         # The new result is the `out` of every repeat.
-        unguard(made)
+        for each in flatten(made)[1]:
+            unguard(each)
         options = {**options, "out": np.asarray(made) if isinstance(made, np.ndarray) else made}
-        first = arguments[0] if arguments else options.get("x")
         scalar = isinstance(first, SCALARS) and not made.shape
         group, result = _record(lambda: method(*arguments, **options))
 
@@ -63,8 +67,10 @@ def prepare(
     if not group.entries or scalar or name.endswith("_v"):
         return remake
     member, _, calls = group.entries[0]
-    given = [unwrap(each) for each in (*arguments, *options.values())]
-    if not all(any(used is each for each in given) for _, used, _ in operands(calls)):
+    trees = [first] if options.get("out") is first else [first, options.get("out")]
+    structure, arrays = flatten(trees) if on_trees else (None, [*arguments, *options.values()])
+    given = {id(unwrap(each)) for each in arrays}
+    if not all(id(used) in given or call.plan.leaves for call, used, _ in operands(calls)):
         return remake
     stream = options.get("stream")
 
@@ -78,4 +84,10 @@ def prepare(
         submit(member, queue, calls, scope, 1)
         return result
 
-    return prepared
+    def prepared_unless_changed() -> Any:
+        """Repeat the prepared call, and return its result."""
+        its_structure, leaves = flatten(trees)
+        same = its_structure == structure and all(map(operator.is_, leaves, arrays))
+        return prepared() if same else remake()
+
+    return prepared_unless_changed if on_trees else prepared

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 
@@ -40,3 +40,26 @@ def counts_argument(name: str, value: Any, size: int) -> list[int]:
     if len(counts) != size or min(counts) < 0:
         raise ValueError(f"{name} is {counts}; pass {size} numbers of rows, none of them negative")
     return counts
+
+
+def integer_argument(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}; pass an integer")
+    return int(value)
+
+
+def axis_argument(name: str, value: Any, ndim: int, why: str) -> int:
+    """An axis, counted from the front. `why` says how there come to be `ndim` of them."""
+    if not -ndim <= integer_argument(name, value) < ndim:
+        remedy = f"pass one from {-ndim} to {ndim - 1}" if ndim else "it has no axes"
+        raise ValueError(f"{name} is {value}, but {why}; {remedy}")
+    return int(value) % ndim
+
+
+def shape_argument(name: str, value: Any, least: int = 0) -> tuple[int, ...]:
+    several = isinstance(value, Sequence) or getattr(value, "ndim", None)
+    lengths = value if several else [value]
+    shape = tuple([integer_argument(f"a length in {name}", each) for each in lengths])
+    if len(shape) > 64 or not all(least <= length < 1 << 62 for length in shape):
+        raise ValueError(f"{name} is {shape}; pass at most 64 lengths, from {least} to 2**62")
+    return shape

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from . import ops
+from . import axes, ops
 from .arguments import flag_argument, rank_argument
 from .dtypes import COMPLEX_PARTS, FLOATS, DType, Shape, Type, carrier, has_gaps, plain
 from .plain_nccl import refuse_unless_plain
@@ -92,6 +93,8 @@ class Plans:
         shown: Signature | None = None,
     ) -> Plan:
         """A call whose sizes follow from `shape`. `shown` stands for it in history and errors."""
+        if type(flag) is axes.Axes:
+            return self._along(name, op, peer, flag, shape, dtype, deterministic)
         key = name, op, peer, type(peer), flag, dtype, deterministic
         try:
             form = self._forms[key]
@@ -117,6 +120,39 @@ class Plans:
         offset = (row.cuts - row.joins) * self.rank * count * dtype.itemsize
         plan.in_place = NEVER if row.cuts and row.joins else offset
         return self._complete(plan, row, peer, shape, out_shape, dtype)
+
+    def _along(
+        self, name: str, op: Any, peer: Any, how: axes.Axes, shape: Shape, dtype: DType, mode: bool
+    ) -> Plan:
+        """A call that was given an axis."""
+        row, place = COLLECTIVES[name], (self.can, self.rank, self.size)
+        blocks = axes.blocks_of(how, shape, self.size, cuts=row.cuts, joins=row.joins)
+        if not (blocks.split or blocks.concat):
+            return self.fixed(name, op, peer, how.tiled, shape, dtype, mode)
+        form = self._form(name, op, peer, True, dtype, mode)
+        dtype, op = form.dtype, form.reduction and form.reduction.name
+        detail = blocks.describe() + ", deterministic" * form.deterministic
+        shown = Signature(name, shape, dtype, op, form.peer, detail=detail)
+        count, in_place = math.prod(blocks.shape), NEVER
+        if blocks.plain or self.size == 1 or not dtype.itemsize:
+            steps = self._lower(form, count)
+            if row.cuts != row.joins:
+                in_place = (row.cuts - row.joins) * self.rank * count * dtype.itemsize
+        elif name in ("all_gather", "reduce_scatter"):
+            steps = axes.by_chunks(*place, blocks, dtype.itemsize, partial(self._lower, form))
+        else:
+            steps = axes.by_messages(*place, blocks, dtype.itemsize, form.peer)
+        plan = Plan(steps, 1, shown)
+        plan.in_place = in_place
+        return self._complete(plan, row, form.peer, shape, blocks.out_shape, dtype)
+
+    def custom(
+        self, steps: Steps, shown: Signature, dtype: DType, shape: Shape | None, out: Shape | None
+    ) -> Plan:
+        """A call that is not in the table. A shape of None: this rank has no such buffer."""
+        readers, writers = ("none" if each is None else "all" for each in (shape, out))
+        row = Collective(readers=readers, writers=writers)
+        return self._complete(Plan(steps, 1, shown), row, None, shape or (), out or (), dtype)
 
     def uneven(
         self,
@@ -147,6 +183,9 @@ class Plans:
             op = reduction and reduction.name
             shown = Signature(name, shape, dtype, op, root, uneven=True, detail=detail)
         plan = Plan(planner.steps(), 1, shown)
+        if row.cuts != row.joins:  # in place, the smaller buffer is this rank's rows of the larger
+            before = sum((outgoing if row.cuts else incoming)[: self.rank])
+            plan.in_place = (row.cuts - row.joins) * before * planner.width
         return self._complete(plan, row, root, shape, (rows, *shape[1:]), dtype)
 
     def barrier(self) -> Plan:
@@ -178,8 +217,11 @@ class Plans:
 
     # Shapes
 
-    def joined(self, shape: Shape, *, tiled: bool) -> Shape:
-        """The shape of one block from each rank."""
+    def joined(self, shape: Shape, *, tiled: bool | axes.Axes) -> Shape:
+        """The shape of one block from each rank. `Axes` are those of a scatter."""
+        if type(tiled) is axes.Axes:
+            back = tiled._replace(concat=tiled.split)
+            return axes.blocks_of(back, shape, self.size, cuts=False, joins=True).out_shape
         if not tiled:
             return (self.size, *shape)
         if not shape:

@@ -6,7 +6,7 @@ import enum
 import math
 import numbers
 from dataclasses import dataclass
-from typing import NamedTuple, SupportsFloat, TypeAlias
+from typing import Literal, NamedTuple, SupportsFloat, TypeAlias
 
 import numpy as np
 
@@ -59,7 +59,8 @@ def premul_sum(scale: SupportsFloat) -> PremulSum:
 
 premul_sum.__module__ = "pynccl"
 
-OpLike: TypeAlias = str | np.ufunc | PremulSum
+OpName: TypeAlias = Literal["sum", "prod", "max", "min", "avg", "and", "or", "xor"]
+OpLike: TypeAlias = OpName | np.ufunc | PremulSum
 
 
 class Reduction(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import TypeAlias
 
 import numpy as np
@@ -11,15 +12,41 @@ from .. import _glue
 from .._glue import Buffer
 from .dtypes import NDArray
 
-# What a call reads or writes: contiguous memory on its device, or a NumPy array of any layout.
+# What a call reads or writes: memory on its device, or a NumPy array of any layout.
 Operand: TypeAlias = "Buffer | NDArray"
 
 Guarded = _glue.use_numpy(np.ndarray)  # see _arrays/pending.py
 
 
+class _Layout(np.ndarray):
+    """Lets NumPy reason about where a buffer's elements lie. They must never be read."""
+
+    __repr__ = __str__ = object.__repr__
+
+
+def is_strided(operand: object) -> bool:
+    """Whether it is another library's GPU array that is not contiguous."""
+    return type(operand) is Buffer and operand.strides is not None
+
+
+def layout(operand: Operand) -> NDArray:
+    if not isinstance(operand, Buffer):
+        return operand
+    interface = {
+        "version": 3,
+        "data": (operand.address, operand.readonly),
+        "shape": operand.shape,
+        "strides": operand.strides,
+        "typestr": f"|V{operand.dtype.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(_Layout)
+
+
 def bounds(operand: Operand) -> tuple[int, int]:
     """The range of addresses that it lies within. CPU and GPU addresses never coincide."""
     if isinstance(operand, Buffer):
+        if operand.strides is not None:
+            return byte_bounds(layout(operand))
         return operand.address, operand.address + operand.nbytes
     if operand.flags.c_contiguous:
         start = _glue.address(operand)
@@ -32,6 +59,8 @@ def overlap(first: Operand, second: Operand) -> bool:
     (start, stop), (other_start, other_stop) = bounds(first), bounds(second)
     if max(start, other_start) >= min(stop, other_stop):
         return False
+    if is_strided(first) or is_strided(second):
+        first, second = layout(first), layout(second)
     if isinstance(first, Buffer) or isinstance(second, Buffer):
         return True
     return bool(np.shares_memory(first, second))

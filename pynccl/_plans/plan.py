@@ -10,7 +10,7 @@ import numpy as np
 from .. import _glue
 from .._glue import Buffer, Call
 from .dtypes import plain
-from .overlap import Operand, bounds, overlap
+from .overlap import Operand, bounds, is_strided, layout, overlap
 from .signature import Signature
 from .steps import Steps
 
@@ -50,6 +50,9 @@ class Plan(_glue.Plan):
                 f"{self.dtype}; convert one of them"
             )
         if self.reads and self.writes and overlap(x, out):
+            if self.steps.route in ("strided", "packed"):  # they go piece by piece, in any order
+                call.snapshot = True
+                return
             # NCCL has no all-to-all in place, so that one reads a copy.
             call.snapshot = self.signature.name == "all_to_all"
             _refuse_unless_in_place(0 if call.snapshot else self.in_place, x, out)
@@ -69,6 +72,7 @@ def other_device(theirs: str, ours: str) -> ValueError:
 
 
 def refuse_unwritable(out: Operand) -> None:
+    out = layout(out) if is_strided(out) else out
     if out.readonly if isinstance(out, Buffer) else not out.flags.writeable:
         raise ValueError("out is read-only; pass a writable array, or leave it out")
     if isinstance(out, Buffer) or out.flags.c_contiguous:
@@ -87,6 +91,8 @@ def _refuse_unless_in_place(offset: int, x: Operand, out: Operand) -> None:
     """NCCL's in-place forms are the only overlaps with a meaning."""
     if offset == NEVER:
         raise ValueError("x and out overlap, and this call has no in-place form; pass a copy of x")
+    if x is not out and (is_strided(x) or is_strided(out)):
+        x, out = layout(x), layout(out)
     if x is out:
         if not offset:
             return
@@ -97,7 +103,7 @@ def _refuse_unless_in_place(offset: int, x: Operand, out: Operand) -> None:
         part, whole = (x, out) if (x.size, x.ndim) <= (out.size, out.ndim) else (out, x)
         if part.shape != whole.shape:  # this rank's rows
             rows = len(part) if part.ndim == whole.ndim else 1
-            first = abs(offset) // part.nbytes * rows
+            first = abs(offset) // (part.nbytes // rows)
             whole = whole[first : first + rows]
         if bounds(part) == bounds(whole) and part.squeeze().strides == whole.squeeze().strides:
             return

@@ -20,6 +20,7 @@ from .steps import (
     FUNCTIONS,
     OUT,
     SCRATCH,
+    Box,
     Capabilities,
     Copy,
     Fill,
@@ -29,6 +30,7 @@ from .steps import (
     Place,
     Round,
     Steps,
+    Strided,
     X,
 )
 
@@ -68,7 +70,7 @@ class Planner:
 
     def steps(self) -> Steps:
         rounds = self.rounds
-        if self.route in ("ordered", "transfers") and self.can.compares_calls:
+        if self.route in ("ordered", "transfers", "strided", "halo") and self.can.compares_calls:
             # Sends and recvs are compared only in pairs. An empty collective compares all ranks.
             rounds = [Round(natives=[Native("ncclAllGather", None, None, 0, Type.UINT8)]), *rounds]
         return Steps(rounds, self.scratch_bytes, self.route)
@@ -78,6 +80,18 @@ class Planner:
     def local(self, step: Local) -> None:
         last = self.rounds[-1]
         (last.after if self._launched else last.before).append(step)
+
+    def copy(self, boxes: Sequence[Box]) -> None:
+        if boxes:
+            self.local(Strided(tuple(boxes)))
+
+    def follow(self, rounds: Sequence[Round]) -> None:
+        """Go on with the rounds of another plan."""
+        for each in rounds:
+            for step in each.before:
+                self.local(step)
+            self.launch(each.natives)
+            self.rounds[-1].after += each.after
 
     def launch(self, natives: Sequence[Native]) -> None:
         """Even an empty launch takes a round, to stay in step with ranks on the same thread."""

@@ -35,7 +35,7 @@ class Signature(NamedTuple):
     def digest(self, *, with_shape: bool) -> int:
         """A 64-bit number that is equal on ranks whose calls belong together."""
         shape = (-1,) if self.shape is None else self.shape[self.uneven :]
-        shared = (self.name, self.op, self.peer, self.detail) if self.transfer is None else ()
+        shared = (self.name, self.op, self.peer) * (self.transfer is None), self.detail
         # Python hashes integers alike in every process, which it does not do for text.
         return hash((_digest(self.dtype, shared), shape if with_shape else math.prod(shape)))
 

@@ -7,7 +7,7 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -145,6 +145,19 @@ class Round:
         return self.before, self.natives, self.after
 
 
+def relocated(rounds: Sequence[Round], **places: Place) -> list[Round]:
+    """The same steps, with the buffers that are named moved to other places."""
+
+    def moved(step: Any) -> Any:
+        named = [type(each) is Place and each.buffer in places for each in step]
+        pairs = zip(step, named, strict=True)
+        return type(step)(
+            *[places[at.buffer].plus(at.offset) if move else at for at, move in pairs]
+        )
+
+    return [Round(*[list(map(moved, steps)) for steps in each.phases()]) for each in rounds]
+
+
 class Steps(_glue.Steps):
     """The rounds of one call, and the same as one flat list for the runner."""
 
@@ -152,7 +165,8 @@ class Steps(_glue.Steps):
 
     def __init__(self, rounds: list[Round], scratch_bytes: int = 0, route: str = "local") -> None:
         self.rounds, self.round_count, self.scratch_bytes = rounds, len(rounds), scratch_bytes
-        self.route = route  # or "native", "substituted", "ordered" or "transfers"
+        # "native", "substituted", "ordered", "transfers", "packed", "strided", "halo" or "local"
+        self.route = route
         self.fusable = len(rounds) == 1 and route in ("native", "substituted")
         staged = [
             (3 * number + phase, simple)

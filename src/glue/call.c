@@ -29,6 +29,7 @@ static struct side look_at(PyObject *object, const Plan *plan, bool written)
         readonly = buffer->readonly;
         side.doubts |= buffer->runtime != plan->runtime ? OTHER_DEVICE : 0;
         side.doubts |= equal(buffer->shape, shape) ? 0 : OTHER_SHAPE;
+        side.doubts |= is_set(buffer->strides) ? STRIDED | STAGED : 0;
     } else {
         NumpyArray *array = (NumpyArray *)object;
         side = (struct side){array->dtype, array->data,

@@ -109,12 +109,13 @@ typedef struct {
     struct tasks writers; /* those of the last launch that wrote to it */
 } Allocation;
 
-/* A contiguous array in a device's memory. */
+/* An array in a device's memory. */
 typedef struct {
     PyObject_HEAD
     PyObject *runtime, *shape, *dtype;
     PyObject *owner;        /* keeps the memory alive: a Lease, or the lender's object */
     Allocation *allocation; /* None if it is borrowed for one call only */
+    PyObject *strides;      /* None, unless it is borrowed for one call and is not contiguous */
     PyObject *producer;     /* the queue that its library works on, if pynccl must order that */
     char *address;
     Py_ssize_t nbytes;
@@ -186,7 +187,7 @@ typedef struct {
 /* What can be unusual about a call's buffer. */
 enum {
     OTHER_DEVICE = 1, OTHER_SHAPE = 2, OTHER_DTYPE = 4, READ_ONLY = 8, STRIDED = 16, OVERLAP = 32,
-    STAGED = 64, /* a NumPy array that the engine cannot use as it is */
+    STAGED = 64, /* an array that the engine cannot use as it is */
 };
 
 /* A rank's part of the memory through which the ranks of a machine watch each other (watch.c). */

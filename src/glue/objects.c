@@ -270,7 +270,8 @@ static PyObject *new_buffer(PyTypeObject *type, PyObject *args, PyObject *keywor
 #define SELF Buffer
 TYPE(Buffer, producer, , {Py_tp_new, new_buffer},
      FIELDS(OBJECT(runtime), OBJECT(shape), OBJECT(dtype), OBJECT(owner), OBJECT(allocation),
-            OBJECT(producer), ADDRESS(address), NUMBER(nbytes), FLAG(readonly), FLAG(blocks)));
+            OBJECT(strides), OBJECT(producer), ADDRESS(address), NUMBER(nbytes),
+            FLAG(readonly), FLAG(blocks)));
 #undef SELF
 
 TYPE(Handle, buffer, , FIELDS({"_buffer", T_OBJECT_EX, offsetof(Handle, buffer), READONLY, NULL}));

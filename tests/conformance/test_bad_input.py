@@ -137,7 +137,7 @@ def test_shapes_that_have_no_blocks(comm):
 
 @pytest.mark.parametrize("name", ["all_reduce", "broadcast", "all_gather_v"])
 def test_things_that_are_not_plain_arrays(comm, name):
-    for x in (np.array([None]), {"a": 1}, [2**70], np.zeros(1, "i4,O"), np.array(["a"], "T")):
+    for x in (np.array([None]), {"a"}, [2**70], np.zeros(1, "i4,O"), np.array(["a"], "T")):
         refused(comm, TypeError, "holds Python objects.*broadcast_object", name, x)
     refused(comm, TypeError, "x is None", name, None)
     refused(comm, ValueError, "inhomogeneous", name, [[1], [1, 2]])

@@ -79,9 +79,10 @@ def test_cupy_can_work_on_a_pynccl_stream(comm):
     assert result.tolist() == [3] * 32
 
 
-def test_a_strided_array_is_refused(comm):
-    with pytest.raises(ValueError, match="ascontiguousarray"):
-        comm.all_reduce(library(comm).zeros((4, 4)).T)
+def test_a_strided_array_is_an_input_and_an_out(comm):
+    x = library(comm).arange(6).reshape(2, 3)
+    comm.all_reduce(x[:, 0], out=x[::-1, 2])
+    assert x.tolist() == [[0, 1, 3 * comm.size], [3, 4, 0]]
 
 
 def test_a_graph_of_kernels_and_a_collective(comm):

@@ -70,11 +70,11 @@ def test_a_dropped_tensor_is_not_reused_while_it_is_being_sent(comm):
     assert (result == 6).all() and bool((other == -1).all())
 
 
-def test_pinned_tensors_are_host_data_and_strided_ones_are_refused(comm):
+def test_pinned_tensors_are_host_data_and_strided_ones_are_read_by_their_strides(comm):
     torch = library(comm)
     assert comm.all_reduce(torch.ones(2).pin_memory()).tolist() == [2, 2]
-    with pytest.raises(ValueError, match=r"x\.contiguous\(\)"):
-        comm.all_reduce(torch.zeros(4, 4, device="cuda").T)
+    x = torch.arange(4, device="cuda").reshape(2, 2)
+    assert comm.all_reduce(x.T).tolist() == [[0, 4], [2, 6]]
 
 
 def test_a_graph_of_kernels_and_a_collective(comm):

@@ -22,7 +22,9 @@ def public_objects(module):
             continue  # another name for a type of ctypes
         yield f"{module.__name__}.{name}", value
         if inspect.isclass(value):
-            for member, definition in vars(value).items():
+            # A class may be put together from private ones.
+            parts = [value, *(b for b in value.__mro__ if b.__module__.startswith("pynccl._comm"))]
+            for member, definition in (item for part in parts for item in vars(part).items()):
                 is_code = inspect.isfunction(definition) or isinstance(definition, property)
                 if is_code and not member.startswith("_"):
                     yield f"{module.__name__}.{name}.{member}", definition
@@ -72,7 +74,7 @@ def test_the_reference_has_every_public_name_and_no_other():
 @pytest.mark.parametrize("name", public_names())
 def test_the_reference_has_the_real_signature(name):
     value, written = public_names()[name], referenced_names()[name]
-    made_by_pynccl = value in (pynccl.Array, pynccl.Communicator, pynccl.Work)
+    made_by_pynccl = value in (pynccl.Array, pynccl.Communicator, pynccl.Grid, pynccl.Work)
     is_exception = inspect.isclass(value) and issubclass(value, Exception)
     if isinstance(value, property) or made_by_pynccl or is_exception:
         assert written is None

@@ -142,8 +142,6 @@ def test_a_description_that_cannot_be_honoured_is_refused(comm):
     host = np.zeros(4, "i4")
     with foreign("Described", 1) as x:
         for changes, error, words in [
-            ({"shape": (2,), "strides": (8,)}, ValueError, r"x\.contiguous\(\)"),
-            ({"shape": (2, 2), "strides": (4, 8)}, ValueError, "C-contiguous"),
             ({"shape": (2,), "data": (x.address + 1, False)}, ValueError, "aligned"),
             ({"shape": (-1,)}, ValueError, "negative"),
             ({"data": (host.ctypes.data, False)}, ValueError, "not memory that CUDA knows"),
@@ -322,7 +320,7 @@ def test_a_repeated_call_keeps_foreign_arrays_alive_until_it_is_over(comm, proto
     [
         ({"shape": (2,)}, ValueError, "out has shape"),
         ({"typestr": "<u4"}, TypeError, "out has dtype"),
-        ({"strides": (0,)}, ValueError, "not C-contiguous"),
+        ({"strides": (0,)}, ValueError, "overlap one another"),
         ({"readonly": True}, ValueError, "read-only"),
     ],
 )

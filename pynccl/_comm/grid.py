@@ -1,0 +1,239 @@
+"""`Grid`: a communicator's ranks laid out along axes, and the halo exchange between them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, NoReturn, Protocol, Self, TypeVar
+
+import numpy as np
+
+from .._errors import MismatchError, side_by_side
+from .._glue import Call, unwrap
+from .._plans.arguments import axis_argument, flag_argument, integer_argument, shape_argument
+from .._plans.dtypes import Shape, plain
+from .._plans.overlap import Operand
+from .._plans.plan import Plan
+from .._plans.regions import halo_steps
+from .._plans.signature import Signature
+from .._plans.steps import OUT
+from .._plans.views import View
+from .._streams.scope import current_scope
+from . import prepared
+from .call import begin, blame, convert, gather_own, submit
+from .group import refuse_in_group
+from .member import Member
+
+MOST_AXES = 8  # a halo has 3 ** axes - 1 parts
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
+
+
+Line = TypeVar("Line", bound=_Closable)  # a Communicator, whose module imports this one
+
+
+def _even_factors(product: int, count: int, largest: int) -> tuple[int, ...] | None:
+    """So many falling factors, with the first as small as it can be, and then the second."""
+    if not count:
+        return () if product == 1 else None
+    for factor in range(1, min(product, largest) + 1):
+        fits = product % factor == 0 and factor**count >= product
+        if fits and (rest := _even_factors(product // factor, count - 1, factor)) is not None:
+            return (factor, *rest)
+    return None
+
+
+def fitted_shape(given: Any, size: int) -> Shape:
+    shape = shape_argument("shape", given, least=-1)
+    if not 1 <= len(shape) <= MOST_AXES or 0 in shape:
+        raise ValueError(f"shape is {shape}; pass 1 to {MOST_AXES} lengths, each positive or -1")
+    rest, left_over = divmod(size, abs(math.prod(shape)))
+    factors = None if left_over else _even_factors(rest, shape.count(-1), rest)
+    if factors is None:
+        raise ValueError(
+            f"shape {shape} does not fit {size} ranks; make its product {size}, or pass -1 for an "
+            "axis that is to be filled in"
+        )
+    filling = iter(factors)
+    return tuple([next(filling) if length == -1 else length for length in shape])
+
+
+def _per_axis(name: str, value: Any, ndim: int, check: Callable[[str, Any], Any]) -> Any:
+    several = isinstance(value, list | tuple) or getattr(value, "ndim", None)
+    if several and len(value) != ndim:
+        raise ValueError(f"{name} is {value!r}; pass one value, or one for each of {ndim} axes")
+    return tuple([check(name, each) for each in (value if several else [value] * ndim)])
+
+
+class BaseGrid(Generic[Line]):
+    """All of `pynccl.Grid`, but for the type of its communicators."""
+
+    def __init__(
+        self, member: Member, shape: Any, periodic: Any, split: Callable[[int], Line]
+    ) -> None:
+        if not isinstance(member, Member):
+            raise TypeError("Grid is not made directly; use comm.grid()")
+        try:
+            member.ensure_ready("grid")
+            refuse_in_group("it must ask the other ranks before it can return")
+            self._shape = fitted_shape(shape, member.size)
+            self._periodic = _per_axis("periodic", periodic, len(self._shape), flag_argument)
+        except (TypeError, ValueError) as error:
+            blame(error, "grid", member)
+            raise
+        self._member, self._closed = member, False
+        self._coords = tuple(map(int, np.unravel_index(member.rank, self._shape)))
+        self._text = f"grid={self._shape}, periodic={tuple(map(int, self._periodic))}"
+        self._compare()
+        # Made now, since a split needs every rank, and `along` may be called by only some.
+        self._lines: list[Line] = []
+        with contextlib.ExitStack() as made:
+            for axis, at in enumerate(self._coords):
+                first = member.rank - at * math.prod(self._shape[axis + 1 :])
+                self._lines.append(made.push(split(first)))  # type: ignore[type-var]
+            made.pop_all()
+
+    def _compare(self) -> None:
+        member, mine = self._member, np.array(self._text.encode(), "S128")
+        texts = [text.decode() for text in gather_own(member, mine, Signature("grid"))]
+        if len(set(texts)) > 1:
+            text = f"the ranks asked for different grids\n{side_by_side(texts)}"
+            member.fail(MismatchError(text), halt=False, call="grid")
+            raise member.failure.exception()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of ranks along each axis."""
+        return self._shape
+
+    @property
+    def coords(self) -> tuple[int, ...]:
+        """This rank's place. Ranks lie in row-major order."""
+        return self._coords
+
+    def _axis(self, axis: Any) -> int:
+        return axis_argument("axis", axis, len(self._shape), f"the grid has shape {self._shape}")
+
+    def _neighbour(self, direction: Sequence[int]) -> int | None:
+        rank = 0
+        for at, way, length, wraps in zip(
+            self._coords, direction, self._shape, self._periodic, strict=True
+        ):
+            if not (wraps or 0 <= at + way < length):
+                return None
+            rank = rank * length + (at + way) % length
+        return rank
+
+    def neighbors(self, axis: int) -> tuple[int | None, int | None]:
+        """The lower and the upper neighbour on an axis; None past an edge that is not periodic."""
+        unit = np.eye(len(self._shape), dtype=int)[self._axis(axis)]
+        return self._neighbour((-unit).tolist()), self._neighbour(unit.tolist())
+
+    def along(self, axis: int) -> Line:
+        """The communicator of the ranks that differ from this one only on that axis.
+
+        This rank is number `coords[axis]` in it. It is closed with the grid.
+        """
+        return self._lines[self._axis(axis)]
+
+    def block(self, shape: int | Sequence[int]) -> tuple[slice, ...]:
+        """This rank's slices of an array of that shape, one for each of its axes.
+
+        The first axes are cut as `np.array_split` cuts them, and further ones are left whole.
+        """
+        lengths = shape_argument("shape", shape)
+        if len(lengths) < len(self._shape):
+            raise ValueError(f"shape is {lengths}, but the grid has {len(self._shape)} axes to cut")
+        slices = [slice(0, length) for length in lengths]
+        for axis, (at, parts) in enumerate(zip(self._coords, self._shape, strict=True)):
+            each, extra = divmod(lengths[axis], parts)
+            slices[axis] = slice(*(index * each + min(index, extra) for index in (at, at + 1)))
+        return tuple(slices)
+
+    def exchange(self, u: Any, width: int | Sequence[int] = 1, *, stream: Any = None) -> None:
+        """Fill the ghost cells of `u` from the neighbours' blocks, corners included.
+
+        `u` is this rank's block with `width` more layers on each side of each of the grid's axes,
+        which are its first. Ghosts past an edge that is not periodic are left alone. Every rank
+        calls it, with the same width and dtype, and neighbours' blocks must fit side by side.
+
+            u = np.pad(whole[grid.block(whole.shape)], 1)
+            grid.exchange(u)
+        """
+        member, scope = self._member, current_scope()
+        try:
+            if self._closed:
+                raise ValueError("the grid is closed; make a new one with comm.grid")
+            queue = begin(member, "exchange", stream, scope)
+            block = unwrap(u)
+            if block is None:
+                block = convert(u, queue, stream, writing=True)
+            if type(width) is not int:
+                width = _per_axis("width", width, len(self._shape), integer_argument)
+            key = self._text, width, block.shape, block.dtype
+            plan = member.plans.known.get(key) or member.plans.remember(
+                key, self._plan(block, width)
+            )
+            submit(member, queue, (Call(plan, block, block),), scope)
+        except (TypeError, ValueError) as error:
+            blame(error, "exchange", member)
+            raise
+
+    def _plan(self, u: Operand, width: Any) -> Plan:
+        member, ndim, dtype = self._member, len(self._shape), plain(u.dtype)
+        widths = _per_axis("width", width, ndim, integer_argument)
+        if min(widths) < 0:
+            raise ValueError(f"width is {width}; pass a number of layers, which may be 0")
+        if len(u.shape) < ndim:
+            raise ValueError(f"u has shape {u.shape}, but needs the grid's {ndim} axes at least")
+        for axis, layers in enumerate(widths):
+            if u.shape[axis] < 3 * layers:
+                raise ValueError(
+                    f"u has shape {u.shape}, so on axis {axis} a halo of width {layers} is wider "
+                    f"than the block inside it; that axis needs a length of {3 * layers} at least"
+                )
+        view = View.whole(OUT, (*u.shape, dtype.itemsize))
+        steps = halo_steps(
+            member.plans.can, member.rank, member.size, view, widths, self._neighbour
+        )
+        # Blocks may differ between ranks, but not on the axes that the grid leaves whole.
+        whole = [
+            length if parts == 1 else "*"
+            for length, parts in zip(u.shape, self._shape, strict=False)
+        ]
+        blocks = ", ".join(map(str, [*whole, *u.shape[ndim:]]))
+        detail = f"width={widths}, blocks of ({blocks}), {self._text}"
+        shown = Signature("exchange", dtype=dtype, detail=detail)
+        plan = member.plans.custom(steps, shown, dtype, u.shape, u.shape)
+        plan.in_place = 0
+        return plan
+
+    def prepare(self, name: Literal["exchange"], *args: Any, **options: Any) -> Callable[[], None]:
+        """As `Communicator.prepare`, for `exchange`."""
+        if name != "exchange":
+            raise ValueError(f"prepare: name is {name!r}; a grid can prepare only 'exchange'")
+        return prepared.prepare(self.exchange, args, options)
+
+    def close(self) -> None:
+        """Close the communicators of `along`. The grid's own communicator stays open."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        self._closed = True
+        with contextlib.ExitStack() as closing:  # all of them, even if one raises
+            for line in self._lines:
+                closing.callback(line.__exit__, kind, error, traceback)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Grid cannot be pickled or copied; each rank makes its own")
+
+    def __repr__(self) -> str:
+        state = ", closed" * self._closed
+        return f"<Grid: rank {self._member.rank} at {self._coords} of {self._shape}{state}>"

@@ -1,0 +1,336 @@
+"""The collectives that move equal blocks, and `redistribute`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+from numpy.typing import NDArray
+
+from ..._arrays.array import Array
+from ..._arrays.trees import Tree, is_tree
+from ..._plans.axes import Axes
+from ..call import call, scatter_into
+from ..redistribute import redistribute
+from ..trees import call_tree
+from .base import FIRST, Methods, Out, SameOrTree, Scalar, Slices
+
+
+class Movements(Methods):
+    @overload
+    def broadcast(
+        self, x: SameOrTree, *, root: int = 0, out: None = None, stream: Any = None
+    ) -> SameOrTree: ...
+    @overload
+    def broadcast(
+        self, x: Tree[Out], *, root: int = 0, out: None = None, stream: Any = None
+    ) -> Out: ...
+    @overload
+    def broadcast(self, x: Any, *, root: int = 0, out: None = None, stream: Any = None) -> Any: ...
+    @overload
+    def broadcast(self, x: Any, *, root: int = 0, out: Tree[Out], stream: Any = None) -> Out: ...
+    @overload
+    def broadcast(self, x: Any, *, root: int = 0, out: Out, stream: Any = None) -> Out: ...
+    def broadcast(self, x: Any, *, root: int = 0, out: Any = None, stream: Any = None) -> Any:
+        """Give every rank a copy of the root's `x`, which may be a tree of arrays.
+
+        All pass the same shape and dtype. Off the root, `x` may be None if `out` tells those.
+
+            comm.broadcast(np.array([7, comm.rank]), root=1)  # [7, 1] on every rank
+            comm.broadcast(weights, out=weights)              # a dict of arrays, in place
+        """
+        if x is None and root != self._member.rank:
+            x = out
+        try:
+            return call(self._member, "broadcast", None, root, False, x, out, stream)
+        except TypeError:
+            if not is_tree(x):
+                raise
+        return call_tree(self._member, "broadcast", None, root, x, out, stream)
+
+    @overload
+    def all_gather(
+        self, x: Array, *, axis: int = 0, tiled: bool = False, out: None = None, stream: Any = None
+    ) -> Array: ...
+    @overload
+    def all_gather(
+        self,
+        x: NDArray[Scalar],
+        *,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> NDArray[Scalar]: ...
+    @overload
+    def all_gather(
+        self, x: Any, *, axis: int = 0, tiled: bool = False, out: None = None, stream: Any = None
+    ) -> Any: ...
+    @overload
+    def all_gather(
+        self, x: Any, *, axis: int = 0, tiled: bool = False, out: Out, stream: Any = None
+    ) -> Out: ...
+    def all_gather(
+        self, x: Any, *, axis: int = 0, tiled: bool = False, out: Any = None, stream: Any = None
+    ) -> Any:
+        """Give every rank `np.stack(xs, axis)`, or `np.concatenate(xs, axis)` if `tiled`.
+
+        With `axis=0` the shape goes from `s` to `(size, *s)`, or tiled from `(m, *s)` to
+        `(size * m, *s)`.
+
+            comm.all_gather(comm.rank)                            # [0, 1] on both of 2 ranks
+            comm.all_gather(np.ones((3, 4)), axis=1, tiled=True)  # shape (3, 8)
+        """
+        how = tiled if axis is FIRST else Axes(tiled, None, axis, type(axis))
+        return call(self._member, "all_gather", None, None, how, x, out, stream)
+
+    @overload
+    def gather(
+        self,
+        x: Array,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Array | None: ...
+    @overload
+    def gather(
+        self,
+        x: NDArray[Scalar],
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> NDArray[Scalar] | None: ...
+    @overload
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Any: ...
+    @overload
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: Out,
+        stream: Any = None,
+    ) -> Out | None: ...
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """As `all_gather` on `root`. The other ranks get None, and their `out` is left alone.
+
+        With `axis=0` the shape goes from `s` to `(size, *s)`, or tiled from `(m, *s)` to
+        `(size * m, *s)`.
+
+            comm.gather(comm.rank)  # of 2 ranks: [0, 1] on rank 0, None on rank 1
+        """
+        how = tiled if axis is FIRST else Axes(tiled, None, axis, type(axis))
+        return call(self._member, "gather", None, root, how, x, out, stream)
+
+    @overload
+    def scatter(
+        self,
+        x: Array,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Array: ...
+    @overload
+    def scatter(
+        self,
+        x: NDArray[Scalar],
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> NDArray[Scalar]: ...
+    @overload
+    def scatter(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Any: ...
+    @overload
+    def scatter(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: Out,
+        stream: Any = None,
+    ) -> Out: ...
+    def scatter(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """Give rank r index r of `axis` of the root's `x`, or the r-th equal block if `tiled`.
+
+        With `axis=0` the shape goes from `(size, *s)` to `s`, or tiled from `(size * m, *s)` to
+        `(m, *s)`. Off the root, `x` gives only the shape and dtype, and may be None if `out` does.
+
+            comm.scatter(np.arange(4), tiled=True)  # of 2 ranks: [0, 1] on rank 0, [2, 3] on rank 1
+        """
+        how = tiled if axis is FIRST else Axes(tiled, axis, None, type(axis))
+        if x is None:
+            return scatter_into(self._member, root, how, out, stream)
+        return call(self._member, "scatter", None, root, how, x, out, stream)
+
+    @overload
+    def all_to_all(
+        self,
+        x: Array,
+        *,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        out: None = None,
+        stream: Any = None,
+    ) -> Array: ...
+    @overload
+    def all_to_all(
+        self,
+        x: NDArray[Scalar],
+        *,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        out: None = None,
+        stream: Any = None,
+    ) -> NDArray[Scalar]: ...
+    @overload
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        out: None = None,
+        stream: Any = None,
+    ) -> Any: ...
+    @overload
+    def all_to_all(
+        self, x: Any, *, split_axis: int = 0, concat_axis: int = 0, out: Out, stream: Any = None
+    ) -> Out: ...
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """Cut `split_axis` into equal blocks, one for each rank, and join those that arrive.
+
+        They are joined along `concat_axis` in rank order. So the shape is divided by `size` on the
+        one axis, and multiplied by it on the other.
+
+            rows = np.ones((4, 8))                              # of an 8 x 8 matrix on 2 ranks
+            comm.all_to_all(rows, split_axis=1, concat_axis=0)  # its columns: shape (8, 4)
+        """
+        how: Any = False
+        if split_axis is not FIRST or concat_axis is not FIRST:
+            how = Axes(True, split_axis, concat_axis, (type(split_axis), type(concat_axis)))
+        return call(self._member, "all_to_all", None, None, how, x, out, stream)
+
+    @overload
+    def redistribute(
+        self,
+        x: Array,
+        shape: int | Sequence[int],
+        *,
+        have: Slices | None,
+        want: Slices,
+        out: None = None,
+        stream: Any = None,
+    ) -> Array: ...
+    @overload
+    def redistribute(
+        self,
+        x: NDArray[Scalar],
+        shape: int | Sequence[int],
+        *,
+        have: Slices | None,
+        want: Slices,
+        out: None = None,
+        stream: Any = None,
+    ) -> NDArray[Scalar]: ...
+    @overload
+    def redistribute(
+        self,
+        x: Any,
+        shape: int | Sequence[int],
+        *,
+        have: Slices | None,
+        want: Slices | None,
+        out: None = None,
+        stream: Any = None,
+    ) -> Any: ...
+    @overload
+    def redistribute(
+        self,
+        x: Any,
+        shape: int | Sequence[int],
+        *,
+        have: Slices | None,
+        want: Slices | None,
+        out: Out,
+        stream: Any = None,
+    ) -> Out: ...
+    def redistribute(
+        self,
+        x: Any,
+        shape: int | Sequence[int],
+        *,
+        have: Slices | None,
+        want: Slices | None,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """Give each rank `whole[want]`, where `whole` has `shape` and its `x` is `whole[have]`.
+
+        `have` and `want` are slices of step 1, or None for nothing; then `x`, or the result, is
+        None. They may be uneven, empty or overlap, and the lowest rank that has an element supplies
+        it. It first blocks to exchange them, which `prepare` does only once.
+
+            rows, columns = np.s_[4 * r : 4 * r + 4], np.s_[:, 3 * r : 3 * r + 3]  # r = comm.rank
+            comm.redistribute(np.ones((4, 6)), (8, 6), have=rows, want=columns)    # shape (8, 3)
+        """
+        return redistribute(self._member, x, shape, have, want, out, stream)

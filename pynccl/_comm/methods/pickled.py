@@ -1,0 +1,62 @@
+"""The calls that send Python objects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .. import objects
+from .base import Methods, Out
+
+
+class Pickled(Methods):
+    def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
+        """Give every rank a copy of the root's object, by pickle. Blocks.
+
+        config = comm.broadcast_object({"steps": 10} if comm.rank == 0 else None)
+        """
+        return objects.broadcast(self._member, obj, root)
+
+    def all_gather_object(self, obj: Out) -> list[Out]:
+        """Give every rank a list with a copy of each rank's object, by pickle. Blocks.
+
+        comm.all_gather_object(f"rank {comm.rank}")  # ["rank 0", "rank 1"] on both of 2 ranks
+        """
+        return objects.all_gather(self._member, obj)
+
+    def gather_object(self, obj: Out, *, root: int = 0) -> list[Out] | None:
+        """As `all_gather_object` on `root`. The other ranks get None. Blocks.
+
+        reports = comm.gather_object({"rank": comm.rank})
+        """
+        return objects.gather(self._member, obj, root)
+
+    def scatter_object(self, objs: Sequence[Out] | None, *, root: int = 0) -> Out:
+        """Give rank r a copy of the root's `objs[r]`, by pickle. The others pass None. Blocks.
+
+        comm.scatter_object(["a", "b"] if comm.rank == 0 else None)  # "b" on rank 1 of 2
+        """
+        mine: Out = objects.scatter(self._member, objs, root)
+        return mine
+
+    def send_object(self, obj: Any, peer: int | None) -> None:
+        """Send an object to the next `recv_object` that `peer` makes from this rank, by pickle.
+
+        It may block until that has begun. A `peer` of None sends nothing.
+
+            if comm.rank == 0:
+                comm.send_object({"step": 3}, 1)
+            elif comm.rank == 1:
+                state = comm.recv_object(0)
+        """
+        objects.send(self._member, obj, peer)
+
+    def recv_object(self, peer: int | None) -> Any:
+        """The object of the next `send_object` from `peer`; None for a `peer` of None. Blocks.
+
+        if comm.rank == 0:
+            comm.send_object("ready", 1)
+        elif comm.rank == 1:
+            comm.recv_object(0)  # "ready"
+        """
+        return objects.recv(self._member, peer)

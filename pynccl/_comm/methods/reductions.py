@@ -1,0 +1,215 @@
+"""The collectives that combine the ranks' elements."""
+
+from __future__ import annotations
+
+from typing import Any, overload
+
+from numpy.typing import NDArray
+
+from ..._arrays.array import Array
+from ..._arrays.trees import Tree, is_tree
+from ..._plans.axes import Axes
+from ..._plans.ops import OpLike
+from ..call import barrier, call
+from ..trees import call_tree
+from .base import FIRST, Methods, Out, Same, SameOrTree, Scalar
+
+
+class Reductions(Methods):
+    @overload
+    def all_reduce(
+        self, x: SameOrTree, op: OpLike = "sum", *, out: None = None, stream: Any = None
+    ) -> SameOrTree: ...
+    @overload
+    def all_reduce(
+        self, x: Tree[Out], op: OpLike = "sum", *, out: None = None, stream: Any = None
+    ) -> Out: ...
+    @overload
+    def all_reduce(
+        self, x: Any, op: OpLike = "sum", *, out: None = None, stream: Any = None
+    ) -> Any: ...
+    @overload
+    def all_reduce(
+        self, x: Any, op: OpLike = "sum", *, out: Tree[Out], stream: Any = None
+    ) -> Out: ...
+    @overload
+    def all_reduce(self, x: Any, op: OpLike = "sum", *, out: Out, stream: Any = None) -> Out: ...
+    def all_reduce(self, x: Any, op: OpLike = "sum", *, out: Any = None, stream: Any = None) -> Any:
+        """Reduce the ranks' `x` element by element, and give every rank the result.
+
+        The result has the shape and dtype of `x`, which may be a tree of arrays.
+        `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
+        `np.maximum`, or `premul_sum(scale)`. "max" and "min" skip NaN.
+
+            comm.all_reduce(np.array([1, comm.rank]))  # [2, 1] on both of 2 ranks
+            comm.all_reduce(grads, "avg", out=grads)   # a dict of arrays, in place
+        """
+        try:
+            return call(self._member, "all_reduce", op, None, False, x, out, stream)
+        except TypeError:
+            if not is_tree(x):
+                raise
+        return call_tree(self._member, "all_reduce", op, None, x, out, stream)
+
+    @overload
+    def reduce(
+        self,
+        x: SameOrTree,
+        op: OpLike = "sum",
+        *,
+        root: int = 0,
+        out: None = None,
+        stream: Any = None,
+    ) -> SameOrTree | None: ...
+    @overload
+    def reduce(
+        self,
+        x: Tree[Out],
+        op: OpLike = "sum",
+        *,
+        root: int = 0,
+        out: None = None,
+        stream: Any = None,
+    ) -> Out | None: ...
+    @overload
+    def reduce(
+        self, x: Any, op: OpLike = "sum", *, root: int = 0, out: None = None, stream: Any = None
+    ) -> Any: ...
+    @overload
+    def reduce(
+        self, x: Any, op: OpLike = "sum", *, root: int = 0, out: Tree[Out], stream: Any = None
+    ) -> Out | None: ...
+    @overload
+    def reduce(
+        self, x: Any, op: OpLike = "sum", *, root: int = 0, out: Out, stream: Any = None
+    ) -> Out | None: ...
+    def reduce(
+        self, x: Any, op: OpLike = "sum", *, root: int = 0, out: Any = None, stream: Any = None
+    ) -> Any:
+        """As `all_reduce` on `root`. The other ranks get None, and their `out` is left alone.
+
+        The result has the shape and dtype of `x`, which may be a tree of arrays.
+        `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
+        `np.maximum`, or `premul_sum(scale)`. "max" and "min" skip NaN.
+
+            comm.reduce(np.array([1, comm.rank]))  # of 2 ranks: [2, 1] on rank 0, None on rank 1
+        """
+        try:
+            return call(self._member, "reduce", op, root, False, x, out, stream)
+        except TypeError:
+            if not is_tree(x):
+                raise
+        return call_tree(self._member, "reduce", op, root, x, out, stream)
+
+    @overload
+    def reduce_scatter(
+        self,
+        x: Array,
+        op: OpLike = "sum",
+        *,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Array: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: NDArray[Scalar],
+        op: OpLike = "sum",
+        *,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> NDArray[Scalar]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: OpLike = "sum",
+        *,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Any: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: OpLike = "sum",
+        *,
+        axis: int = 0,
+        tiled: bool = False,
+        out: Out,
+        stream: Any = None,
+    ) -> Out: ...
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: OpLike = "sum",
+        *,
+        axis: int = 0,
+        tiled: bool = False,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """Reduce `x`, and give rank r index r of `axis`, or the r-th equal block if `tiled`.
+
+        With `axis=0` the shape goes from `(size, *s)` to `s`, or tiled from `(size * m, *s)` to
+        `(m, *s)`.
+        `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
+        `np.maximum`, or `premul_sum(scale)`. "max" and "min" skip NaN.
+
+            comm.reduce_scatter(np.ones((3, 8)), axis=1, tiled=True)  # (3, 4) on each of 2 ranks
+        """
+        how = tiled if axis is FIRST else Axes(tiled, axis, None, type(axis))
+        return call(self._member, "reduce_scatter", op, None, how, x, out, stream)
+
+    @overload
+    def scan(
+        self,
+        x: Same,
+        op: OpLike = "sum",
+        *,
+        exclusive: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Same: ...
+    @overload
+    def scan(
+        self,
+        x: Any,
+        op: OpLike = "sum",
+        *,
+        exclusive: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Any: ...
+    @overload
+    def scan(
+        self, x: Any, op: OpLike = "sum", *, exclusive: bool = False, out: Out, stream: Any = None
+    ) -> Out: ...
+    def scan(
+        self,
+        x: Any,
+        op: OpLike = "sum",
+        *,
+        exclusive: bool = False,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Any:
+        """Give rank r the reduction over ranks 0 to r, or to r - 1 if `exclusive`.
+
+        The result has the shape and dtype of `x`. An exclusive scan gives rank 0 the identity.
+        `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
+        `np.maximum`, or `premul_sum(scale)`. "max" and "min" skip NaN.
+
+            offset = comm.scan(len(rows), exclusive=True)  # how many rows the lower ranks have
+        """
+        return call(self._member, "scan", op, None, exclusive, x, out, stream)
+
+    def barrier(self) -> None:
+        """Block until every rank has arrived, and this communicator's earlier calls are over."""
+        barrier(self._member)

@@ -1,0 +1,198 @@
+"""The collectives in which ranks have different numbers of rows, which are indices of axis 0."""
+
+from __future__ import annotations
+
+from typing import Any, overload
+
+from numpy.typing import NDArray
+
+from ..._arrays.array import Array
+from ..._plans.ops import OpLike
+from .. import uneven
+from .base import Counts, Methods, Out, Scalar
+
+
+class Rows(Methods):
+    @overload
+    def all_gather_v(
+        self, x: Array, *, recv_counts: Any = None, out: None = None, stream: Any = None
+    ) -> tuple[Array, Counts]: ...
+    @overload
+    def all_gather_v(
+        self, x: NDArray[Scalar], *, recv_counts: Any = None, out: None = None, stream: Any = None
+    ) -> tuple[NDArray[Scalar], Counts]: ...
+    @overload
+    def all_gather_v(
+        self, x: Any, *, recv_counts: Any = None, out: None = None, stream: Any = None
+    ) -> tuple[Any, Counts]: ...
+    @overload
+    def all_gather_v(
+        self, x: Any, *, recv_counts: Any = None, out: Out, stream: Any = None
+    ) -> tuple[Out, Counts]: ...
+    def all_gather_v(
+        self, x: Any, *, recv_counts: Any = None, out: Any = None, stream: Any = None
+    ) -> tuple[Any, Any]:
+        """Join the ranks' `x` along axis 0. Returns the array, and each rank's number of rows.
+
+        The shape goes from `(m, *s)` to `(sum of all m, *s)`. It first blocks to exchange those
+        numbers, unless every rank passes them as `recv_counts`.
+
+            comm.all_gather_v(np.arange(comm.rank + 1))  # ([0, 0, 1], [1, 2]) on both of 2 ranks
+        """
+        return uneven.gather(self._member, "all_gather_v", None, x, None, recv_counts, out, stream)
+
+    @overload
+    def gather_v(
+        self,
+        x: Array,
+        *,
+        root: int = 0,
+        recv_counts: Any = None,
+        out: None = None,
+        stream: Any = None,
+    ) -> tuple[Array | None, Counts | None]: ...
+    @overload
+    def gather_v(
+        self,
+        x: NDArray[Scalar],
+        *,
+        root: int = 0,
+        recv_counts: Any = None,
+        out: None = None,
+        stream: Any = None,
+    ) -> tuple[NDArray[Scalar] | None, Counts | None]: ...
+    @overload
+    def gather_v(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        recv_counts: Any = None,
+        out: None = None,
+        stream: Any = None,
+    ) -> tuple[Any, Counts | None]: ...
+    @overload
+    def gather_v(
+        self, x: Any, *, root: int = 0, recv_counts: Any = None, out: Out, stream: Any = None
+    ) -> tuple[Out | None, Counts | None]: ...
+    def gather_v(
+        self, x: Any, *, root: int = 0, recv_counts: Any = None, out: Any = None, stream: Any = None
+    ) -> tuple[Any, Any]:
+        """As `all_gather_v` on `root`. The other ranks get `(None, None)`.
+
+        The shape goes from `(m, *s)` to `(sum of all m, *s)`.
+
+            rows, counts = comm.gather_v(np.arange(comm.rank + 1))
+        """
+        return uneven.gather(self._member, "gather_v", root, x, None, recv_counts, out, stream)
+
+    @overload
+    def all_to_all_v(
+        self,
+        x: Array,
+        counts: Any,
+        *,
+        recv_counts: Any = None,
+        out: None = None,
+        stream: Any = None,
+    ) -> tuple[Array, Counts]: ...
+    @overload
+    def all_to_all_v(
+        self,
+        x: NDArray[Scalar],
+        counts: Any,
+        *,
+        recv_counts: Any = None,
+        out: None = None,
+        stream: Any = None,
+    ) -> tuple[NDArray[Scalar], Counts]: ...
+    @overload
+    def all_to_all_v(
+        self, x: Any, counts: Any, *, recv_counts: Any = None, out: None = None, stream: Any = None
+    ) -> tuple[Any, Counts]: ...
+    @overload
+    def all_to_all_v(
+        self, x: Any, counts: Any, *, recv_counts: Any = None, out: Out, stream: Any = None
+    ) -> tuple[Out, Counts]: ...
+    def all_to_all_v(
+        self, x: Any, counts: Any, *, recv_counts: Any = None, out: Any = None, stream: Any = None
+    ) -> tuple[Any, Any]:
+        """Send rank r the next `counts[r]` rows. Returns the rows received, and how many from each.
+
+        The shape goes from `(sum(counts), *s)` to `(sum(recv_counts), *s)`. It first blocks to
+        exchange the counts, unless every rank passes `recv_counts`.
+
+            rows, counts = comm.all_to_all_v(np.arange(3), [1, 2])  # rank 1 of 2 gets [1, 2, 1, 2]
+        """
+        return uneven.gather(
+            self._member, "all_to_all_v", None, x, counts, recv_counts, out, stream
+        )
+
+    @overload
+    def scatter_v(
+        self, x: Array, counts: Any, *, root: int = 0, out: None = None, stream: Any = None
+    ) -> Array: ...
+    @overload
+    def scatter_v(
+        self,
+        x: NDArray[Scalar],
+        counts: Any,
+        *,
+        root: int = 0,
+        out: None = None,
+        stream: Any = None,
+    ) -> NDArray[Scalar]: ...
+    @overload
+    def scatter_v(
+        self, x: Any, counts: Any, *, root: int = 0, out: None = None, stream: Any = None
+    ) -> Any: ...
+    @overload
+    def scatter_v(
+        self, x: Any, counts: Any, *, root: int = 0, out: Out, stream: Any = None
+    ) -> Out: ...
+    def scatter_v(
+        self, x: Any, counts: Any, *, root: int = 0, out: Any = None, stream: Any = None
+    ) -> Any:
+        """Give rank r the next `counts[r]` rows of the root's `x`. All pass the same `counts`.
+
+        The shape goes from `(sum(counts), *s)` to `(counts[rank], *s)`. Off the root, `x` gives
+        only the dtype and a row's shape, and may be None if `out` does.
+
+            comm.scatter_v(np.arange(3), [1, 2])  # [0] on rank 0, [1, 2] on rank 1
+        """
+        return uneven.scatter(self._member, "scatter_v", None, root, x, counts, out, stream)
+
+    @overload
+    def reduce_scatter_v(
+        self, x: Array, counts: Any, op: OpLike = "sum", *, out: None = None, stream: Any = None
+    ) -> Array: ...
+    @overload
+    def reduce_scatter_v(
+        self,
+        x: NDArray[Scalar],
+        counts: Any,
+        op: OpLike = "sum",
+        *,
+        out: None = None,
+        stream: Any = None,
+    ) -> NDArray[Scalar]: ...
+    @overload
+    def reduce_scatter_v(
+        self, x: Any, counts: Any, op: OpLike = "sum", *, out: None = None, stream: Any = None
+    ) -> Any: ...
+    @overload
+    def reduce_scatter_v(
+        self, x: Any, counts: Any, op: OpLike = "sum", *, out: Out, stream: Any = None
+    ) -> Out: ...
+    def reduce_scatter_v(
+        self, x: Any, counts: Any, op: OpLike = "sum", *, out: Any = None, stream: Any = None
+    ) -> Any:
+        """Reduce `x`, and give rank r the next `counts[r]` rows. All pass the same `counts`.
+
+        The shape goes from `(sum(counts), *s)` to `(counts[rank], *s)`.
+        `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
+        `np.maximum`, or `premul_sum(scale)`. "max" and "min" skip NaN.
+
+            comm.reduce_scatter_v(np.arange(3), [1, 2])  # [0] on rank 0, [2, 4] on rank 1
+        """
+        return uneven.scatter(self._member, "reduce_scatter_v", op, None, x, counts, out, stream)

@@ -1,0 +1,82 @@
+"""The calls between two ranks."""
+
+from __future__ import annotations
+
+from typing import Any, overload
+
+from ..._arrays.trees import Tree, is_tree, unmarked
+from ..call import call, send_recv
+from ..trees import call_tree
+from .base import Methods, Out, Same
+
+
+class Transfers(Methods):
+    def send(self, x: Any, peer: int | None, *, stream: Any = None) -> None:
+        """Send `x`, an array or a tree, to the next `recv` that `peer` makes from this rank.
+
+        A `peer` of None sends nothing. A send may not end before its recv has begun, so exchange
+        with `send_recv` or in a `group`.
+
+            if comm.rank == 0:
+                comm.send(np.arange(3), 1)
+            elif comm.rank == 1:
+                comm.recv(np.empty(3, int), 0)
+        """
+        if peer is None:
+            return self._member.ensure_ready("send")
+        try:
+            call(self._member, "send", None, peer, False, x, None, stream)
+            return None
+        except TypeError:
+            if not is_tree(x):
+                raise
+        call_tree(self._member, "send", None, peer, x, None, stream)
+
+    @overload
+    def recv(self, out: Tree[Out], peer: int | None, *, stream: Any = None) -> Out: ...
+    @overload
+    def recv(self, out: Out, peer: int | None, *, stream: Any = None) -> Out: ...
+    def recv(self, out: Any, peer: int | None, *, stream: Any = None) -> Any:
+        """Receive into `out`, an array or a tree, and return it.
+
+        It has the sender's count and dtype, or the sender's keys, shapes and dtypes. A `peer` of
+        None leaves `out` as it is.
+
+            if comm.rank == 0:
+                comm.send({"w": np.ones(3)}, 1)
+            elif comm.rank == 1:
+                comm.recv({"w": np.empty(3)}, 0)
+        """
+        if peer is None:
+            self._member.ensure_ready("recv")
+            return unmarked(out)
+        try:
+            return call(self._member, "recv", None, peer, False, out, out, stream)
+        except TypeError:
+            if not is_tree(out):
+                raise
+        return call_tree(self._member, "recv", None, peer, out, out, stream)
+
+    @overload
+    def send_recv(
+        self, x: Same, *, dest: int | None, source: int, out: None = None, stream: Any = None
+    ) -> Same: ...
+    @overload
+    def send_recv(
+        self, x: Any, *, dest: int | None, source: int | None, out: None = None, stream: Any = None
+    ) -> Any: ...
+    @overload
+    def send_recv(
+        self, x: Any, *, dest: int | None, source: int | None, out: Out, stream: Any = None
+    ) -> Out: ...
+    def send_recv(
+        self, x: Any, *, dest: int | None, source: int | None, out: Any = None, stream: Any = None
+    ) -> Any:
+        """Send `x` to `dest` while receiving from `source`, into `out` or a new array like `x`.
+
+        Either may be None. With no `source` the result is `out`, untouched, or None.
+
+            right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+            comm.send_recv(np.array([comm.rank]), dest=right, source=left)  # [left]
+        """
+        return send_recv(self._member, x, dest, source, out, stream)

@@ -1,0 +1,187 @@
+"""`redistribute`: the ranks exchange their regions, and then the elements."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._errors import MismatchError, side_by_side
+from .._glue import Buffer, Call
+from .._plans.arguments import shape_argument
+from .._plans.dtypes import DType, NDArray, Shape, plain
+from .._plans.plan import Plan
+from .._plans.regions import Redistribution, region_argument, spell
+from .._plans.signature import Signature
+from .._plans.steps import Steps
+from .._plans.views import Region, shape_of
+from .._streams.pool import pool_of
+from .._streams.scope import current_scope
+from . import graphs, objects, prepared
+from .call import begin, blame, gather_own, new_result, operand, submit
+from .member import Member
+
+_NAME = "redistribute"
+_NO_STEPS = Steps([], route="strided")
+
+# What a rank tells the others. After these come the ends of its two regions.
+_SHAPE, _DTYPE, _IS_ARRAY, _HAS, _WANTS, _ENDS = range(6)
+_USUAL_AXES = 8  # up to this many, all ranks send as much whatever shapes they were given
+
+
+def redistribute(
+    member: Member, x: Any, shape: Any, have: Any, want: Any, out: Any, stream: Any
+) -> Any:
+    move = _agree(member, x, shape, have, want, out, stream)
+    try:
+        return move(x, out=out, stream=stream)
+    except MemoryError as error:  # the others have gone on, so making the call again is no use
+        member.give_up(error)
+        member.failure.reported = True
+        raise
+
+
+def prepare_redistribute(
+    member: Member, x: Any, shape: Any, *, have: Any, want: Any, out: Any = None, stream: Any = None
+) -> Callable[[], Any]:
+    move = _agree(member, x, shape, have, want, out, stream)
+    return prepared.prepare(move, (x,), {"out": out, "stream": stream})
+
+
+def _agree(
+    member: Member, x: Any, shape: Any, have: Any, want: Any, out: Any, stream: Any
+) -> Callable[..., Any]:
+    """Check the call and exchange the regions. Returns a function that moves the elements."""
+    try:
+        queue = begin(member, _NAME, stream, current_scope())
+        if current_scope().group is not None:
+            raise ValueError(
+                "it must first ask the other ranks, so it cannot be in a group; prepare it before "
+                "the group, and call what that returns"
+            )
+        if queue.exposed and queue.capturing():
+            graphs.cannot_capture("it must ask the other ranks; prepare it before the capture")
+        shape = shape_argument("shape", shape)
+        regions = region_argument("have", have, shape), region_argument("want", want, shape)
+        source, target = _operands(member, x, out, stream, *regions)
+        like = target if source is None else source
+        dtype = None if like is None else plain(like.dtype)
+        shown = Signature(_NAME, detail=f"shape={shape}")
+        if dtype is not None:  # binding them to any plan checks the buffers
+            bound = regions[0], None if target is None else regions[1]
+            Call(_plan(member, _NO_STEPS, shown, dtype, *bound), source, target)
+
+        mine = _row(shown, shape, dtype, type(like) is Buffer, *regions)
+        table = gather_own(member, mine, shown._replace(internal=True))
+        key = _NAME, hashlib.blake2b(table).digest()
+        dtype, as_array = _common_dtype(member, table, dtype, shown)
+        plan = member.plans.known.get(key)
+        if plan is None:
+            moves = Redistribution(shape, *_regions(table, len(shape)))
+            steps = moves.steps(member.plans.can, member.rank, member.size, dtype.itemsize)
+            plan = member.plans.remember(key, _plan(member, steps, shown, dtype, *regions))
+    except (TypeError, ValueError) as error:
+        blame(error, _NAME, member)
+        raise
+
+    def redistribute(x: Any, *, out: Any = None, stream: Any = None) -> Any:
+        scope = current_scope()
+        try:
+            queue = begin(member, _NAME, stream, scope)
+            source, target = _operands(member, x, out, stream, *regions)
+            if target is None:
+                like = source
+                if like is None:  # so the result is of the kind that the first giver's x is
+                    empty = pool_of(queue.runtime).allocate if as_array else np.empty
+                    like = empty((0,), plan.dtype)
+                target, out = new_result(plan, None, like, queue, scope)
+            submit(member, queue, (Call(plan, source, target),), scope)
+        except (TypeError, ValueError) as error:
+            blame(error, _NAME, member)
+            raise
+        return out
+
+    return redistribute
+
+
+def _operands(
+    member: Member, x: Any, out: Any, stream: Any, have: Region | None, want: Region | None
+) -> tuple[Any, Any]:
+    if (x is None) != (have is None):
+        missing, given = ("x", "have") if x is None else ("have", "x")
+        raise TypeError(f"{missing} is None, but {given} is not; pass both, or None for both")
+    if want is None and out is not None:
+        raise TypeError("want is None, so there is no result; leave out= out")
+    queue = begin(member, _NAME, stream, current_scope())
+    source = None if x is None else operand(x, queue, stream, writing=False)
+    if source is not None and have is not None and source.shape != shape_of(have):
+        raise ValueError(
+            f"x has shape {source.shape}, but have is {spell(have)}, of shape {shape_of(have)}"
+        )
+    return source, None if out is None else operand(out, queue, stream, writing=True)
+
+
+def _plan(
+    member: Member,
+    steps: Steps,
+    shown: Signature,
+    dtype: DType,
+    have: Region | None,
+    want: Region | None,
+) -> Plan:
+    shapes = (None if each is None else shape_of(each) for each in (have, want))
+    return member.plans.custom(steps, shown._replace(dtype=dtype), dtype, *shapes)
+
+
+def _row(
+    shown: Signature,
+    shape: Shape,
+    dtype: DType | None,
+    is_array: bool,
+    have: Region | None,
+    want: Region | None,
+) -> NDArray:
+    row = np.zeros(_ENDS + 4 * max(len(shape), _USUAL_AXES), np.int64)
+    kind = 0 if dtype is None else Signature(_NAME, dtype=dtype).digest(with_shape=False) | 1
+    ends = [end for each in (have, want) for pair in each or [(0, 0)] * len(shape) for end in pair]
+    facts = shown.digest(with_shape=False), kind, is_array, have is not None, want is not None
+    row[: _ENDS + len(ends)] = *facts, *ends
+    return row
+
+
+def _regions(table: NDArray, ndim: int) -> list[list[Region | None]]:
+    ends = table[:, _ENDS : _ENDS + 4 * ndim].reshape(len(table), 2, ndim, 2).tolist()
+    return [
+        [
+            tuple(map(tuple, its[side])) if given else None
+            for its, given in zip(ends, table[:, _HAS + side].tolist(), strict=True)
+        ]
+        for side in (0, 1)
+    ]
+
+
+def _common_dtype(
+    member: Member, table: NDArray, dtype: DType | None, shown: Signature
+) -> tuple[DType, bool]:
+    """The dtype, and whether the first rank that knows it has it from an `Array`."""
+    shapes, dtypes = table[:, _SHAPE].tolist(), table[:, _DTYPE].tolist()
+    if len(set(shapes)) > 1 or len(set(dtypes) - {0}) > 1:
+        mine = shapes[member.rank], dtypes[member.rank]
+        calls = [
+            f"{shown.detail}, dtype={dtype}" if its == mine else "another shape or dtype"
+            for its in zip(shapes, dtypes, strict=True)
+        ]
+        text = f"the ranks made different calls\n{side_by_side(calls)}"
+        member.fail(MismatchError(text), halt=False, call=str(shown))
+        raise member.failure.exception()
+    if not any(dtypes):
+        if table[:, _WANTS].any():
+            raise ValueError("no rank has anything, so the result has no dtype; pass an x")
+        return np.dtype(np.uint8), False
+    first = dtypes.index(max(dtypes, key=abs))
+    if not all(dtypes):
+        dtype = objects.broadcast(member, dtype, first, shown._replace(internal=True))
+    assert dtype is not None
+    return dtype, bool(table[first, _IS_ARRAY])

@@ -1,0 +1,141 @@
+"""Calls on trees: all the leaves are bound to their plans, and launched as one task."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from .._arrays.claims import Claims, operands
+from .._arrays.trees import Structure, flatten, leaf_paths, leaves_like, outline, rebuild, unmarked
+from .._glue import Call, any_overlap, unwrap
+from .._plans.buckets import Leaf, TreePlan, plan_tree
+from .._plans.dtypes import spelling
+from .._plans.overlap import Operand
+from .._streams.pool import pool_of
+from .._streams.queue import Queue
+from .._streams.scope import current_scope
+from . import graphs
+from .call import as_given, begin, blame, convert, new_result, submit
+from .member import Member
+
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+
+
+def call_tree(member: Member, name: str, op: Any, peer: Any, x: Any, out: Any, stream: Any) -> Any:
+    """all_reduce, reduce, broadcast, send or recv. Compare `call` in call.py."""
+    scope = current_scope()
+    try:
+        queue = begin(member, name, stream, scope)
+        structure, leaves = flatten(x)
+        in_place = out is not None and unmarked(out) is unmarked(x)
+        sources = _operands("x", structure, leaves, queue, stream, writing=in_place)
+
+        mode = member.deterministic if scope.deterministic is None else scope.deterministic
+        shapes, dtypes = tuple(map(_shape, sources)), tuple(map(_dtype, sources))
+        key = "tree", name, op, peer, type(peer), mode, structure, shapes, dtypes
+        try:
+            plan: TreePlan = member.plans.known[key]
+        except (KeyError, TypeError):
+            plan = member.plans.remember(
+                key, _plan(member, name, op, peer, mode, structure, sources)
+            )
+
+        targets: Sequence[Any] = sources
+        if out is None:
+            made = [
+                new_result(its_plan, leaf, source, queue, scope)
+                for its_plan, leaf, source in zip(plan.leaves, leaves, sources, strict=True)
+            ]
+            targets = [target for target, _ in made]
+        elif not in_place:
+            outs = leaves_like(structure, out)
+            targets = _operands("out", structure, outs, queue, stream, writing=True)
+        submit(member, queue, _bind(plan, structure, sources, targets, queue), scope)
+    except (TypeError, ValueError) as error:
+        blame(error, name, member)
+        raise
+    if name == "send" or (name == "reduce" and peer != member.rank):
+        return None
+    if out is not None:
+        return unmarked(out)
+    results = [result for _, result in made]
+    if () in shapes:
+        results = [as_given(*pair, scope) for pair in zip(results, leaves, strict=True)]
+    return rebuild(x, structure, iter(results))
+
+
+def _each_leaf(word: str, structure: Structure, function: Callable[..., Any], *lists: Any) -> Any:
+    """`map`, except that an error gives the leaf's path."""
+    found: list[Any] = []
+    try:
+        found.extend(map(function, *lists))  # which keeps what it got before an error
+    except (TypeError, ValueError) as error:
+        if type(error) in (TypeError, ValueError):
+            error.args = (f"{word}{leaf_paths(structure)[len(found)]}: {error}",)
+        raise
+    return found
+
+
+def _operands(
+    word: str, structure: Structure, leaves: list[Any], queue: Queue, stream: Any, *, writing: bool
+) -> list[Operand]:
+    def operand(leaf: Any, known: Any) -> Any:
+        return convert(leaf, queue, stream, writing=writing) if known is None else known
+
+    found = list(map(unwrap, leaves))
+    if type(None) in set(map(type, found)):
+        found = _each_leaf(word, structure, operand, leaves, found)
+    return found
+
+
+def _plan(
+    member: Member,
+    name: str,
+    op: Any,
+    peer: Any,
+    deterministic: bool,
+    structure: Structure,
+    sources: Sequence[Operand],
+) -> TreePlan:
+    paths = leaf_paths(structure)
+    leaves = [Leaf(path, x.shape, x.dtype) for path, x in zip(paths, sources, strict=True)]
+    facts: dict[str, object] = dict(outline(structure))
+    for path, shape, dtype in leaves:
+        facts[path] = shape, spelling(dtype if dtype.isnative else dtype.newbyteorder("="))
+    digest = hashlib.blake2b(repr(sorted(facts.items())).encode(), digest_size=6).hexdigest()
+    detail = f"tree of {len(leaves)} arrays with keys, shapes and dtypes #{digest}"
+    return plan_tree(member.plans, name, op, peer, deterministic, leaves, detail)
+
+
+def _bind(
+    plan: TreePlan,
+    structure: Structure,
+    sources: Sequence[Operand],
+    targets: Sequence[Any],
+    queue: Queue,
+) -> tuple[Call, ...]:
+    calls = _each_leaf("x", structure, Call, plan.leaves, sources, targets)
+    if any_overlap(calls):
+        _refuse_overlap(calls, structure)
+    if plan.buckets and queue.exposed and queue.capturing():
+        graphs.cannot_capture("it would allocate buckets; prepare it before the capture")
+    allocate = pool_of(queue.runtime).allocate
+    calls += [Call(each, None, allocate(each.shape, each.dtype, queue)) for each in plan.buckets]
+    return tuple(map(calls.__getitem__, plan.order))
+
+
+def _refuse_overlap(calls: list[Call], structure: Structure) -> None:
+    """Their bounds overlap. That is harmless for columns of one matrix, say."""
+    claims = Claims()
+    for number, call in enumerate(calls):
+        for _, operand, writes in operands((call,)):
+            if found := claims.conflict(operand, writes=writes):
+                paths = leaf_paths(structure)
+                raise ValueError(
+                    f"the leaves at {paths[calls.index(found[0])]} and {paths[number]} share "
+                    "memory that the call writes; put each array in the tree only once"
+                )
+        for _, operand, writes in operands((call,)):
+            claims.add(call, operand, writes=writes)

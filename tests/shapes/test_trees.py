@@ -1,0 +1,221 @@
+"""Trees: each leaf is what it alone would have given, whatever the order of the keys."""
+
+import collections
+import types
+
+import numpy as np
+import pytest
+from shapes.support import DTYPES, NUMBERS, assert_same, cases, given, nothing_sent, values
+
+import pynccl
+
+Pair = collections.namedtuple("Pair", "weight bias")
+
+
+def random_tree(random, leaf, level=0):
+    kind = (
+        random.choice(6, p=[0.2, 0.1, 0.1, 0.05, 0.05, 0.5]) if 0 < level < 3 else 5 * bool(level)
+    )
+    if kind >= 4:
+        return leaf() if kind == 5 else None
+    count = 2 if kind == 3 else random.integers(5) + 2 * (not level)
+    items = [random_tree(random, leaf, level + 1) for _ in range(count)]
+    keys = ["b", 3, "a", ("x", 1), None, "c"]
+    return [
+        lambda: dict(zip(keys, items, strict=False)),
+        items.copy,
+        lambda: tuple(items),
+        lambda: Pair(*items),
+    ][kind]()
+
+
+def mapped(function, tree, shuffle=None):
+    """A leaf of the model is an array with a row for each rank."""
+    if tree is None or isinstance(tree, np.ndarray):
+        return None if tree is None else function(tree)
+    if isinstance(tree, dict):
+        keys = list(tree)
+        order = range(len(keys)) if shuffle is None else shuffle.permutation(len(keys))
+        return {keys[at]: mapped(function, tree[keys[at]], shuffle) for at in order}
+    items = [mapped(function, each, shuffle) for each in tree]
+    return Pair(*items) if isinstance(tree, Pair) else type(tree)(items)
+
+
+def assert_same_tree(got, expected):
+    if isinstance(expected, np.ndarray):
+        return assert_same(got, expected)
+    assert type(got) is type(expected)
+    if expected is not None:
+        assert len(got) == len(expected)
+        for key in expected if isinstance(expected, dict) else range(len(expected)):
+            assert_same_tree(got[key], expected[key])
+
+
+def model(random, size, dtypes):
+    def leaf():
+        shape = random.choice([0, 1, 2, 5, 90], random.integers(3), p=[0.05, 0.3, 0.3, 0.2, 0.15])
+        return values(random, (size, *shape), dtypes[random.integers(len(dtypes))])
+
+    return random_tree(random, leaf)
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "reduce", "broadcast"])
+def test_random_trees_give_what_their_leaves_give(comm, name):
+    for shared, own in cases(comm, 9):
+        tree = model(shared, comm.size, DTYPES if name == "broadcast" else NUMBERS)
+        root = int(shared.integers(comm.size))
+        options = {} if name == "all_reduce" else {"root": root}
+        expected = mapped(
+            lambda x, root=root: np.array(
+                x[root, ...] if name == "broadcast" else x.sum(0, x.dtype)
+            ),
+            tree,
+        )
+        x = mapped(lambda x, own=own: given(comm, own, x[comm.rank, ...]), tree, own)
+        where = own.choice(["new", "out", "in place"])
+        if where != "new":
+            other = mapped(lambda y, own=own: given(comm, own, np.zeros_like(y)), expected, own)
+            options["out"] = x if where == "in place" else other
+        how = own.choice(["plain", "group", "prepared"])
+        if how == "group":
+            with pynccl.group():
+                got = getattr(comm, name)(x, **options)
+        else:
+            got = (
+                getattr(comm, name)(x, **options)
+                if how == "plain"
+                else comm.prepare(name, x, **options)()
+            )
+        if name == "reduce" and comm.rank != root:
+            assert got is None
+        else:
+            assert got is options.get("out", got)
+            assert_same_tree(got, expected)
+
+
+@pytest.mark.parametrize("check", [False, True])
+@pytest.mark.worlds(sizes=(1, 3))
+def test_trees_pass_round_a_ring(comm, check):
+    right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    comm._member.configure(check=check, deterministic=False)
+    for seed in range(5):
+        own = np.random.default_rng([seed, comm.rank])
+        tree = model(np.random.default_rng(seed), comm.size, DTYPES)
+        x = mapped(lambda x, own=own: given(comm, own, x[comm.rank, ...]), tree, own)
+        out = mapped(lambda x, own=own: given(comm, own, np.zeros_like(x[0, ...])), tree, own)
+        with pynccl.group():
+            assert comm.recv(out, left) is out
+            total = comm.all_reduce({"a": np.ones(2), "b": np.ones(1)})
+            assert comm.send(x, right) is None
+        assert_same_tree(out, mapped(lambda x: x[left, ...], tree))
+        assert total["b"] == comm.size
+    comm._member.configure(check=False, deterministic=False)
+
+
+@pytest.mark.parametrize("op", ["avg", np.maximum, pynccl.premul_sum(0.3)], ids=str)
+@pytest.mark.worlds(sizes=(3,))
+def test_a_leaf_has_the_bits_that_it_would_have_alone(comm, op):
+    random = np.random.default_rng(comm.rank)
+    x = {n: random.normal(size=n).astype(["f2", "f4"][n % 2]) for n in (1, 2, 7, 100, 30_001)}
+    with pynccl.deterministic():
+        got = comm.all_reduce(x, op)
+        assert_same_tree(got, {key: comm.all_reduce(leaf, op) for key, leaf in x.items()})
+
+
+@pytest.mark.worlds(sizes=(2,))
+def test_containers_and_scalars_keep_their_kind(comm):
+    one = np.ones(2)
+    got = comm.all_reduce(
+        collections.OrderedDict(
+            z=collections.defaultdict(list, loss=1.5),
+            a=types.MappingProxyType({"k": [one, 2]}),
+            empty={},
+        )
+    )
+    assert (type(got), list(got), got["empty"]) == (
+        collections.OrderedDict,
+        ["z", "a", "empty"],
+        {},
+    )
+    assert (got["z"]["loss"], type(got["z"]["loss"]), got["z"]["new"]) == (3, np.float64, [])
+    assert (type(got["a"]), got["a"]["k"][1]) == (types.MappingProxyType, 4)
+    assert comm.all_reduce({}, "xor") == comm.broadcast({}) == {}
+
+    assert comm.all_reduce([one, one]).shape == (2, 2)
+    leaves = [one, np.ones(3, int)]
+    assert [y.tolist() for y in comm.all_reduce(pynccl.tree(leaves))] == [[2, 2], [2, 2, 2]]
+    assert comm.all_reduce(pynccl.tree(leaves), out=leaves) is leaves
+    assert (
+        comm.broadcast(None if comm.rank else pynccl.tree(leaves), out=pynccl.tree(leaves))
+        is leaves
+    )
+    assert leaves[1].tolist() == [2, 2, 2]
+
+
+@pytest.mark.worlds(sizes=(2,))
+def test_many_small_leaves_are_one_call_in_history_and_few_of_the_engine(comm):
+    x = {n: pynccl.ones(10, ["f4", "i8"][n % 2]) for n in range(3000)}
+    comm.barrier()
+    number, issued = comm.history()[-1].sequence, comm._member.issued
+    comm.all_reduce(x, out=x)
+    assert comm._member.issued == issued + 2
+    assert comm.history()[-1][:2] == (number + 1, "all_reduce")
+    assert x[0].tolist() == x[2999].tolist() == [2] * 10
+
+
+@pytest.mark.worlds(sizes=(2,))
+def test_a_prepared_call_follows_its_tree(comm):
+    x = {"a": np.ones(2), "b": np.ones(3)}
+    average = comm.prepare("all_reduce", x, out=x)
+    assert average() is average() is x
+    assert x["b"].tolist() == [4] * 3
+    x["a"] = np.ones(4)
+    average()
+    assert (x["a"].tolist(), x["b"].tolist()) == ([2] * 4, [8] * 3)
+
+
+@pytest.mark.worlds("host", sizes=(2,))
+def test_bad_trees_are_refused_before_anything_is_sent(comm):
+    x, loop, wide = {"a": np.zeros(2), "b": [np.zeros(3, int)]}, {}, {}
+    loop["self"] = [loop, loop]
+    for _ in range(40):
+        wide = {0: wide, 1: wide}
+    tied, matrix = {"a": x["a"], "b": x["a"]}, np.zeros((3, 3))
+    for error, words, arguments, out in [
+        (TypeError, r"x\['b'\]\[0\]: op 'avg'", (x, "avg"), None),
+        (TypeError, r"x\['p'\].bias: dtype object", ({"p": Pair(1, object())},), None),
+        (TypeError, r"out\['n'\]: out is a int", ({"n": 1},), {"n": 1}),
+        (ValueError, r"x\['b'\]\[0\] is an array, but out.* is missing", (x,), {"a": x["a"]}),
+        (ValueError, r"x\['a'\]: out has shape \(3,\)", (x,), {**x, "a": np.zeros(3)}),
+        (ValueError, "same structure", (x,), np.zeros(2)),
+        (TypeError, "as both x and out", (x["a"],), x),
+        (ValueError, "holds itself", (loop,), None),
+        (ValueError, "more than 262144 items", (wide,), None),
+        (TypeError, "means nothing to another process", ({object(): 1},), None),
+        (ValueError, r"\['a'\] and \['b'\] share memory", (tied,), tied),
+        (ValueError, "share memory", ({0: matrix[0], 1: matrix[1]},), {0: matrix[1], 1: matrix[2]}),
+    ]:
+        with nothing_sent(comm), pytest.raises(error, match=f"all_reduce on rank .*{words}"):
+            comm.all_reduce(*arguments, out=out)
+    with nothing_sent(comm), pytest.raises(TypeError, match="only all_reduce, reduce"):
+        comm.all_gather(x)
+    columns = {0: matrix[:, 0], 1: matrix[:, 1]}
+    assert comm.all_reduce(columns, out=columns) is columns
+    assert list(comm.all_reduce(tied)) == ["a", "b"]
+
+
+@pytest.mark.parametrize("difference", ["key", "shape", "extra", "send"])
+@pytest.mark.worlds(sizes=(2,), options={"check": True})
+def test_trees_that_differ_are_a_mismatch(comm, difference):
+    """In all but one of these, the ranks send equally many bytes."""
+    x = {"a": np.zeros(2), "b": np.zeros(3)}
+    if comm.rank and difference == "shape":
+        x["a"], x["b"] = x["b"], x["a"]
+    elif comm.rank:
+        x["c"] = np.zeros(1, "i1") if difference == "extra" else x.pop("b")
+    with pytest.raises(pynccl.MismatchError, match="tree of 2 arrays"):
+        if difference == "send":
+            (comm.recv if comm.rank else comm.send)(x, 1 - comm.rank)
+            comm.barrier()
+        else:
+            comm.all_reduce(x)

@@ -51,7 +51,7 @@ struct member {
     _Alignas(LINE) _Atomic uint32_t bell; /* the futex that this rank sleeps on */
     _Atomic int presence;
     _Atomic int pid;
-    _Atomic int cpu;         /* where it last waited */
+    _Atomic int cpu;         /* where it last waited, plus one */
     _Atomic uint64_t stall;  /* names the wait that it is stuck in, or 0 */
     _Atomic uint64_t looks;  /* how often it has looked around while stuck */
     _Alignas(LINE) _Atomic uint64_t sequence;
@@ -113,6 +113,7 @@ struct comm {
     uint64_t pass;   /* how often it has gone over its open transfers */
     bool joined;
     bool crowded; /* there are more ranks than processors */
+    double no_yield_until, no_move_until;
     const struct patience *patience;
     uint64_t sequence;
 
@@ -184,6 +185,7 @@ struct wait {
     /* Sets peers[r].awaited for every rank r. It may end the wait with a failure. */
     enum failure (*mark_awaited)(struct comm *comm, void *context);
     void *context;
+    int likeliest; /* in a wait for anybody, the rank to expect */
     struct {
         unsigned turns;
         double began, next_look;

@@ -216,6 +216,7 @@ enum failure run_transfers(struct comm *comm, const struct op *ops, size_t count
     struct wait wait = {.mark_awaited = mark_partners, .context = &batch};
     while (batch.count && !engine_failure(comm)) {
         if (!advance_all(comm, &batch)) {
+            wait.likeliest = batch.open[0].op->peer;
             idle(comm, &wait, ANYBODY);
             continue;
         }

@@ -1,4 +1,4 @@
-/* Waiting: spin briefly, then sleep on a futex, and look around a few times a second.
+/* Waiting: spin or yield briefly, then sleep on a futex, and look around a few times a second.
  *
  * No wake-up is lost, because each side writes, fences and then reads:
  *     the sleeper says whom it waits for,  fences,  and tests its condition once more;
@@ -16,6 +16,9 @@
 #define SPIN_SECONDS 200e-6 /* longer than a wake-up takes, so that one sleep does not breed more */
 #define TURNS_PER_CLOCK 32
 #define MOST_RANKS_TO_YIELD 16
+#define SLOW_YIELD_SECONDS 1e-3 /* about the shortest time slice */
+#define LONGEST_WITHOUT_YIELD 0.25
+#define SECONDS_BETWEEN_MOVES 0.02
 
 double now(void)
 {
@@ -152,6 +155,39 @@ static enum failure look_around(struct comm *comm, struct wait *wait)
 
 /* ---- One turn of a wait ---- */
 
+/* Yielding is the cheapest way to let another rank have this processor. But if other programs want
+ * it too, each yield gives them a whole time slice, while a sleeper keeps its claim. So after a slow
+ * yield the rank goes to sleep instead, for long enough that trying again costs little. */
+static bool yield(struct comm *comm, double time)
+{
+    if (time < comm->no_yield_until)
+        return false;
+    sched_yield();
+    double took = now() - time, pause = 32 * took;
+    if (took > SLOW_YIELD_SECONDS)
+        comm->no_yield_until = time + took + (pause < LONGEST_WITHOUT_YIELD ? pause : LONGEST_WITHOUT_YIELD);
+    return true;
+}
+
+/* The kernel can leave two ranks taking turns on one processor for a long time, since it does not
+ * know that they wait for each other. This moves the thread to one where no rank was last seen,
+ * among those that it is allowed, and gives it back its freedom at once. */
+static bool move_aside(struct comm *comm, double time)
+{
+    cpu_set_t allowed, vacant;
+    if (time < comm->no_move_until || sched_getaffinity(0, sizeof allowed, &allowed))
+        return false;
+    comm->no_move_until = time + SECONDS_BETWEEN_MOVES;
+    vacant = allowed;
+    for (int rank = 0; rank < comm->size; rank++)
+        CPU_CLR((size_t)LOAD(comm->members[rank].cpu) - 1, &vacant); /* it ignores a bad number */
+    if (!CPU_COUNT(&vacant))
+        return false;
+    STORE(comm->members[comm->rank].cpu, 0); /* or the other rank would move too */
+    return !sched_setaffinity(0, sizeof vacant, &vacant) &&
+           !sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 /* Returns true while it is better to stay awake. */
 static bool spin(struct comm *comm, struct wait *wait, int on)
 {
@@ -166,13 +202,14 @@ static bool spin(struct comm *comm, struct wait *wait, int on)
         wait->state.began = time;
     if (time - wait->state.began > SPIN_SECONDS)
         return false;
+    if (comm->crowded)
+        return yield(comm, time);
     /* Spinning is no use if the rank that we wait for needs this very processor. */
-    int cpu = sched_getcpu();
+    int cpu = sched_getcpu() + 1;
     if (LOAD(comm->members[comm->rank].cpu) != cpu)
         STORE(comm->members[comm->rank].cpu, cpu);
-    if (comm->crowded || (on != ANYBODY && LOAD(comm->members[on].cpu) == cpu))
-        sched_yield();
-    return true;
+    return LOAD(comm->members[on == ANYBODY ? wait->likeliest : on].cpu) != cpu ||
+           move_aside(comm, time) || yield(comm, time);
 }
 
 static enum failure doze(struct comm *comm, struct wait *wait, int on)

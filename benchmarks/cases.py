@@ -6,7 +6,7 @@ KIB, MIB = 1 << 10, 1 << 20
 ASIDE = "aside: "  # marks a trick of a peer's users, which is shown but sets no ratio
 OTHERS = (
     *("reduce", "broadcast", "all_gather", "gather", "reduce_scatter", "scatter", "all_to_all"),
-    *("scan", "ping_pong"),
+    *("scan", "ping_pong", "send_recv"),
 )
 
 
@@ -39,19 +39,24 @@ class Case(NamedTuple):
 CASES = (
     Case("host", "all_reduce", 8, 0.5),
     Case("host", "all_reduce", 8, 1, "prepared"),
-    *(Case("host", "all_reduce", nbytes, 2) for nbytes in (64 * KIB, MIB, 16 * MIB)),
+    Case("host", "all_reduce", 64 * KIB, 3),
+    *(Case("host", "all_reduce", nbytes, 2.3) for nbytes in (MIB, 16 * MIB)),
     Case("host", "all_reduce", 16 * MIB, 1.5, "in_place"),
-    Case("host", "all_reduce", 128 * MIB, 3),
+    Case("host", "all_reduce", 128 * MIB, 3.5),
     *(Case("host", "all_reduce", MIB, 10, dtype) for dtype in ("bool", "float16")),
-    *(Case("host", call, nbytes, 1) for call in OTHERS for nbytes in (MIB, 16 * MIB)),
+    *(Case("host", call, *each) for call in OTHERS for each in ((MIB, 1), (16 * MIB, 1.1))),
+    *(Case("busy", "all_reduce", nbytes, 1) for nbytes in (KIB, 64 * KIB)),
     *(Case("crowded", "all_reduce", MIB, 1, ranks=ranks) for ranks in (4, 8)),
     *(Case("open_mpi", "all_reduce", nbytes, 1.5) for nbytes in (MIB, 16 * MIB)),
     *(
-        Case("mpi", call, nbytes, 0.8)
+        Case("mpi", call, nbytes, 0.9)
         for call in ("all_reduce", *OTHERS)
         for nbytes in (MIB, 16 * MIB)
     ),
     *(Case("deterministic", "all_reduce", nbytes, 0.7) for nbytes in (8, 64 * KIB, MIB, 16 * MIB)),
-    *(Case("curve", "all_reduce", 8 << shift, None) for shift in range(0, 25, 2)),
+    *(
+        Case("curve", "all_reduce", 8 << shift, 2 if 8 << shift >= 64 * KIB else None)
+        for shift in range(0, 25, 2)
+    ),
 )
 BY_KEY = {case.key: case for case in CASES}

@@ -4,6 +4,8 @@ Under each MPI's launcher, the same processes take turns with pynccl and with th
 shows the job in which pynccl came off worse, so its ratio is against the better MPI.
 """
 
+import contextlib
+import sys
 import tempfile
 from statistics import median
 from typing import Any
@@ -13,6 +15,8 @@ from .cases import ASIDE, CASES, Case
 from .report import Row, Run
 
 KEYS = [case.key for case in CASES]
+# In the `busy` rows two of these compete with the two ranks for two cores.
+HOG = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
 
 
 def libraries(case: Case) -> tuple[str, ...]:
@@ -25,22 +29,25 @@ def libraries(case: Case) -> tuple[str, ...]:
 
 def measure(run: Run) -> None:
     cases = [case for case in CASES if run.wants(case.key)]
-    batches: dict[tuple[str, int, bool], list[str]] = {}
+    batches: dict[tuple[str, int, str], list[str]] = {}
     for case in cases:
         for library in libraries(case):
             if jobs.installed(library):
-                batches.setdefault((library, case.ranks, case.part == "mpi"), []).append(case.key)
+                setting = case.part if case.part in ("mpi", "busy") else ""
+                batches.setdefault((library, case.ranks, setting), []).append(case.key)
             else:
                 run.leave_out(f"{library}, which `make bench` installs")
     found: dict[str, dict[str, Any]] = {case.key: {} for case in cases}
-    for (library, ranks, _), keys in batches.items():
+    for (library, ranks, setting), keys in batches.items():
         command = jobs.launcher(library, ranks, crowded=ranks > 2)
         peer = "mpi4py" if library in jobs.MPIS else library
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as others:
+            for _ in range(ranks if setting == "busy" else 0):
+                others.enter_context(jobs.started([sys.executable, "-c", HOG], cores=2))
             for answer in jobs.answers(
                 [*command, "-m", "benchmarks.cpu_rank", peer, run.effort, *keys],
                 {"BENCHMARK_STORE": f"{folder}/store"},
-                cores=2 if ranks > 2 else None,
+                cores=2 if ranks > 2 or setting == "busy" else None,
             ):
                 run.versions |= answer.pop("versions")
                 found[answer.pop("key")]["default mode" if peer == "pynccl" else library] = answer

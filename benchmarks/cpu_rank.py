@@ -27,6 +27,10 @@ CALLS = {
     "scan": ("comm.scan(x, out=y)", "world.Scan(x, y, op)"),
     "ping": ("comm.send(x, 1); comm.recv(y, 1)", "world.Send(x, 1); world.Recv(y, 1)"),
     "pong": ("comm.recv(y, 0); comm.send(x, 0)", "world.Recv(y, 0); world.Send(x, 0)"),
+    "send_recv": (
+        "comm.send_recv(x, dest=other, source=other, out=y)",
+        "world.Sendrecv(x, other, 0, y, other)",
+    ),
     "in_place": ("comm.all_reduce(y, out=y)", "world.Allreduce(IN_PLACE, y, op)"),
 }
 
@@ -54,6 +58,7 @@ def buffers(case: Case, rank: int, size: int) -> tuple[np.ndarray, np.ndarray, n
         "all_to_all": lambda: np.concatenate([np.split(x, size)[rank] for x in inputs]),
         "scan": lambda: sum(inputs[: rank + 1]),
         "ping_pong": lambda: inputs[1 - rank],
+        "send_recv": lambda: inputs[1 - rank],
     }[case.call]()
     gets_result = rank == 0 or case.call not in ("reduce", "gather")
     return inputs[rank], np.empty_like(expected), expected if gets_result else None
@@ -143,7 +148,7 @@ class DefaultMode:
 
 def measure(case: Case, comm: pynccl.Communicator, peer: Any, effort: timing.Effort) -> None:
     x, y, expected = buffers(case, comm.rank, comm.size)
-    names = {"comm": comm, "x": x, "y": y}
+    names = {"comm": comm, "x": x, "y": y, "other": 1 - comm.rank}
     ours = spelling(case, comm.rank)[0]
     if case.variant == "prepared":
         names["prepared"], ours = comm.prepare("all_reduce", x, out=y), "prepared()"

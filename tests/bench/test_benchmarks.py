@@ -25,7 +25,7 @@ def test_a_ratio_is_against_the_better_mpi_at_its_best():
         "Gloo": {"times": {"pynccl": [1, 1, 1], "in place": [1, 1, 1]}},
     }
     row = cpu.row(cases.BY_KEY["host/all_reduce/1MiB"], answers)
-    assert (row.figure, row.ratio, row.target, row.verdict) == (2, 1.5, 2, "MISSED")
+    assert (row.figure, row.ratio, row.target, row.verdict) == (2, 1.5, 2.3, "MISSED")
     assert row.peers == {"Open MPI": 4, "MPICH": 3, "Gloo": 1}
 
 
@@ -47,6 +47,7 @@ def test_contestants_take_turns_in_alternating_order():
 def test_every_part_runs_and_reports(tmp_path):
     names = ["call", "host/1MiB", "host/8B", "4ranks", "open_mpi/1MiB", "launch"]
     names += ["mpi/all_reduce/1MiB", "deterministic/8B", "memory/default", "curve/8B", "curve/2KiB"]
+    names += ["busy/1KiB", "waking/1ms"]
     files = ["--json", tmp_path / "figures.json", "--plot", tmp_path / "curves.svg"]
     done = run("benchmarks", "--quick", *files, *names)
     assert done.returncode == 0, done.stderr

@@ -2,34 +2,16 @@
  * The ranks are threads. It prints the fold's vector code, and exits with 0 if all is well. */
 #include <math.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "fold/fold.h"
-#include "host/engine.h"
+#include "check.h"
 
 #define RANKS 3
 #define MOST 100003 /* several slots' worth */
 
-#define CHECK(condition)                                            \
-    do {                                                            \
-        if (!(condition)) {                                         \
-            fprintf(stderr, "line %d: %s\n", __LINE__, #condition); \
-            exit(1);                                                \
-        }                                                           \
-    } while (0)
-
-static const struct patience patience = {.seconds = 30};
 static ncclUniqueId ids[3];
 
 static int64_t value(int rank, size_t count, size_t i) { return (rank + 1) * (int64_t)(i + count); }
-
-static struct op op_of(enum kind kind, const void *in, void *out, size_t count, int peer)
-{
-    return (struct op){.kind = kind, .in = in, .out = out, .count = count, .type = FOLD_I64,
-                       .peer = peer};
-}
 
 static enum failure run(struct comm *comm, struct op op) { return engine_run(comm, &op, 1, &patience); }
 

@@ -185,40 +185,116 @@ static enum failure reduce_long(struct comm *comm, const struct op *op, size_t b
 
 /* ---- Moving data: five collectives that differ in who posts and who reads ---- */
 
-static enum failure move(struct comm *comm, const struct op *op, size_t bytes, uint64_t hash)
+struct role {
+    bool posts;
+    bool personal;             /* there is a block for each reader */
+    int first_source, sources; /* the ranks that this one reads from */
+};
+
+static struct role role_in(const struct comm *comm, const struct op *op)
 {
-    const int n = comm->size, me = comm->rank, root = op->peer;
-    const bool from_root = op->kind == BROADCAST || op->kind == SCATTER;
-    const bool personal = op->kind == SCATTER || op->kind == ALL_TO_ALL; /* a block per reader */
-    const bool posts = from_root ? me == root : op->kind != GATHER || me != root;
-    const bool reads = op->kind != GATHER || me == root;
-    const int first_source = from_root ? root : 0, sources = from_root ? 1 : n;
+    const bool is_root = comm->rank == op->peer;
+    const bool personal = op->kind == SCATTER || op->kind == ALL_TO_ALL;
+    if (op->kind == BROADCAST || op->kind == SCATTER)
+        return (struct role){is_root, personal, op->peer, 1};
+    if (op->kind == GATHER)
+        return (struct role){!is_root, personal, 0, is_root ? comm->size : 0};
+    return (struct role){true, personal, 0, comm->size};
+}
+
+static enum failure move_through_slots(struct comm *comm, const struct op *op, size_t bytes,
+                                       uint64_t hash)
+{
+    const int n = comm->size, me = comm->rank;
+    const struct role role = role_in(comm, op);
+    const bool personal = role.personal;
     const size_t piece = personal ? share_of_slot(comm) : comm->slot_bytes / 2;
     const size_t rounds = rounds_for(bytes, piece);
 
     for (size_t round = 0;; round++) {
         size_t start = round * piece, length = clip(start, piece, bytes);
         char *slot = post_of(comm, me, comm->step + 1)->data;
-        for (int block = 0; posts && length && block < (personal ? n : 1); block++)
+        for (int block = 0; role.posts && length && block < (personal ? n : 1); block++)
             if (personal ? block != me : n > 1)
                 copy_in(comm, op, slot + block * piece, op->in + block * bytes + start, length);
 
         start -= piece;
-        length = round && reads ? clip(start, piece, bytes) : 0;
-        for (int i = 0; i < sources && length; i++) {
-            int source = first_source + i;
+        length = round ? clip(start, piece, bytes) : 0;
+        for (int i = 0; i < role.sources && length; i++) {
+            int source = role.first_source + i;
             const char *from = source == me
                 ? op->in + (personal ? me * bytes : 0) + start
                 : post_of(comm, source, comm->step)->data + (personal ? me * piece : 0);
             char *to = op->out + i * bytes + start;
             if (to != from)
-                copy_out(to, from, length, sources * bytes, 0);
+                copy_out(to, from, length, role.sources * bytes, 0);
         }
         if (round == rounds)
             return FAILURE_NONE;
         if (meet(comm, hash))
             return engine_failure(comm);
     }
+}
+
+/* What the ranks tell each other around a direct read. See direct.c. */
+struct offer {
+    const char *in;
+    enum liking liking;
+};
+
+static struct offer offer_of(const struct comm *comm, int rank)
+{
+    struct offer offer;
+    memcpy(&offer, post_of(comm, rank, comm->step)->tiny, sizeof offer);
+    return offer;
+}
+
+/* Meets, and returns whether every rank can. */
+static bool exchange_offers(struct comm *comm, struct offer mine, uint64_t hash)
+{
+    memcpy(post_of(comm, comm->rank, comm->step + 1)->tiny, &mine, sizeof mine);
+    bool all_can = !meet(comm, hash);
+    for (int rank = 0; rank < comm->size && all_can; rank++)
+        all_can = offer_of(comm, rank).liking != CANNOT;
+    return all_can;
+}
+
+/* Returns whether every rank has read its blocks. Until then all must leave their input alone. */
+static bool move_directly(struct comm *comm, const struct op *op, size_t bytes, uint64_t hash)
+{
+    const struct role role = role_in(comm, op);
+    bool allowed = true;
+    for (int turn = 0; turn < role.sources && allowed; turn++) {
+        int i = (comm->rank + turn) % role.sources; /* so that not all read from one rank at once */
+        int source = role.first_source + i;
+        const char *from = offer_of(comm, source).in + (role.personal ? comm->rank * bytes : 0);
+        char *to = op->out + i * bytes;
+        if (source != comm->rank)
+            allowed = read_directly(comm, source, to, from, bytes);
+        else if (to != from)
+            copy_out(to, from, bytes, role.sources * bytes, 0);
+    }
+    return !engine_failure(comm) &&
+           exchange_offers(comm, (struct offer){NULL, allowed ? CAN : CANNOT}, hash);
+}
+
+/* All ranks must go the same way, so rank 0 chooses. */
+static enum failure move(struct comm *comm, const struct op *op, size_t bytes, uint64_t hash)
+{
+    struct costs *costs = comm->direct_moves ? costs_of_reading(comm, op->kind, bytes) : NULL;
+    if (!costs)
+        return move_through_slots(comm, op, bytes, hash);
+
+    bool overwrites_input = op->kind == ALL_TO_ALL && op->in == op->out;
+    struct offer mine = {op->in, overwrites_input ? CANNOT : prefers_direct(costs) ? PREFERS : CAN};
+    bool direct = exchange_offers(comm, mine, hash) && offer_of(comm, 0).liking == PREFERS;
+    double began = now();
+    if (direct && !move_directly(comm, op, bytes, hash))
+        direct = comm->direct_moves = false;
+    if (!direct && !engine_failure(comm))
+        move_through_slots(comm, op, bytes, hash);
+    note_cost(costs, direct, (now() - began) / (double)bytes);
+    return engine_failure(comm);
 }
 
 enum failure run_collective(struct comm *comm, const struct op *op)

@@ -111,6 +111,7 @@ enum failure engine_join(struct comm *comm, const struct patience *patience)
     if (attach(comm))
         return engine_failure(comm);
     add_my_cpus(comm->header);
+    publish_pid_namespace(comm);
     publish_call(comm, &(struct op){.label.text = "init"});
     meet(comm, 0);
     segment_close_door(comm->segment);
@@ -118,6 +119,7 @@ enum failure engine_join(struct comm *comm, const struct patience *patience)
     for (int word = 0; word < CPU_WORDS; word++)
         cpus += __builtin_popcountll(LOAD(comm->header->cpus[word]));
     comm->crowded = comm->size > cpus;
+    comm->direct_moves = comm->direct_transfers = !engine_failure(comm) && can_read_directly(comm);
     comm->joined = true;
     return engine_failure(comm);
 }

@@ -13,7 +13,6 @@
 #define TIMED_FROM_BYTES 4096
 #define COPIES_PER_TRIAL 256
 #define STREAMING_HANDICAP 1.5 /* for what it costs the reader */
-#define FASTEST_RISE 1.25      /* so that one copy that was held up changes little */
 
 __attribute__((target("avx2")))
 static void stream(char *to, const char *from, size_t bytes, uintptr_t soon)
@@ -34,10 +33,10 @@ static void stream(char *to, const char *from, size_t bytes, uintptr_t soon)
 /* Ordinary stores win if the reader is near, or has just written to the same lines. If it is on
  * another die or socket they can be ten times slower. Ranks move, and a virtual machine hides where
  * they are. So time every copy, take the cheaper way, and now and then try the other. */
-static void copy_the_cheaper_way(struct copy_costs *costs, void *to, const void *from, size_t bytes)
+static void copy_the_cheaper_way(struct costs *costs, void *to, const void *from, size_t bytes)
 {
-    bool streaming = STREAMING_HANDICAP * costs->streaming < costs->ordinary;
-    if (++costs->copies % COPIES_PER_TRIAL == 0)
+    bool streaming = STREAMING_HANDICAP * costs->other < costs->usual;
+    if (++costs->uses % COPIES_PER_TRIAL == 0)
         streaming = !streaming;
 
     uint64_t began = __rdtsc();
@@ -45,10 +44,7 @@ static void copy_the_cheaper_way(struct copy_costs *costs, void *to, const void 
         stream(to, from, bytes, 0);
     else
         memcpy(to, from, bytes);
-    double took = (double)(__rdtsc() - began) / (double)bytes;
-
-    double *cost = streaming ? &costs->streaming : &costs->ordinary;
-    *cost = *cost > 0 && took > FASTEST_RISE * *cost ? FASTEST_RISE * *cost : took;
+    note_cost(costs, streaming, (double)(__rdtsc() - began) / (double)bytes);
 }
 #endif
 

@@ -22,6 +22,8 @@
 #define PARCELS 4
 #define INLINE_BYTES 48
 #define CPU_WORDS 16
+#define DIRECT_FROM_BYTES ((size_t)128 << 10) /* a direct read is tried from this size, */
+#define DIRECT_SIZES 8                        /* and for so many powers of two */
 
 #define NOBODY 0 /* values of sleeps_on; otherwise it is the rank plus one */
 #define ANYBODY (-1)
@@ -45,12 +47,15 @@ struct parcel {
     _Alignas(64) _Atomic int addressee; /* rank plus one, or 0 if the slot is free */
     uint32_t serial;                    /* counts the parcels for this addressee */
     bool refusal;                       /* holds a description of the send, not data */
+    const char *loan;                   /* if set, it is empty: read the whole send from here */
+    bool declined;                      /* the addressee's answer: it was not allowed to */
 };
 
 struct member {
     _Alignas(LINE) _Atomic uint32_t bell; /* the futex that this rank sleeps on */
     _Atomic int presence;
     _Atomic int pid;
+    uint64_t pid_namespace;  /* 0: it takes no part in direct reads */
     _Atomic int cpu;         /* where it last waited, plus one */
     _Atomic uint64_t stall;  /* names the wait that it is stuck in, or 0 */
     _Atomic uint64_t looks;  /* how often it has looked around while stuck */
@@ -62,10 +67,13 @@ struct member {
     struct failure_report failure; /* complete before `presence` becomes FAILED */
 };
 
+enum liking { CANNOT, CAN, PREFERS };
+
 /* A receiver's word to one sender. */
 struct request {
     _Atomic uint64_t number; /* how many recvs it has begun */
-    uint64_t hash;           /* what the latest one expects */
+    uint64_t hash : 62;      /* what the latest one expects */
+    uint64_t direct : 2;     /* what it thinks of a direct read: an enum liking */
 };
 
 /* The start of a collective's slot. A tiny message travels in the same cache line. */
@@ -99,10 +107,10 @@ struct peer {
     uint64_t send_pass, recv_pass;
 };
 
-/* What filling a slot has lately cost with each kind of store, in cycles per byte. 0 is untried. */
-struct copy_costs {
-    double ordinary, streaming;
-    unsigned copies;
+/* What each of two ways to do something has lately cost per byte. 0 is untried. */
+struct costs {
+    double usual, other;
+    unsigned uses;
 };
 
 struct comm {
@@ -127,7 +135,9 @@ struct comm {
 
     struct peer *peers;
     const void **rows;
-    struct copy_costs copy_costs[RECV + 1]; /* each kind of call shares lines in its own way */
+    struct costs copy_costs[RECV + 1]; /* each kind of call shares lines in its own way */
+    struct costs direct_costs[SEND + 1][DIRECT_SIZES];
+    bool direct_moves, direct_transfers; /* no direct read has been refused in one of these */
     _Atomic bool attached; /* the pointers above are set */
     _Atomic bool abort;
     _Atomic int failed;
@@ -147,6 +157,23 @@ static inline struct post *slot_of(const struct comm *comm, int rank, size_t ind
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
+static inline void fence(void)
+{
+#ifdef __SANITIZE_THREAD__ /* ThreadSanitizer cannot compile a fence; this has the same effect */
+    static _Thread_local _Atomic int word;
+    atomic_fetch_add(&word, 1);
+#else
+    atomic_thread_fence(memory_order_seq_cst);
+#endif
+}
+
+/* A cost may fall at once, but rises slowly, so that one use that was held up changes little. */
+static inline void note_cost(struct costs *costs, bool other, double took)
+{
+    double *cost = other ? &costs->other : &costs->usual, most = 1.25 * *cost;
+    *cost = most > 0 && took > most ? most : took;
+}
+
 static inline uint64_t mix(uint64_t hash, uint64_t value)
 {
     hash = (hash ^ value) * 0x9e3779b97f4a7c15u;
@@ -161,7 +188,7 @@ bool segment_claim(struct segment *segment, int rank);
 void segment_release(struct segment *segment, int rank);
 bool segment_holder_lives(struct segment *segment, int rank);
 enum failure segment_check_door(struct comm *comm);
-#define LAYOUT 2
+#define LAYOUT 3
 
 /* comm.c */
 enum failure refuse_join(struct comm *comm, const char *format, ...)
@@ -203,6 +230,13 @@ void ring(struct comm *comm, int rank);
 void ring_if_asleep(struct comm *comm, int rank);
 enum failure check_patience(struct comm *comm, struct stopwatch *stopwatch);
 double now(void);
+
+/* direct.c */
+void publish_pid_namespace(struct comm *comm);
+bool can_read_directly(const struct comm *comm);
+bool read_directly(struct comm *comm, int rank, void *to, const char *from, size_t bytes);
+struct costs *costs_of_reading(struct comm *comm, enum kind kind, size_t bytes); /* NULL: not worth it */
+bool prefers_direct(struct costs *costs);
 
 /* collectives.c, transfers.c, copy.c */
 enum failure meet(struct comm *comm, uint64_t hash);

@@ -3,7 +3,10 @@
  * A sender has a few slots, shared by all its receivers. Data put there for a rank that is not
  * receiving yet could block the others, so a receiver asks first: it posts a request with a hash
  * of what it expects. From then on it stays in this loop and empties whatever is addressed to it.
- * Between two ranks, transfers match in the order of their calls. */
+ * Between two ranks, transfers match in the order of their calls.
+ *
+ * When ranks exchange long messages, a sender may instead lend its buffer, for the receiver to read
+ * directly. Of two ranks, the lower one chooses for both directions. See direct.c. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,22 +14,25 @@
 #include "../../fold/fold.h"
 #include "shared.h"
 
-enum stage { QUEUED, BEGUN, REFUSED, FINISHED };
+enum stage { QUEUED, BEGUN, LENT, REFUSED, FINISHED };
 
 struct transfer {
     const struct op *op;
     enum stage stage;
     size_t bytes, done;
+    struct parcel *loan;
 };
 
 struct batch {
     struct transfer *open;
     size_t count;
+    enum liking liking; /* for direct reads */
+    bool direct;        /* it has made one */
 };
 
 static uint64_t hash_of(const struct op *op)
 {
-    return mix(mix(op->label.hash, op->count), (uint64_t)op->type);
+    return mix(mix(op->label.hash, op->count), (uint64_t)op->type) >> 2; /* to fit a request */
 }
 
 static struct request *request_of(const struct comm *comm, int receiver, int sender)
@@ -61,48 +67,66 @@ static enum failure differ(struct comm *comm, int sender, const char *send, cons
                 sender, send, comm->rank, describe(text, recv));
 }
 
-/* Each of the three functions below does what it can at once, and says if that was anything. */
+/* Each function below does what it can at once, and says if that was anything. */
 
-static bool advance_send(struct comm *comm, struct transfer *t)
+/* The parcel of a loan is not free for another send before its lender has seen the answer. */
+static bool end_loan(struct transfer *t)
+{
+    if (LOAD(t->loan->addressee))
+        return false;
+    t->stage = t->loan->declined ? BEGUN : FINISHED;
+    t->loan->loan = NULL;
+    return true;
+}
+
+static bool advance_send(struct comm *comm, const struct batch *batch, struct transfer *t)
 {
     struct peer *peer = &comm->peers[t->op->peer];
     const struct request *request = request_of(comm, t->op->peer, comm->rank);
-    bool refuse = false;
+    bool refuse = false, lend = false;
+    if (t->stage == LENT)
+        return end_loan(t);
     if (t->stage == REFUSED)
         return false; /* the receiver will fail with both labels, and we with it */
     if (t->stage == QUEUED) {
         if (LOAD(request->number) != peer->sends + 1)
             return false;
         refuse = request->hash != hash_of(t->op);
+        lend = !refuse && request->direct != CANNOT && batch->liking != CANNOT &&
+               (comm->rank < t->op->peer ? batch->liking : request->direct) == PREFERS &&
+               costs_of_reading(comm, SEND, t->bytes);
     }
     for (int index = 0; index < PARCELS; index++) {
         struct parcel *parcel = &comm->members[comm->rank].parcels[index];
-        if (LOAD(parcel->addressee))
+        if (LOAD(parcel->addressee) || parcel->loan)
             continue;
-        size_t length = next_length(comm, t);
+        size_t length = lend ? 0 : next_length(comm, t);
         if (refuse)
             describe(parcel_data(comm, comm->rank, index), t->op);
         else if (length)
             copy_in(comm, t->op, parcel_data(comm, comm->rank, index), t->op->in + t->done, length);
         parcel->refusal = refuse;
+        parcel->loan = lend ? t->op->in : NULL;
         parcel->serial = peer->parcels_out++;
         STORE(parcel->addressee, t->op->peer + 1);
         ring_if_asleep(comm, t->op->peer);
         peer->sends += t->stage == QUEUED;
         t->done += length;
-        t->stage = refuse ? REFUSED : t->done == t->bytes ? FINISHED : BEGUN;
+        t->loan = parcel;
+        t->stage = refuse ? REFUSED : lend ? LENT : t->done == t->bytes ? FINISHED : BEGUN;
         return true;
     }
     return false;
 }
 
-static bool advance_recv(struct comm *comm, struct transfer *t)
+static bool advance_recv(struct comm *comm, struct batch *batch, struct transfer *t)
 {
     const int sender = t->op->peer;
     struct peer *peer = &comm->peers[sender];
     if (t->stage == QUEUED) {
         struct request *request = request_of(comm, comm->rank, sender);
         request->hash = hash_of(t->op);
+        request->direct = batch->liking;
         STORE(request->number, ++peer->recvs);
         ring_if_asleep(comm, sender);
         t->stage = BEGUN;
@@ -117,8 +141,14 @@ static bool advance_recv(struct comm *comm, struct transfer *t)
             differ(comm, sender, parcel_data(comm, sender, index), t->op);
             return true;
         }
-        if (length)
+        if (parcel->loan) {
+            parcel->declined = !read_directly(comm, sender, t->op->out, parcel->loan, t->bytes);
+            comm->direct_transfers &= !parcel->declined;
+            batch->direct = true;
+            length = parcel->declined ? 0 : t->bytes;
+        } else if (length) {
             copy_out(t->op->out + t->done, parcel_data(comm, sender, index), length, t->bytes, 0);
+        }
         peer->parcels_in++;
         STORE(parcel->addressee, 0);
         ring_if_asleep(comm, sender);
@@ -169,8 +199,8 @@ static bool advance_all(struct comm *comm, struct batch *batch)
         if (t->stage != FINISHED && *pass != comm->pass) {
             *pass = comm->pass;
             progress |= self                  ? advance_self(comm, batch, t)
-                        : t->op->kind == SEND ? advance_send(comm, t)
-                                              : advance_recv(comm, t);
+                        : t->op->kind == SEND ? advance_send(comm, batch, t)
+                                              : advance_recv(comm, batch, t);
         }
         if (t->stage != FINISHED)
             batch->open[still_open++] = *t;
@@ -203,15 +233,24 @@ static enum failure mark_partners(struct comm *comm, void *context)
 enum failure run_transfers(struct comm *comm, const struct op *ops, size_t count)
 {
     struct transfer few[8];
-    struct batch batch = {count <= 8 ? few : malloc(count * sizeof *few), 0};
+    struct batch batch = {.open = count <= 8 ? few : malloc(count * sizeof *few)};
     if (!batch.open)
         return fail(comm, FAILURE_SYSTEM, "it ran out of memory");
-    for (const struct op *op = ops; op < ops + count; op++)
-        if (op->kind == SEND || op->kind == RECV)
-            batch.open[batch.count++] =
-                (struct transfer){op, QUEUED, op->count * fold_type_size(op->type), 0};
+    size_t sent = 0, received = 0;
+    for (const struct op *op = ops; op < ops + count; op++) {
+        if (op->kind != SEND && op->kind != RECV)
+            continue;
+        size_t bytes = op->count * fold_type_size(op->type);
+        batch.open[batch.count++] = (struct transfer){.op = op, .stage = QUEUED, .bytes = bytes};
+        *(op->kind == SEND ? &sent : &received) += op->peer == comm->rank ? 0 : bytes;
+    }
     if (batch.count)
         publish_call(comm, batch.open[0].op);
+
+    struct costs *costs =
+        comm->direct_transfers ? costs_of_reading(comm, SEND, smaller(sent, received)) : NULL;
+    batch.liking = !costs ? CANNOT : prefers_direct(costs) ? PREFERS : CAN;
+    double began = costs ? now() : 0;
 
     struct wait wait = {.mark_awaited = mark_partners, .context = &batch};
     while (batch.count && !engine_failure(comm)) {
@@ -224,6 +263,8 @@ enum failure run_transfers(struct comm *comm, const struct op *ops, size_t count
         if (batch.count && LOAD(comm->abort))
             fail(comm, FAILURE_ABORTED, "it was aborted");
     }
+    if (costs)
+        note_cost(costs, batch.direct, (now() - began) / (double)(sent + received));
     if (batch.open != few)
         free(batch.open);
     return engine_failure(comm);

@@ -36,16 +36,6 @@ static void relax(void)
 #endif
 }
 
-static void fence(void)
-{
-#ifdef __SANITIZE_THREAD__ /* ThreadSanitizer cannot compile a fence; this has the same effect */
-    static _Thread_local _Atomic int word;
-    atomic_fetch_add(&word, 1);
-#else
-    atomic_thread_fence(memory_order_seq_cst);
-#endif
-}
-
 static double look_interval(const struct comm *comm) { return comm->size <= 32 ? 0.05 : 0.25; }
 
 /* ---- Waking ---- */

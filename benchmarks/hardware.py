@@ -83,11 +83,10 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
     return [line(titles), "|---" * len(titles) + "|", *map(line, rows), ""]
 
 
-def cause(detail: str) -> str:
-    """The line of a traceback that names the first exception."""
-    lines = [line.removeprefix("E ").strip() for line in detail.strip().splitlines()] or [""]
-    named = (line for line in lines if _EXCEPTION.match(line))
-    return next(named, lines[-1])
+def cause(detail: str, output: str = "") -> str:
+    """The first line that names an exception, or else the last of `detail`."""
+    lines = [line.removeprefix("E ").strip() for line in f"{detail}\n{output}".splitlines()]
+    return next(filter(_EXCEPTION.match, lines), detail.strip().rpartition("\n")[2])
 
 
 def listing(title: str, lines: list[str]) -> list[str]:

@@ -14,8 +14,6 @@ from pathlib import Path
 
 import pytest
 
-from harness.worlds import ROOT
-
 # The riskiest first. A test is in the first part that has its folder, but see `part_of`.
 PARTS = {
     "start": ("tests/gpu/test_start.py", "1, 2 and 4 ranks start, and each kernel runs"),
@@ -101,9 +99,9 @@ class Plugin:
         self.part, self.journal = part, journal
         self.reports = []
 
-    def pytest_ignore_collect(self, collection_path):
+    def pytest_ignore_collect(self, collection_path, config):
         """Modules without a test for the GPU may need packages that are not here."""
-        path = os.path.relpath(collection_path, ROOT)
+        path = os.path.relpath(collection_path, config.rootpath)
         if collection_path.match("test_*.py") and not path.startswith(WITHOUT_RANKS):
             return not HAS_RANKS.search(collection_path.read_text()) or None
         return None
@@ -142,8 +140,10 @@ class Plugin:
             for test, item in items.items()
             if test not in results
         }
+        # These take no time, and should not count as not run if the time runs out.
+        skipped = [test for test in waiting if waiting[test] and place_of(items[test]).why_not()]
         while waiting:
-            test = next_test(waiting, results)
+            test = skipped.pop() if skipped else next_test(waiting, results)
             item, ranks, began = items[test], waiting.pop(test), time.monotonic()
             marker = item.get_closest_marker("deadline")
             seconds = min(marker.args[0], LONGEST_TEST) if marker else 45

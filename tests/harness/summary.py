@@ -45,7 +45,7 @@ def report(facts, journals, selection):
     failed = [
         hardware.code(first["test"].removeprefix("tests/"))
         + f" and {len(others)} more of its cases" * bool(others)
-        + f": {hardware.code(hardware.cause(first['detail']))}"
+        + f": {hardware.code(hardware.cause(first['detail'], first['output']))}"
         for first, *others in failures.values()
     ]
     skipped = [f"{count}: {hardware.code(reason)}" for reason, count in skips.most_common()]

@@ -110,7 +110,7 @@ def from_dlpack(x: Any, *, device: DeviceLike | None = None) -> Array:
         else:
             if isinstance(x, np.ndarray):
                 recognize.in_cpu_memory(x, writing=False)  # refuses a masked array
-            foreign = dlpack.consume(x, None, writing=True)
+            foreign = dlpack.in_cpu_memory(x, writing=True)
             buffer = foreign.as_buffer(runtime_of("cpu"), lasting=True)
             buffer.allocation.lent = True
             x = wrap(Array, buffer)

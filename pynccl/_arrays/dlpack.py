@@ -28,6 +28,7 @@ def _element(code: Type) -> tuple[int, int, int]:
 
 _ELEMENTS = {code: _element(code) for code in Type}
 _TYPES = {element: code for code, element in _ELEMENTS.items()}
+DTYPES: dict[int, DType] = {}  # those that have been met, for `_glue.plain_buffer`
 
 
 @functools.cache
@@ -37,7 +38,7 @@ def _dtype(element: tuple[int, int, int]) -> DType:
             f"the array's DLPack type (code, bits, lanes) = {element} is not one that pynccl "
             "knows; view it as uint8 to move its bytes"
         )
-    return _TYPES[element].dtype
+    return DTYPES.setdefault(256 * element[0] + element[1], _TYPES[element].dtype)
 
 
 def device_of(array: Any) -> tuple[int, int]:
@@ -63,10 +64,10 @@ def is_jax(array: Any) -> bool:
     return hasattr(array, "block_until_ready") and hasattr(type(array), "at")
 
 
-def exchange(array: Any) -> tuple[Foreign, int, int, int] | None:
-    """Borrow an array through DLPack's table of C functions, which orders nothing.
+def exchange(array: Any) -> tuple[object, int, int, int] | None:
+    """A capsule from DLPack's table of C functions, which orders nothing.
 
-    Also returns its device type and number, and the stream that its producer works on now. Returns
+    Also returns the device type and number, and the stream that the producer works on now. Returns
     None if `__dlpack__` must be asked instead, which then words any refusal.
     """
     table = type(array).__dict__.get("__dlpack_c_exchange_api__")  # a subclass may mean otherwise
@@ -79,36 +80,39 @@ def exchange(array: Any) -> tuple[Foreign, int, int, int] | None:
         answer = _glue.exchange_dlpack(table, array)
     except (BufferError, RuntimeError):
         return None
-    if answer is None:
-        return None
-    (owner, address, shape, strides, element, device, index, flags), stream = answer
-    if device not in _DEVICES:
-        return None
-    foreign = Foreign(owner, address, shape, strides, _dtype(element), flags & _UNWRITABLE != 0)
-    return foreign, device, index, stream
+    return answer if answer is not None and answer[1] in _DEVICES else None
 
 
-def consume(array: Any, stream: int | None, *, writing: bool) -> Foreign:
-    """Borrow an array. Its producer makes `stream` wait for the work on it. None: CPU memory."""
+def request(array: Any, stream: int | None) -> object:
+    """A capsule from `__dlpack__`, which makes `stream` wait for the work on the array."""
     if hasattr(array, "resolve_neg") and array.is_neg():  # PyTorch would export the wrong sign
         raise ValueError("the tensor is negated lazily; pass x.resolve_neg()")
     try:
         try:
-            capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
+            return array.__dlpack__(stream=stream, max_version=(1, 1))
         except TypeError:  # a producer from before DLPack 1.0
-            capsule = array.__dlpack__() if stream is None else array.__dlpack__(stream=stream)
+            return array.__dlpack__() if stream is None else array.__dlpack__(stream=stream)
     except (BufferError, RuntimeError) as error:
         if type(error).__module__ == "pynccl":
             raise
         raise _cannot_share(array, error) from error
+
+
+def consume(array: Any, capsule: object, *, writing: bool, on_cpu: bool = False) -> Foreign:
     owner, address, shape, strides, element, device, _, flags = _glue.import_dlpack(capsule)
-    if stream is None and device not in IN_CPU_MEMORY:
+    if on_cpu and device not in IN_CPU_MEMORY:
         raise ValueError(
             f"the {type(array).__name__} is on DLPack device type {device}, where host data is "
             "needed; copy it to the host first"
         )
     readonly = writing and _says_readonly(array) if flags < 0 else flags & _UNWRITABLE != 0
     return Foreign(owner, address, shape, strides, _dtype(element), readonly)
+
+
+def in_cpu_memory(array: Any, *, writing: bool) -> Foreign:
+    exchanged = exchange(array)
+    capsule = request(array, None) if exchanged is None else exchanged[0]
+    return consume(array, capsule, writing=writing, on_cpu=True)
 
 
 def _says_readonly(array: Any) -> bool:

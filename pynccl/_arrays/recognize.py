@@ -10,7 +10,7 @@ import numpy as np
 from .._devices.base import Runtime
 from .._devices.cuda import LEGACY_STREAM, PER_THREAD_STREAM, CudaRuntime
 from .._devices.device import default_device, runtime_of
-from .._glue import Buffer, is_current, mark
+from .._glue import Buffer, is_current, mark, plain_buffer
 from .._plans.dtypes import NDArray
 from .._plans.plan import other_device
 from .._streams.queue import Queue, by_handle
@@ -18,7 +18,6 @@ from .._streams.scope import current_scope
 from .._streams.stream import queue_of, spare_queue
 from .._streams.task import wait
 from . import cuda_array, dlpack
-from .foreign import Foreign
 from .pending import Guarded, ready
 
 SCALARS = (bool, int, float, complex, str, bytes, np.generic)
@@ -85,10 +84,7 @@ def in_cpu_memory(value: Any, *, writing: bool) -> NDArray:
         if isinstance(value, np.ndarray) or not writing:
             return np.asarray(value)
     elif hasattr(value, "__dlpack__"):
-        exchanged = dlpack.exchange(value)
-        if exchanged is not None and exchanged[1] in dlpack.IN_CPU_MEMORY:
-            return exchanged[0].as_numpy()
-        return dlpack.consume(value, None, writing=writing).as_numpy()
+        return dlpack.in_cpu_memory(value, writing=writing).as_numpy()
     elif not writing or hasattr(value, "__array_interface__"):
         return np.asarray(value)
     else:
@@ -106,8 +102,12 @@ def borrow(value: Any, queue: Queue, *, writing: bool, lasting: bool = False) ->
     """Another library's GPU array as a buffer for work on `queue`; None if it is no such thing."""
     runtime = queue.runtime
     if hasattr(value, "__dlpack_device__"):
-        foreign = _by_dlpack(value, queue, writing)
-        return None if foreign is None else foreign.as_buffer(runtime, lasting=lasting)
+        capsule = _capsule_for(value, queue)
+        if capsule is None:
+            return None
+        if not lasting and (plain := plain_buffer(capsule, runtime, dlpack.DTYPES)):
+            return plain
+        return dlpack.consume(value, capsule, writing=writing).as_buffer(runtime, lasting=lasting)
 
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
@@ -133,8 +133,8 @@ def _queue_at(handle: int, runtime: Runtime) -> Queue:
     return queue_of(handle, runtime) if queue is None else queue
 
 
-def _by_dlpack(value: Any, queue: Queue, writing: bool) -> Foreign | None:
-    """Also makes `queue` wait for the producer's work, unless it is being captured."""
+def _capsule_for(value: Any, queue: Queue) -> object:
+    """None for CPU memory. Makes `queue` wait for the producer's work, unless it is captured."""
     runtime = queue.runtime
     exchanged = dlpack.exchange(value)
     device, index = dlpack.device_of(value) if exchanged is None else exchanged[1:3]
@@ -143,37 +143,37 @@ def _by_dlpack(value: Any, queue: Queue, writing: bool) -> Foreign | None:
     if not runtime.is_gpu or (index != runtime.index and device == dlpack.CUDA):
         raise other_device(f"cuda:{index}", runtime.name)
     if exchanged is not None:
-        foreign, handle = exchanged[0], exchanged[3] or LEGACY_STREAM
+        capsule, handle = exchanged[0], exchanged[3] or LEGACY_STREAM
         if handle == queue.stream or queue.capturing():
-            return foreign
+            return capsule
         if not (theirs := _queue_at(handle, runtime)).capturing():
             mark(queue, (mark(theirs, ()),))
-            return foreign
+            return capsule
         if queue.implicit:
             raise ValueError(_CAPTURING)
         # Else `__dlpack__` draws the stream that the user named into the producer's capture.
     if is_current(runtime):
-        return _ask_producer(value, queue, writing)
+        return _ask_producer(value, queue)
     with cast(CudaRuntime, runtime):  # PyTorch and CuPy look for their stream on the current GPU
-        return _ask_producer(value, queue, writing)
+        return _ask_producer(value, queue)
 
 
-def _ask_producer(value: Any, queue: Queue, writing: bool) -> Foreign:
+def _ask_producer(value: Any, queue: Queue) -> object:
     if queue.capturing():
         if not dlpack.is_jax(value):
-            return dlpack.consume(value, dlpack.NO_SYNC, writing=writing)
+            return dlpack.request(value, dlpack.NO_SYNC)
         # jaxlib takes -1 for a handle. A graph cannot wait for its work either, so the CPU does.
         aside = spare_queue(queue.runtime, (), may_wait=True)
-        foreign = dlpack.consume(value, aside.stream, writing=writing)
+        capsule = dlpack.request(value, aside.stream)
         wait(mark(aside, ()))
-        return foreign
+        return capsule
     # PyTorch refuses the per-thread stream, which waits for the legacy one anyway.
-    stream = LEGACY_STREAM if queue.stream == PER_THREAD_STREAM else queue.stream
-    foreign = dlpack.consume(value, stream, writing=writing)
+    stream = queue.stream
+    capsule = dlpack.request(value, LEGACY_STREAM if stream == PER_THREAD_STREAM else stream)
     # The producer may have drawn the stream into a capture of its own.
     exposed, queue.exposed = queue.exposed, True
     if queue.implicit:
         if queue.capturing():
             raise ValueError(_CAPTURING)
         queue.exposed = exposed
-    return foreign
+    return capsule

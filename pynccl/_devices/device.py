@@ -24,7 +24,6 @@ _process_default: Device | None = None
 
 class _Chosen(threading.local):
     device: Device | None = None  # by `init`, on this thread
-    runtime: Runtime | None = None
 
 
 chosen_here = _Chosen()
@@ -136,7 +135,7 @@ def default_device() -> Device:
 def set_default_device(device: Device) -> None:
     """Make it this thread's default, and that of threads that choose none."""
     global _process_default
-    chosen_here.device, chosen_here.runtime = device, _runtimes.get(device._text)
+    chosen_here.device = device
     if _process_default is None or threading.current_thread() is threading.main_thread():
         _process_default = device
 

@@ -1,8 +1,8 @@
 """An allocation: memory, and the last tasks on it. All views of an array share one.
 
-src/glue/order.c orders pynccl's own tasks on it. This adds the two rarer matters: the work of other
-libraries that share the memory, and the garbage that a failed call leaves, which must never be
-read, copied or sent on as if it were good.
+src/glue/order.c orders pynccl's own tasks on it, and sharing.c the work of other libraries that
+share the memory. This adds which streams those work on, and the garbage that a failed call leaves,
+which must never be read, copied or sent on as if it were good.
 """
 
 from __future__ import annotations
@@ -75,45 +75,32 @@ class Allocation(_glue.Allocation):
 
 
 class Sharing:
-    """What has to be done before and after a task, because its buffers are shared or spoilt."""
+    """What is done before and after a task that joins streams, or has spoilt buffers."""
 
-    __slots__ = ("_damaged", "_followers", "_queue")
+    __slots__ = ("_damaged", "_joins")
 
     def __init__(self, task: Task, joins: Iterable[Queue] = ()) -> None:
         """Before. `joins` are further streams that the task is to count as being on."""
-        queue = self._queue = task.queue
+        queue = task.queue
         self._damaged: list[Buffer] = []
-        followers = self._followers = dict.fromkeys(joins)
-        ahead = followers.copy()
+        self._joins = [other for other in joins if other is not queue]
         for call in task.calls:
             for buffer, writes in ((call.source, False), (call.target, True)):
-                if type(buffer) is not Buffer:
-                    continue
-                if buffer.producer is not None:
-                    ahead[buffer.producer] = followers[buffer.producer] = None
-                if (allocation := buffer.allocation) is None:
+                if type(buffer) is not Buffer or (allocation := buffer.allocation) is None:
                     continue
                 allocation.review()
                 if allocation.damage and writes:
                     self._damaged.append(buffer)
                 elif allocation.damage:
                     allocation.refuse_garbage(buffer)
-                for other in allocation.followed or ():
-                    if other not in ahead and other.usable():
-                        ahead[other] = None
-                    # Whoever names a stream orders the other library after it themselves.
-                    if queue.implicit and other in ahead:
-                        followers[other] = None
-        for other in ahead:
-            if other is not queue:
-                mark(queue, (mark(other, ()),))
+        for other in self._joins:
+            mark(queue, (mark(other, ()),))
 
     def after(self, task: Task) -> None:
         for buffer in self._damaged:
             buffer.allocation.heal(buffer)
-        for other in self._followers:
-            if other is not self._queue:
-                mark(other, (task,))
+        for other in self._joins:
+            mark(other, (task,))
 
 
 def launch_local(plan: Plan, source: Buffer | None, target: Buffer | None, queue: Queue) -> Task:

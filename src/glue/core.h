@@ -237,6 +237,7 @@ struct Task {
     Buffer *scratch;
     PyObject *failure;   /* why what it wrote is garbage, or NULL */
     PyObject *behind;    /* a failure at or before it on its queue, or NULL */
+    PyObject *sharers;   /* during the launch, the streams of other libraries; or NULL */
     struct tasks waits;  /* those on other queues that must come first */
     struct tasks inputs; /* those whose results its own are made of */
     Task *next;          /* in its queue */
@@ -251,6 +252,7 @@ struct Task {
     char here;      /* it runs on the caller's thread, and not on the stream */
     char capturing; /* into a CUDA graph */
     char blocks, borrows;
+    char shared; /* other libraries work on its memory, on streams of their own */
     char chores; /* Python has something to do before and after the launch */
 };
 
@@ -311,6 +313,11 @@ PyObject *find_site(PyObject *depth);
 
 /* launch.c */
 bool commit(PyObject *tasks, bool will_wait, PyObject *job);
+PyObject *commit_empty(PyObject *member, PyObject *queue, PyObject *after, PyObject *job);
+
+/* sharing.c */
+bool wait_for_sharers(Task *task);
+bool make_sharers_wait(Task *task);
 
 /* watch.c */
 enum { FUSED_BEFORE = 1, FUSED_AFTER = 2 };

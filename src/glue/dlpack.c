@@ -131,22 +131,24 @@ static bool in_c_order(const struct tensor *tensor)
     return true;
 }
 
-/* Returns (owner, address, shape, strides in bytes or None for C order, (code, bits, lanes),
- * device_type, device_id, flags or -1). The producer's deleter runs when `owner` is dropped. */
-static PyObject *describe(PyObject *owner, const struct tensor *t, long flags)
+/* Marks a capsule as used. The producer's deleter runs when the returned owner is dropped. */
+static PyObject *take_over(PyObject *capsule, void *form, bool is_versioned)
 {
-    PyObject *address = PyLong_FromUnsignedLongLong((uintptr_t)t->data + t->byte_offset);
-    PyObject *strides = in_c_order(t) ? Py_NewRef(Py_None) : tuple_of(t->strides, t->ndim, t->bits / 8);
-    return Py_BuildValue("NNNN(iii)iil", owner, address, tuple_of(t->shape, t->ndim, 1), strides,
-                         t->code, t->bits, t->lanes, t->device_type, t->device_id, flags);
+    PyObject *owner = PyCapsule_New(form, is_versioned ? HELD_VERSIONED : HELD_OLD, call_deleter);
+    if (owner)
+        PyCapsule_SetName(capsule, is_versioned ? "used_dltensor_versioned" : "used_dltensor");
+    return owner;
 }
 
-static PyObject *refuse_version(const struct versioned_form *form)
+static bool is_known(const struct versioned_form *form)
 {
-    return PyErr_Format(PyExc_ValueError, "the array speaks DLPack %u, and pynccl version 1", form->major);
+    if (form->major != 1)
+        PyErr_Format(PyExc_ValueError, "the array speaks DLPack %u, and pynccl version 1", form->major);
+    return form->major == 1;
 }
 
-/* import_dlpack(capsule) */
+/* import_dlpack(capsule): returns (owner, address, shape, strides in bytes or None for C order,
+ * (code, bits, lanes), device_type, device_id, flags or -1). */
 static PyObject *import_dlpack(PyObject *module, PyObject *capsule)
 {
     (void)module;
@@ -155,14 +157,54 @@ static PyObject *import_dlpack(PyObject *module, PyObject *capsule)
         return PyErr_Format(PyExc_ValueError, "%R is not an unused DLPack capsule", capsule);
     void *pointer = PyCapsule_GetPointer(capsule, is_versioned ? VERSIONED : OLD);
     struct versioned_form *versioned = pointer;
-    if (is_versioned && versioned->major != 1)
-        return refuse_version(versioned);
-    PyObject *owner = PyCapsule_New(pointer, is_versioned ? HELD_VERSIONED : HELD_OLD, call_deleter);
+    PyObject *owner = !is_versioned || is_known(versioned) ? take_over(capsule, pointer, is_versioned) : NULL;
     if (!owner)
         return NULL;
-    PyCapsule_SetName(capsule, is_versioned ? "used_dltensor_versioned" : "used_dltensor");
-    return is_versioned ? describe(owner, &versioned->tensor, (long)(versioned->flags & 0xffff))
-                        : describe(owner, &((struct old_form *)pointer)->tensor, -1);
+    const struct tensor *t = is_versioned ? &versioned->tensor : &((struct old_form *)pointer)->tensor;
+    return Py_BuildValue("NKNN(iii)iiL", owner, (unsigned long long)(uintptr_t)t->data + t->byte_offset,
+                         tuple_of(t->shape, t->ndim, 1),
+                         in_c_order(t) ? Py_NewRef(Py_None) : tuple_of(t->strides, t->ndim, t->bits / 8),
+                         t->code, t->bits, t->lanes, t->device_type, t->device_id,
+                         is_versioned ? (long long)(versioned->flags & 0xffff) : -1LL);
+}
+
+/* plain_buffer(capsule, runtime, dtypes): the capsule's array as a Buffer for one call, if it is
+ * contiguous, aligned and writable, and `dtypes` has 256 * code + bits. Otherwise None, and the
+ * capsule is left for Python to look at. */
+static PyObject *plain_buffer(FAST_ARGUMENTS)
+{
+    if (!expect(n, 3))
+        return NULL;
+    struct versioned_form *form =
+        PyCapsule_IsValid(args[0], VERSIONED) ? PyCapsule_GetPointer(args[0], VERSIONED) : NULL;
+    if (!form || form->major != 1 || form->flags)
+        Py_RETURN_NONE;
+    const struct tensor *t = &form->tensor;
+    PyObject *key = PyLong_FromLong(256 * t->code + t->bits);
+    PyObject *dtype = key ? PyDict_GetItem(args[2], key) : NULL;
+    Py_XDECREF(key);
+    uintptr_t address = (uintptr_t)t->data + t->byte_offset;
+    if (!dtype || t->lanes != 1 || !t->data || address % (t->bits / 8) || !in_c_order(t))
+        return key ? Py_NewRef(Py_None) : NULL;
+
+    Buffer *buffer = NEW_OBJECT(BufferType, Buffer, producer);
+    PyObject *shape = buffer ? tuple_of(t->shape, t->ndim, 1) : NULL;
+    PyObject *owner = shape ? take_over(args[0], form, true) : NULL;
+    if (owner) {
+        assign(&buffer->runtime, args[1]);
+        assign(&buffer->shape, shape);
+        assign(&buffer->dtype, dtype);
+        assign(&buffer->owner, owner);
+        buffer->address = (char *)address;
+        buffer->nbytes = t->bits / 8;
+        for (int axis = 0; axis < t->ndim; axis++)
+            buffer->nbytes *= t->shape[axis];
+    } else {
+        Py_CLEAR(buffer);
+    }
+    Py_XDECREF(shape);
+    Py_XDECREF(owner);
+    return (PyObject *)buffer;
 }
 
 /* ---- The C exchange API: a table that the producer's type offers. It orders no stream. ---- */
@@ -178,8 +220,8 @@ struct table {
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 };
 
-/* exchange_dlpack(table, array): returns (what import_dlpack does, the stream that the producer
- * works on now), or None if the table is of no version that is known here. */
+/* exchange_dlpack(table, array): returns (capsule, device_type, device_id, the stream that the
+ * producer works on now), or None if the table is of no version that is known here. */
 static PyObject *exchange_dlpack(FAST_ARGUMENTS)
 {
     if (!expect(n, 2))
@@ -192,16 +234,14 @@ static PyObject *exchange_dlpack(FAST_ARGUMENTS)
     struct versioned_form *form = NULL;
     if (table->export(args[1], &form))
         return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_BufferError, "the export failed");
-    PyObject *owner = PyCapsule_New(form, HELD_VERSIONED, call_deleter);
-    if (!owner)
+    PyObject *capsule = PyCapsule_New(form, VERSIONED, call_deleter);
+    if (!capsule)
         return NULL;
+    const struct tensor *t = &form->tensor;
     void *stream = NULL;
-    if (form->major != 1)
-        refuse_version(form);
-    else if (!table->current_stream(form->tensor.device_type, form->tensor.device_id, &stream))
-        return Py_BuildValue("NN", describe(owner, &form->tensor, (long)(form->flags & 0xffff)),
-                             PyLong_FromVoidPtr(stream));
-    Py_DECREF(owner);
+    if (is_known(form) && !table->current_stream(t->device_type, t->device_id, &stream))
+        return Py_BuildValue("NiiN", capsule, t->device_type, t->device_id, PyLong_FromVoidPtr(stream));
+    Py_DECREF(capsule);
     return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_BufferError, "it names no stream");
 }
 
@@ -218,6 +258,7 @@ static PyObject *is_current(PyObject *module, PyObject *object)
 PyMethodDef dlpack_functions[] = {
     {"export_dlpack", export_dlpack, METH_VARARGS, NULL},
     {"import_dlpack", import_dlpack, METH_O, NULL},
+    {"plain_buffer", FAST(plain_buffer), NULL},
     {"exchange_dlpack", FAST(exchange_dlpack), NULL},
     {"is_current", is_current, METH_O, NULL},
     {0},

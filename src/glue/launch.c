@@ -218,6 +218,9 @@ bool commit(PyObject *tasks, bool will_wait, PyObject *job)
     Py_ssize_t count = PyTuple_Size(tasks);
     bool may_run_here = will_wait && count == 1 && task->blocks && !task->queue->runtime->context;
     EACH_TASK(task, tasks)
+        if (task->shared && task->state == NEW && !task->capturing && !wait_for_sharers(task))
+            return false;
+    EACH_TASK(task, tasks)
         if (!job && !admit(task, may_run_here))
             return false;
     EACH_TASK(task, tasks)
@@ -253,6 +256,8 @@ bool commit(PyObject *tasks, bool will_wait, PyObject *job)
             members[i]->inside--;
             Py_DECREF(members[i]);
         }
+    EACH_TASK(task, tasks)
+        ok = ok && (!task->sharers || make_sharers_wait(task));
     return ok;
 }
 
@@ -289,7 +294,7 @@ static PyObject *py_run(PyObject *module, PyObject *tasks)
     return run(tasks) ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *commit_empty(PyObject *member, PyObject *queue, PyObject *after, PyObject *job)
+PyObject *commit_empty(PyObject *member, PyObject *queue, PyObject *after, PyObject *job)
 {
     PyObject *nothing = PyTuple_New(0);
     Task *task = nothing ? new_task(member, queue, nothing) : NULL;

@@ -84,12 +84,13 @@ static void take_stock(Task *task, PyObject *object, const struct side *side, bo
         return;
     Buffer *buffer = Py_TYPE(object) == BufferType ? (Buffer *)object : NULL;
     task->borrows |= !buffer || Py_TYPE(buffer->owner) != LeaseType;
-    task->chores |= (side->doubts & STAGED) || (buffer && is_set(buffer->producer));
+    task->chores |= (side->doubts & STAGED) != 0;
+    task->shared |= buffer && is_set(buffer->producer);
     Allocation *allocation = side->allocation;
     if (!allocation)
         return;
     task->blocks |= allocation->lent && task->queue->implicit;
-    task->chores |= is_set(allocation->followed);
+    task->shared |= is_set(allocation->followed);
     if (written && side->stop - side->start >= allocation->nbytes)
         return; /* whatever it holds will be gone */
     task->chores |= is_set(allocation->damage);
@@ -298,6 +299,7 @@ static void task_dealloc(Task *self)
         finish(self);
     Py_XDECREF(self->failure);
     Py_XDECREF(self->behind);
+    Py_XDECREF(self->sharers);
     PyObject_Free(self);
     Py_DECREF(TaskType);
 }

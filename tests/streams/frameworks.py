@@ -27,6 +27,17 @@ def with_torch(comm):
         assert comm.all_reduce(tensor, out=tensor) is tensor
         assert x.tolist() == back.tolist() == (values + values).tolist()
 
+    comm.barrier()
+    with pytest.MonkeyPatch.context() as patch:  # DLPack's table of C functions is enough
+        if comm.rank == 0:  # the ranks are threads
+            patch.setattr(torch.Tensor, "__dlpack__", None)
+        comm.barrier()
+        assert comm.all_reduce(torch.ones(2)).tolist() == [2, 2]
+        comm.barrier()
+    comm.barrier()
+    frozen = torch.nn.Parameter(torch.ones(2), requires_grad=False)
+    assert comm.all_reduce(frozen, out=frozen).tolist() == [2, 2]
+
     matrix = torch.arange(6.0).reshape(2, 3)
     comm.all_reduce(matrix[:, 1], out=matrix[:, 1])
     assert matrix.tolist() == [[0, 2, 2], [3, 8, 5]]
@@ -41,6 +52,8 @@ def with_torch(comm):
     for lazy, remedy in [
         (torch.ones(2, requires_grad=True), "detach"),
         (conjugate, "conjugate"),
+        (torch.ones(2).to_sparse(), "layout"),
+        (torch.ones(2, device="meta"), "meta"),
         (conjugate.imag, "resolve_neg"),
     ]:
         with pytest.raises(ValueError, match=remedy):

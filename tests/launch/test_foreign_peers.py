@@ -46,6 +46,26 @@ def test_a_peer_that_makes_no_call_does_not_hold_us(gpus, scene):
 
 
 @pytest.mark.slow
+def test_shrink_is_left_to_nccl(gpus, script):
+    path = script("""
+        import pynccl, standin
+        from launch.support import in_threads
+
+        def work(rank):
+            with pynccl.init(rank=rank, size=3, unique_id=uid, handshake=False) as comm:
+                if rank < 2:
+                    with comm.shrink([2]) as fewer:
+                        return int(fewer.all_reduce(1))
+
+        uid = pynccl.unique_id()
+        print(in_threads(*(lambda rank=rank: work(rank) for rank in range(3))))
+        print(standin.Controls().calls()["ncclCommShrink"])
+    """)
+    result = run([sys.executable, path], gpus | {"STANDIN_DEVICES": 3})
+    assert result.stdout == "[2, 2, None]\n2\n", result.stderr
+
+
+@pytest.mark.slow
 def test_the_deadline_holds_for_a_peer_that_never_joins(gpus):
     join = "p.init(rank=0, size=2, unique_id=p.unique_id(), handshake=False, timeout=0.2)"
     result = run([sys.executable, "-c", f"import pynccl as p; {join}"], gpus)

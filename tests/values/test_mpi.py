@@ -147,11 +147,12 @@ def test_counts_past_2_to_the_31_arrive_whole(comm, name):
 
 @pytest.mark.slow
 @pytest.mark.deadline(600)
-def test_the_conformance_suite_on_mpich():
-    python = worlds.ROOT / ".venv-mpich" / "bin" / "python"
+@pytest.mark.parametrize("environment", [".venv-mpich", ".venv-impi"])
+def test_the_conformance_suite_on_mpich_and_intel_mpi(environment):
+    python = worlds.ROOT / environment / "bin" / "python"
     if not python.exists():
-        pytest.skip("needs MPICH: make .venv-mpich/ready")
-    # MPICH's launcher listens on every interface, so it gets a network with nothing but loopback.
+        pytest.skip(f"needs another MPI: make {environment}/ready")
+    # Their launcher listens on every interface, so it gets a network with nothing but loopback.
     alone = [
         "unshare",
         "--map-root-user",
@@ -165,10 +166,11 @@ def test_the_conformance_suite_on_mpich():
         pytest.skip("needs network namespaces, util-linux and iproute2")
     tests = ["tests/conformance", "tests/values/test_mpi.py"]
     chosen = ["-m", "not slow", "-k", "mpi2 or mpi3"]
+    shared_memory = {"UCX_TLS": "self,sm", "I_MPI_FABRICS": "shm"}
     done = subprocess.run(
         [*alone, python, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *tests, *chosen],
         cwd=worlds.ROOT,
-        env=os.environ | {"PYNCCL_TEST_BACKENDS": "mpi", "UCX_TLS": "self,sm"},
+        env=os.environ | {"PYNCCL_TEST_BACKENDS": "mpi"} | shared_memory,
         capture_output=True,
         text=True,
     )

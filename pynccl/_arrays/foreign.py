@@ -49,11 +49,9 @@ class Foreign:
         }
         return np.asarray(_Exporter(interface, self.owner)).view(self.dtype)
 
-    def contiguous(self) -> bool:
-        if self.strides is None:
-            return True
+    def _in_c_order(self, strides: Shape) -> bool:
         expected = self.dtype.itemsize
-        for length, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+        for length, stride in zip(self.shape[::-1], strides[::-1], strict=True):
             if length != 1 and stride != expected:
                 return False
             expected *= length
@@ -67,7 +65,7 @@ class Foreign:
         """
         address, shape, dtype = self.address, self.shape, self.dtype
         nbytes = math.prod(shape) * dtype.itemsize
-        strided = nbytes and not self.contiguous()
+        strided = self.strides is not None and nbytes and not self._in_c_order(self.strides)
         if strided and not lasting:
             buffer = Buffer(runtime, address, nbytes, shape, dtype, self.owner, None, self.readonly)
             buffer.strides = self.strides

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any, cast
 
@@ -128,9 +129,16 @@ def borrow(value: Any, queue: Queue, *, writing: bool, lasting: bool = False) ->
     return buffer
 
 
+@functools.cache
+def _default_queue(runtime: Runtime) -> Queue:
+    return queue_of(LEGACY_STREAM, runtime)
+
+
 def _queue_at(handle: int, runtime: Runtime) -> Queue:
-    queue = by_handle.get((runtime, handle))
-    return queue_of(handle, runtime) if queue is None else queue
+    """As `queue_of`, for a stream that a producer names with every array."""
+    if handle == LEGACY_STREAM:
+        return _default_queue(runtime)
+    return by_handle.get((runtime, handle)) or queue_of(handle, runtime)
 
 
 def _capsule_for(value: Any, queue: Queue) -> object:

@@ -79,6 +79,16 @@ def test_cupy_can_work_on_a_pynccl_stream(comm):
     assert result.tolist() == [3] * 32
 
 
+@pytest.mark.worlds("nccl", sizes=(1,), gpus=2)
+def test_another_gpu_may_be_current(comm):
+    cupy = library(comm)
+    with cupy.cuda.Stream(non_blocking=True):
+        x = cupy.zeros(32, "f4")
+        slow_fill(cupy, x, 5)
+        with cupy.cuda.Device(1):
+            assert comm.all_reduce(x).tolist() == [5] * 32
+
+
 def test_a_strided_array_is_an_input_and_an_out(comm):
     x = library(comm).arange(6).reshape(2, 3)
     comm.all_reduce(x[:, 0], out=x[::-1, 2])

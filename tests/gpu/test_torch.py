@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from streams.support import held
 
 import pynccl
 
@@ -56,6 +57,37 @@ def test_a_collective_sees_the_work_of_a_slow_kernel(comm, named, side):
             x.fill_(step + comm.rank)
             comm.all_reduce(x, out=x, stream=stream if named else None)
             assert x.tolist() == [2 * step + 1] * 32
+
+
+def test_a_call_on_another_stream_waits_for_the_current_one_and_does_not_hold_it_up(comm):
+    torch, stream = library(comm), pynccl.Stream()
+    x, other = torch.zeros(32, device="cuda"), torch.ones(1, device="cuda")
+    comm.all_reduce(x, out=x)
+    torch.cuda._sleep(CYCLES)
+    x.fill_(comm.rank + 1)
+    with held(stream):
+        comm.all_reduce(x, out=x, stream=stream)
+        assert other.item() == 1
+    stream.wait()
+    assert x.tolist() == [3] * 32
+
+
+def test_a_parameter_is_taken_unless_it_requires_a_gradient(comm):
+    torch = library(comm)
+    x = torch.nn.Parameter(torch.ones(2, device="cuda"))
+    for tracked in (x, x * 1):
+        with pytest.raises(ValueError, match="detach"):
+            comm.all_reduce(tracked)
+    assert comm.all_reduce(x.requires_grad_(False), out=x).tolist() == [2, 2]
+
+
+@pytest.mark.worlds("nccl", sizes=(1,), gpus=2)
+def test_another_gpu_may_be_current(comm):
+    torch = library(comm)
+    x = torch.nn.Parameter(torch.ones(2, device="cuda"), requires_grad=False)
+    with torch.cuda.device(1):
+        assert comm.all_reduce(x).tolist() == comm.all_reduce(x.data).tolist() == [1, 1]
+        assert torch.cuda.current_device() == 1
 
 
 def test_a_dropped_tensor_is_not_reused_while_it_is_being_sent(comm):

@@ -14,14 +14,17 @@ _REMEDIES = {
 def refuse_unless_plain(plan: Plan) -> None:
     """Work on this rank alone, before or after the call, is no concern of the peers."""
     signature = plan.signature
-    function = FUNCTIONS.get(signature.transfer or signature.name)
+    name = signature.transfer if signature.name == "send_recv" else signature.name
+    function = FUNCTIONS.get(name or "")
     natives = [native for each in plan.steps.rounds for native in each.natives]
     if function is None:
-        why = "NCCL has no such call"
+        why = f"NCCL has no {signature.name}"
         why = "it first asks the other ranks" if signature.name == "split" else why
         remedy = _REMEDIES.get(signature.name, "build it from NCCL's collectives, send and recv")
     elif signature.shape is None:
         why, remedy = "pynccl packs a tree's leaves together", "pass one array at a time"
+    elif "axis=" in signature.detail:
+        why, remedy = "NCCL cuts and joins only along axis 0", "move that axis to the front"
     elif [native.function for native in natives] == [function]:
         return
     elif signature.op is None:

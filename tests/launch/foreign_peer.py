@@ -49,15 +49,24 @@ def refused_calls(pynccl, comm):
             comm.all_reduce(x)
 
     return {
-        "no such call; call all_reduce": comm.barrier,
-        "no such call; build it": lambda: comm.scan(x),
-        "broadcast_object.*no such call": lambda: comm.broadcast_object(1),
-        "all_gather_v.*no such call": lambda: comm.all_gather_v(x),
-        "all_to_all_v.*no such call": lambda: comm.all_to_all_v(x, [2, 2], recv_counts=[2, 2]),
+        "no barrier; call all_reduce": comm.barrier,
+        "no scan; build it": lambda: comm.scan(x),
+        "NCCL has no broadcast_object": lambda: comm.broadcast_object(1),
+        "NCCL has no all_gather_v": lambda: comm.all_gather_v(x),
+        "NCCL has no all_to_all_v": lambda: comm.all_to_all_v(x, [2, 2], recv_counts=[2, 2]),
         "asks the other ranks": lambda: comm.split(0),
         "op 'xor' on int32": lambda: comm.all_reduce(x.astype("i4"), "xor"),
         "op 'sum' on int16": lambda: comm.reduce(x.astype("i2")),
+        "only along axis 0": lambda: comm.all_gather(ROWS, axis=1),
         "rank order": in_rank_order,
+        "a tree's leaves": lambda: comm.broadcast({"x": x}),
+        "send.*a tree's leaves": lambda: comm.send({"x": x, "y": x}, 1),
+        "NCCL has no send_object": lambda: comm.send_object(1, 1),
+        "NCCL has no recv_object": lambda: comm.recv_object(1),
+        "NCCL has no gather_object": lambda: comm.gather_object(1),
+        "NCCL has no scatter_object": lambda: comm.scatter_object([1, 2]),
+        "NCCL has no redistribute": lambda: comm.redistribute(x, (4,), have=np.s_[:], want=None),
+        "NCCL has no exchange": lambda: comm.grid((2,)).exchange(np.zeros(4)),
     }
 
 

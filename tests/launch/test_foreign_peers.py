@@ -17,6 +17,12 @@ def gpus(monkeypatch):
     return standin.environment(devices=2)
 
 
+def lines_of(process):
+    result = finish(process)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
 def play(scene, variables):
     with (
         started([*PROGRAM, "pynccl", scene], variables, stdin=PIPE) as ours,
@@ -24,9 +30,7 @@ def play(scene, variables):
     ):
         print(ours.stdout.readline(), file=theirs.stdin, flush=True)
         print(theirs.stdout.readline(), file=ours.stdin, flush=True)
-        results = finish(ours), finish(theirs)
-    assert [each.returncode for each in results] == [0, 0], "\n".join(r.stderr for r in results)
-    return [each.stdout.splitlines() for each in results]
+        return [lines_of(ours), lines_of(theirs)]
 
 
 def test_every_native_call_is_the_one_that_the_peer_makes(gpus):

@@ -49,7 +49,7 @@ class Link:
                 result = exchange(self.comm)
                 self.comm.barrier()  # a broadcast can end on the root before it has arrived
                 return result
-            except (pynccl.PeerLostError, pynccl.CommTimeoutError) as error:
+            except (pynccl.PeerLostError, pynccl.CommTimeoutError, pynccl.NcclError) as error:
                 print(f"meeting again, after: {str(error).splitlines()[0]}", flush=True)
                 if self.comm is not None:
                     self.comm.abort()

@@ -166,8 +166,11 @@ def _adjust_torchrun(job: Job, environment: Environment) -> Job:
     # Node 0 may call itself localhost while the others use its name, as PyTorch allows. So that
     # word means one machine only if nothing says that other agents have ranks too.
     several_agents = job.master is not None and bool(environment.get("LOCAL_WORLD_SIZE"))
-    local = environment.get("MASTER_ADDR") in LOOPBACK and not several_agents
-    return replace(job, one_machine=local, starter="")
+    job, host = replace(job, starter=""), environment.get("MASTER_ADDR")
+    if host not in LOOPBACK or several_agents:
+        return job
+    source = f"{job.source}; MASTER_ADDR={host} says that all ranks are on this machine"
+    return replace(job, one_machine=True, source=source)
 
 
 def _adjust_slurm(job: Job, environment: Environment) -> Job:

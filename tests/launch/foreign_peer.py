@@ -66,7 +66,7 @@ def refused_calls(pynccl, comm):
         "NCCL has no gather_object": lambda: comm.gather_object(1),
         "NCCL has no scatter_object": lambda: comm.scatter_object([1, 2]),
         "NCCL has no redistribute": lambda: comm.redistribute(x, (4,), have=np.s_[:], want=None),
-        "NCCL has no exchange": lambda: comm.grid((2,)).exchange(np.zeros(4)),
+        "NCCL has no grid": lambda: comm.grid((2,)),
     }
 
 

@@ -102,7 +102,11 @@ def test_a_rank_without_a_size_or_mpi_is_refused_until_it_is_given_one(monkeypat
     ("environment", "arguments", "source"),
     [
         (FLUX | {"FLUX_JOB_NNODES": "1"}, {}, "FLUX_TASK_RANK and FLUX_JOB_SIZE (Flux)"),
-        (variables("RANK=5 WORLD_SIZE=8 MASTER_ADDR=localhost"), {}, "RANK and WORLD_SIZE"),
+        (
+            variables("RANK=5 WORLD_SIZE=8 MASTER_ADDR=localhost"),
+            {},
+            "RANK and WORLD_SIZE; MASTER_ADDR=localhost says that all ranks are on this machine",
+        ),
         (
             HYDRA,
             {"rank": 5, "size": 8, "unique_id": pynccl.unique_id("host")},

@@ -54,7 +54,10 @@ def _restriding(shape: Shape, itemsize: int, to: Shape | None, source: Shape | N
 def restride(target: Buffer, source: Buffer, queue: Queue) -> Task:
     """Queue a copy between buffers of one shape and any strides. It does not wait for either."""
     plan = _restriding(source.shape, source.dtype.itemsize, target.strides, source.strides)
-    x, out = (view(each, each.shape, each.dtype) for each in (source, target))
+    # A strided buffer's bytes are not those after its address, where the other buffer may well lie.
+    x, out = (
+        view(each, (0,) if each.strides else each.shape, each.dtype) for each in (source, target)
+    )
     x.producer, out.producer = source.producer, target.producer
     return launch_local(plan, x, out, queue)
 

@@ -171,7 +171,10 @@ def test_bad_counts(comm, name):
     for counts in (4, None, [2.0, 2.0], np.ones(2, bool), [[2], [2]], {1, 3}, {1: 0, 3: 0}):
         refused(comm, TypeError, "a number of rows for each rank", name, x, counts)
     refused(comm, ValueError, "add up to 3, but x has 4 rows", name, x, [1, 2])
-    refused(comm, ValueError, "no in-place form", name, x, [4, 0], out=x)
+    if name == "all_to_all_v":
+        refused(comm, ValueError, "no in-place form", name, x, [4, 0], out=x)
+    else:
+        refused(comm, ValueError, "without being in place", name, x, [2, 2], out=x[1:3])
 
 
 def test_bad_recv_counts(comm):

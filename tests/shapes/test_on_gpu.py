@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from conformance.layouts import LAYOUTS, lay_out
 from shapes.support import GpuView, assert_same
-from streams.support import Graph, delay, standin_only
+from streams.support import Graph, delay
 
 import pynccl
+from pynccl._arrays import copies
 
 on_gpu = pytest.mark.worlds("nccl", sizes=(2,))
 
@@ -53,7 +54,7 @@ def test_columns_of_one_matrix_do_not_race_and_a_row_does(comm):
         comm.all_reduce(first, out=part(0, 4, 4))
 
 
-@standin_only(sizes=(2,))
+@pytest.mark.worlds("nccl", sizes=(2,))
 def test_views_are_ordered_on_each_stream_of_a_group(comm):
     first, second = pynccl.Stream(), pynccl.Stream()
     x, y = pynccl.ones(2), view(np.zeros(3))
@@ -106,3 +107,12 @@ def test_what_needs_no_scratch_can_be_captured(comm):
             replay()
             assert (tree["b"].tolist(), rows.tolist()) == ([4] * 3, [[5, 5, 6, 6]])
             assert (moved.tolist(), u[2 - 2 * r].tolist()) == ([[5, 5]], [8 - r] * 4)
+
+
+@pytest.mark.worlds("nccl", sizes=(1,))
+def test_a_reversed_view_is_copied_into_the_memory_right_behind_it(comm):
+    whole = pynccl.arange(8, dtype="i4")
+    backwards = copies.view(whole._buffer, (4,), whole.dtype, 12)
+    backwards.strides = (-4,)
+    copies.restride(whole[4:]._buffer, backwards, comm.stream._queue)
+    assert whole.tolist() == [0, 1, 2, 3, 3, 2, 1, 0]

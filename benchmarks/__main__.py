@@ -7,9 +7,22 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import call_cost, cpu, jobs, launch, memory, plot, report, small_calls, sweep, waking
+from . import (
+    call_cost,
+    cpu,
+    jobs,
+    launch,
+    memory,
+    object_memory,
+    plot,
+    programs,
+    report,
+    small_calls,
+    sweep,
+    waking,
+)
 
-PARTS = (call_cost, small_calls, sweep, waking, cpu, launch, memory)
+PARTS = (call_cost, small_calls, sweep, programs, waking, cpu, launch, memory, object_memory)
 
 
 def main() -> int:

@@ -31,6 +31,7 @@ ROWS = {
     "call/bool": ("comm.all_reduce(flags, out=found)", 1 / 5, "all_reduce", None),
     "call/send_recv": ("comm.send_recv(x, dest=1, source=1, out=y)", 1 / 5, "send_recv", None),
     "call/group_of_16": (GROUP, 1 / 5, "group", None),
+    "call/dict": ("comm.all_reduce(tree, out=tree)", 1 / 10, "group_of_100", None),
     "call/new_result": ("comm.all_reduce(x)", 1 / 3, "all_reduce", None),
     "call/exported": ("comm.all_reduce(shown, out=shown)", 1 / 3, "all_reduce", None),
     "call/xor": ("comm.all_reduce(bits, 'xor', out=mixed)", 1 / 3, "all_reduce", None),
@@ -59,6 +60,8 @@ NCCL4PY = {
     " theirs.send({x}, 1, stream={stream}); theirs.recv({y}, 1, stream={stream})",
     "group": "with nccl4py.group():\n"
     " for _ in pairs: theirs.allreduce({x}, {y}, op, stream={stream})",
+    "group_of_100": "with nccl4py.group():\n"
+    " for _ in tree: theirs.allreduce({x}, {y}, op, stream={stream})",
 }
 CUPY = "cupy_comm.allReduce(cx.data.ptr, cy.data.ptr, cx.size, FLOAT32, SUM, handle)"
 
@@ -118,6 +121,8 @@ def cupy_names(addresses: list[int]) -> dict[str, Any]:
 def own_names(comm: Any) -> dict[str, Any]:
     import pynccl
 
+    from .programs import small_arrays
+
     def pair(dtype: str) -> list[Any]:
         return [pynccl.empty(COUNT, dtype) for _ in range(2)]
 
@@ -127,6 +132,7 @@ def own_names(comm: Any) -> dict[str, Any]:
     names["bits"], names["mixed"] = pair("int32")
     names["nx"], names["ny"] = np.ones((2, COUNT), "float32")
     names["pairs"] = [pair("float32") for _ in range(16)]
+    names["tree"] = small_arrays(pynccl.empty)
     names["prepared"] = comm.prepare("all_reduce", x, out=y)
     names["shown"] = shown = pynccl.empty(COUNT, "float32")
     shown.__dlpack__()

@@ -4,8 +4,9 @@
     pynccl run -n 4 data_parallel.py        (or mpirun, srun, torchrun)
 
 Every rank has the whole network and a share of the samples. Backpropagation finishes the last
-layer's gradient first, so each layer is a bucket: it is summed over the ranks on a high-priority
-stream while NumPy computes the next. At the end, rank 0 trains by itself and compares.
+layer's gradients first. They are a dict of arrays, which one call sums over the ranks, on a
+high-priority stream, while NumPy computes the next layer's. At the end, rank 0 trains by itself and
+compares.
 
 The signals that flow backwards are float16, scaled up so that small ones do not vanish. If one
 overflows on any rank, all ranks must skip the step and halve the scale, or their weights would
@@ -30,50 +31,54 @@ def problem():
     random = np.random.default_rng(0)
     inputs = random.normal(size=(SAMPLES, WIDTHS[0]))
     targets = np.sin(inputs[:, :1]) + 0.5 * np.tanh(inputs[:, 1:2] - inputs[:, 2:3])
-    weights = [random.normal(size=pair) / pair[0] ** 0.5 for pair in itertools.pairwise(WIDTHS)]
+    weights = [
+        {"matrix": random.normal(size=(m, n)) / m**0.5, "bias": np.zeros(n)}
+        for m, n in itertools.pairwise(WIDTHS)
+    ]
     return inputs, targets, weights
 
 
 def forward(weights, inputs):
     """Each layer's input, and then the network's output."""
     values = [inputs]
-    for matrix in weights[:-1]:
-        values.append(np.tanh(values[-1] @ matrix))
-    return [*values, values[-1] @ weights[-1]]
+    for layer in weights:
+        sums = values[-1] @ layer["matrix"] + layer["bias"]
+        values.append(sums if layer is weights[-1] else np.tanh(sums))
+    return values
 
 
 def backward(weights, values, targets, scale):
-    """Yield each layer's number and its scaled gradient, from the last layer to the first."""
+    """Yield each layer's number and its scaled gradients, from the last layer to the first."""
     signal = scale * (values[-1] - targets)
     for layer in reversed(range(len(weights))):
         signal = signal.astype(np.float16)
-        yield layer, values[layer].T @ signal
+        yield layer, {"matrix": values[layer].T @ signal, "bias": signal.sum(0, float)}
         if layer:
-            signal = (signal @ weights[layer].T) * (1 - values[layer] ** 2)
+            signal = (signal @ weights[layer]["matrix"].T) * (1 - values[layer] ** 2)
 
 
 def train(comm, steps):
     """Return the loss over all samples, and the number of steps that were skipped."""
     inputs, targets, weights = problem()
     inputs, targets = inputs[comm.rank :: comm.size], targets[comm.rank :: comm.size]
-    buckets = [pynccl.empty_like(matrix) for matrix in weights]
     stream = pynccl.Stream(priority="high")
     scale, skipped = 2.0**18, 0
 
     for _ in range(steps):
-        overflow = False
+        overflow, sums = False, {}
         with np.errstate(over="ignore", invalid="ignore"):
-            for layer, gradient in backward(weights, forward(weights, inputs), targets, scale):
+            for layer, gradients in backward(weights, forward(weights, inputs), targets, scale):
                 with stream:  # both lines return at once
-                    buckets[layer][...] = gradient
-                    comm.all_reduce(buckets[layer], out=buckets[layer])
-                overflow |= not np.isfinite(gradient).all()
+                    arrays = {name: pynccl.asarray(each) for name, each in gradients.items()}
+                    sums[layer] = comm.all_reduce(arrays, out=arrays)
+                overflow |= not np.isfinite(gradients["bias"]).all()
 
         if comm.all_reduce(overflow, "or"):
             scale, skipped = scale / 2, skipped + 1
             continue
-        for matrix, bucket in zip(weights, buckets, strict=True):
-            matrix -= bucket * (RATE / scale / SAMPLES)  # reading a bucket waits for its sum
+        for layer, arrays in sums.items():
+            for name, total in arrays.items():  # reading one waits for its sum
+                weights[layer][name] -= total * (RATE / scale / SAMPLES)
 
     errors = forward(weights, inputs)[-1] - targets
     return comm.all_reduce(np.sum(errors**2)) / SAMPLES, skipped

@@ -6,7 +6,7 @@ import contextlib
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from .._comm.connect import connect, connect_all, id_backend, preflight
 from .._devices.device import Device
@@ -27,7 +27,7 @@ __all__ = ["UniqueId", "init", "init_all", "unique_id"]
 
 def init(
     *,
-    backend: str | None = None,
+    backend: Literal["nccl", "host", "mpi"] | None = None,
     device: Device | str | int | None = None,
     timeout: float | None = None,
     check: bool | None = None,
@@ -71,12 +71,11 @@ def init(
     id, they must make their calls of `init` in the same order.
     """
     identity = None if unique_id is None else bytes(UniqueId(unique_id))
-    if identity is not None:
-        backend = _backend_of_id(identity, backend, mpi_comm)
+    named = backend if identity is None else _backend_of_id(identity, backend, mpi_comm)
     settings = read_settings(
         "init",
         {
-            "backend": backend,
+            "backend": named,
             "device": device,
             "timeout": timeout,
             "check": check,

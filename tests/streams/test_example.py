@@ -20,11 +20,12 @@ def serial_losses(example):
     for _ in range(STEPS):
         with np.errstate(all="ignore"):
             gradients = dict(example["backward"](weights, forward(weights, inputs), targets, scale))
-        if not all(np.isfinite(gradient).all() for gradient in gradients.values()):
+        flat = {(layer, name): x for layer in gradients for name, x in gradients[layer].items()}
+        if not all(np.isfinite(gradient).all() for gradient in flat.values()):
             scale, skipped = scale / 2, skipped + 1
             continue
-        for layer, gradient in gradients.items():
-            weights[layer] -= example["RATE"] * gradient / scale / len(inputs)
+        for (layer, name), gradient in flat.items():
+            weights[layer][name] -= example["RATE"] * gradient / scale / len(inputs)
     return first, np.mean((forward(weights, inputs)[-1] - targets) ** 2), skipped
 
 

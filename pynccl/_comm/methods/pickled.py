@@ -13,28 +13,36 @@ class Pickled(Methods):
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         """Give every rank a copy of the root's object, by pickle. Blocks.
 
-        config = comm.broadcast_object({"steps": 10} if comm.rank == 0 else None)
+        The root gets a copy too. What the other ranks pass is ignored.
+
+            config = comm.broadcast_object({"steps": 10} if comm.rank == 0 else None)
         """
         return objects.broadcast(self._member, obj, root)
 
     def all_gather_object(self, obj: Out) -> list[Out]:
         """Give every rank a list with a copy of each rank's object, by pickle. Blocks.
 
-        comm.all_gather_object(f"rank {comm.rank}")  # ["rank 0", "rank 1"] on both of 2 ranks
+        The list is in rank order.
+
+            comm.all_gather_object(f"rank {comm.rank}")  # ["rank 0", "rank 1"] on both of 2 ranks
         """
         return objects.all_gather(self._member, obj)
 
     def gather_object(self, obj: Out, *, root: int = 0) -> list[Out] | None:
         """As `all_gather_object` on `root`. The other ranks get None. Blocks.
 
-        reports = comm.gather_object({"rank": comm.rank})
+        The list is in rank order.
+
+            reports = comm.gather_object({"rank": comm.rank})
         """
         return objects.gather(self._member, obj, root)
 
     def scatter_object(self, objs: Sequence[Out] | None, *, root: int = 0) -> Out:
         """Give rank r a copy of the root's `objs[r]`, by pickle. The others pass None. Blocks.
 
-        comm.scatter_object(["a", "b"] if comm.rank == 0 else None)  # "b" on rank 1 of 2
+        `objs` has one object for each rank.
+
+            comm.scatter_object(["a", "b"] if comm.rank == 0 else None)  # "b" on rank 1 of 2
         """
         mine: Out = objects.scatter(self._member, objs, root)
         return mine
@@ -54,9 +62,11 @@ class Pickled(Methods):
     def recv_object(self, peer: int | None) -> Any:
         """The object of the next `send_object` from `peer`; None for a `peer` of None. Blocks.
 
-        if comm.rank == 0:
-            comm.send_object("ready", 1)
-        elif comm.rank == 1:
-            comm.recv_object(0)  # "ready"
+        Receive only from a rank that you trust, since unpickling can run any code.
+
+            if comm.rank == 0:
+                comm.send_object("ready", 1)
+            elif comm.rank == 1:
+                comm.recv_object(0)  # "ready"
         """
         return objects.recv(self._member, peer)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, Literal, NoReturn, Protocol, Self, TypeVar
 
 import numpy as np
 
 from .._errors import MismatchError, side_by_side
-from .._glue import Call, unwrap
+from .._glue import Call, recall, unwrap
 from .._plans.arguments import axis_argument, flag_argument, integer_argument, shape_argument
 from .._plans.dtypes import Shape, plain
 from .._plans.overlap import Operand
@@ -19,7 +20,7 @@ from .._plans.regions import halo_steps
 from .._plans.signature import Signature
 from .._plans.steps import OUT
 from .._plans.views import View
-from .._streams.scope import current_scope
+from .._streams.scope import PLAIN, current_scope, inherited_scope
 from . import prepared
 from .call import begin, blame, convert, gather_own, submit
 from .group import refuse_in_group
@@ -69,6 +70,48 @@ def _per_axis(name: str, value: Any, ndim: int, check: Callable[[str, Any], Any]
     return tuple([check(name, each) for each in (value if several else [value] * ndim)])
 
 
+def _spell(shape: Shape, periodic: Sequence[bool]) -> str:
+    return f"grid={shape}, periodic={tuple(map(int, periodic))}"
+
+
+def _neighbour(
+    rank: int, shape: Shape, periodic: Sequence[bool], direction: Sequence[int]
+) -> int | None:
+    found, coords = 0, map(int, np.unravel_index(rank, shape))
+    for at, way, length, wraps in zip(coords, direction, shape, periodic, strict=True):
+        if not (wraps or 0 <= at + way < length):
+            return None
+        found = found * length + (at + way) % length
+    return found
+
+
+def _halo_plan(
+    member: Member, u: Operand, shape: Shape, periodic: Sequence[bool], width: Any
+) -> Plan:
+    ndim, dtype = len(shape), plain(u.dtype)
+    widths = _per_axis("width", width, ndim, integer_argument)
+    if min(widths) < 0:
+        raise ValueError(f"width is {width}; pass a number of layers, which may be 0")
+    if len(u.shape) < ndim:
+        raise ValueError(f"u has shape {u.shape}, but needs the grid's {ndim} axes at least")
+    for axis, layers in enumerate(widths):
+        if u.shape[axis] < 3 * layers:
+            raise ValueError(
+                f"u has shape {u.shape}, so on axis {axis} a halo of width {layers} is wider "
+                f"than the block inside it; that axis needs a length of {3 * layers} at least"
+            )
+    view = View.whole(OUT, (*u.shape, dtype.itemsize))
+    toward = partial(_neighbour, member.rank, shape, periodic)
+    steps = halo_steps(member.plans.can, member.rank, member.size, view, widths, toward)
+    # Blocks may differ between ranks, but not on the axes that the grid leaves whole.
+    blocks = ["*" if axis < ndim and shape[axis] > 1 else str(n) for axis, n in enumerate(u.shape)]
+    detail = f"width={widths}, blocks of ({', '.join(blocks)}), {_spell(shape, periodic)}"
+    shown = Signature("exchange", dtype=dtype, detail=detail)
+    plan = member.plans.custom(steps, shown, dtype, u.shape, u.shape)
+    plan.in_place = 0
+    return plan
+
+
 class BaseGrid(Generic[Line]):
     """All of `pynccl.Grid`, but for the type of its communicators."""
 
@@ -87,7 +130,6 @@ class BaseGrid(Generic[Line]):
             raise
         self._member, self._closed = member, False
         self._coords = tuple(map(int, np.unravel_index(member.rank, self._shape)))
-        self._text = f"grid={self._shape}, periodic={tuple(map(int, self._periodic))}"
         self._compare()
         # Made now, since a split needs every rank, and `along` may be called by only some.
         self._lines: list[Line] = []
@@ -98,7 +140,7 @@ class BaseGrid(Generic[Line]):
             made.pop_all()
 
     def _compare(self) -> None:
-        member, mine = self._member, np.array(self._text.encode(), "S128")
+        member, mine = self._member, np.array(_spell(self._shape, self._periodic).encode(), "S128")
         texts = [text.decode() for text in gather_own(member, mine, Signature("grid"))]
         if len(set(texts)) > 1:
             text = f"the ranks asked for different grids\n{side_by_side(texts)}"
@@ -118,20 +160,11 @@ class BaseGrid(Generic[Line]):
     def _axis(self, axis: Any) -> int:
         return axis_argument("axis", axis, len(self._shape), f"the grid has shape {self._shape}")
 
-    def _neighbour(self, direction: Sequence[int]) -> int | None:
-        rank = 0
-        for at, way, length, wraps in zip(
-            self._coords, direction, self._shape, self._periodic, strict=True
-        ):
-            if not (wraps or 0 <= at + way < length):
-                return None
-            rank = rank * length + (at + way) % length
-        return rank
-
     def neighbors(self, axis: int) -> tuple[int | None, int | None]:
         """The lower and the upper neighbour on an axis; None past an edge that is not periodic."""
         unit = np.eye(len(self._shape), dtype=int)[self._axis(axis)]
-        return self._neighbour((-unit).tolist()), self._neighbour(unit.tolist())
+        toward = partial(_neighbour, self._member.rank, self._shape, self._periodic)
+        return toward((-unit).tolist()), toward(unit.tolist())
 
     def along(self, axis: int) -> Line:
         """The communicator of the ranks that differ from this one only on that axis.
@@ -164,53 +197,23 @@ class BaseGrid(Generic[Line]):
             u = np.pad(whole[grid.block(whole.shape)], 1)
             grid.exchange(u)
         """
-        member, scope = self._member, current_scope()
+        member, scope = self._member, inherited_scope()
         try:
             if self._closed:
                 raise ValueError("the grid is closed; make a new one with comm.grid")
-            queue = begin(member, "exchange", stream, scope)
+            queue = member.queue
+            if scope is not PLAIN or stream is not None or not member.open:
+                queue = begin(member, "exchange", stream, scope := current_scope())
             block = unwrap(u)
             if block is None:
                 block = convert(u, queue, stream, writing=True)
             if type(width) is not int:
                 width = _per_axis("width", width, len(self._shape), integer_argument)
-            key = self._text, width, block.shape, block.dtype
-            plan = member.plans.known.get(key) or member.plans.remember(
-                key, self._plan(block, width)
-            )
-            submit(member, queue, (Call(plan, block, block),), scope)
+            plan = recall(_halo_plan, member, block, self._shape, self._periodic, width)
+            submit(member, queue, (Call(plan, block, block),), scope, 1)
         except (TypeError, ValueError) as error:
             blame(error, "exchange", member)
             raise
-
-    def _plan(self, u: Operand, width: Any) -> Plan:
-        member, ndim, dtype = self._member, len(self._shape), plain(u.dtype)
-        widths = _per_axis("width", width, ndim, integer_argument)
-        if min(widths) < 0:
-            raise ValueError(f"width is {width}; pass a number of layers, which may be 0")
-        if len(u.shape) < ndim:
-            raise ValueError(f"u has shape {u.shape}, but needs the grid's {ndim} axes at least")
-        for axis, layers in enumerate(widths):
-            if u.shape[axis] < 3 * layers:
-                raise ValueError(
-                    f"u has shape {u.shape}, so on axis {axis} a halo of width {layers} is wider "
-                    f"than the block inside it; that axis needs a length of {3 * layers} at least"
-                )
-        view = View.whole(OUT, (*u.shape, dtype.itemsize))
-        steps = halo_steps(
-            member.plans.can, member.rank, member.size, view, widths, self._neighbour
-        )
-        # Blocks may differ between ranks, but not on the axes that the grid leaves whole.
-        whole = [
-            length if parts == 1 else "*"
-            for length, parts in zip(u.shape, self._shape, strict=False)
-        ]
-        blocks = ", ".join(map(str, [*whole, *u.shape[ndim:]]))
-        detail = f"width={widths}, blocks of ({blocks}), {self._text}"
-        shown = Signature("exchange", dtype=dtype, detail=detail)
-        plan = member.plans.custom(steps, shown, dtype, u.shape, u.shape)
-        plan.in_place = 0
-        return plan
 
     def prepare(self, name: Literal["exchange"], *args: Any, **options: Any) -> Callable[[], None]:
         """As `Communicator.prepare`, for `exchange`."""

@@ -28,6 +28,7 @@ from . import graphs, group  # noqa: F401  (the second tells `submit` how to lau
 from .member import Member
 
 _NEVER_LAUNCHED = Failure(Error("the group that was to write this array has not been launched"))
+_NUMBERS = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
 
 
 def call(
@@ -82,6 +83,8 @@ def blame(error: Exception, name: str, member: Member) -> None:
 
 def convert(value: Any, queue: Queue, stream: Any, *, writing: bool) -> Operand:
     """Anything but an `Array` or a plain NumPy array, as a buffer or a NumPy array."""
+    if type(value) in _NUMBERS and not writing:
+        return np.asarray(value)
     if value is None:
         raise TypeError("x is None; pass an array")
     if not isinstance(value, recognize.PLAIN):
@@ -126,8 +129,8 @@ def new_result(plan: Plan, x: Any, source: Operand, queue: Queue, scope: Scope) 
 
 def as_given(result: Any, x: Any, scope: Scope) -> Any:
     """A new result without axes is a scalar if the input was one."""
-    scalar = result is not None and scope.group is None and isinstance(x, recognize.SCALARS)
-    return result[()] if scalar else result
+    scalar = type(x) in _NUMBERS or isinstance(x, recognize.SCALARS)
+    return result[()] if scalar and result is not None and scope.group is None else result
 
 
 def barrier(member: Member) -> None:

@@ -18,7 +18,7 @@ extern "C" __global__ void slow_fill(float *x, float value) {
 
 
 def library(comm):
-    cupy = pytest.importorskip("cupy")
+    cupy = pytest.importorskip("cupy", exc_type=ImportError)
     cupy.cuda.Device(comm.device.index).use()
     return cupy
 

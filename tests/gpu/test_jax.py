@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.deadline(180), pytest.mark.worlds("nc
 
 def library(comm):
     """JAX, and a function that puts values on this rank's GPU."""
-    jax = pytest.importorskip("jax")
+    jax = pytest.importorskip("jax", exc_type=ImportError)
     if jax.default_backend() != "gpu":
         pytest.skip("this JAX has no CUDA")
     return jax, lambda values: jax.device_put(values, jax.devices()[comm.device.index])

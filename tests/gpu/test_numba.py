@@ -14,7 +14,7 @@ STREAMS = ["none", "default_stream", "legacy_default_stream", "per_thread_defaul
 
 
 def library(comm):
-    numba = pytest.importorskip("numba.cuda")
+    numba = pytest.importorskip("numba.cuda", exc_type=ImportError)
     numba.select_device(comm.device.index)
     return numba
 

@@ -13,7 +13,7 @@ CYCLES = 50_000_000  # some tens of milliseconds
 
 
 def library(comm):
-    torch = pytest.importorskip("torch")
+    torch = pytest.importorskip("torch", exc_type=ImportError)
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     torch.cuda.set_device(comm.device.index)

@@ -262,7 +262,7 @@ def test_an_export_describes_the_array(comm):
 
 @on_gpus(sizes=(2,))
 def test_cuda_core_buffers_and_streams(comm):
-    core = pytest.importorskip("cuda.core")
+    core = pytest.importorskip("cuda.core", exc_type=ImportError)
     from cuda.core.utils import StridedMemoryView
 
     device = core.Device(comm.device.index)

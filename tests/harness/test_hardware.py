@@ -124,3 +124,17 @@ def test_a_rehearsal_on_one_stand_in_gpu_reports_the_parts_of_several_commands(t
 def test_it_fails_without_a_gpu_or_with_an_unknown_part(part, words):
     done = make_test_gpu(part, CUDA_VISIBLE_DEVICES="")
     assert done.returncode and words in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.deadline(120)
+def test_a_peer_that_crashes_costs_the_gpu_benchmark_only_its_own_rows(tmp_path):
+    (tmp_path / "torch.py").write_text("raise RuntimeError('this PyTorch is broken')")
+    path = os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])
+    command = [sys.executable, "-m", "benchmarks.gpu", "--quick", "--json", tmp_path / "gpu.json"]
+    environment = os.environ | standin.environment(devices=1) | {"PYTHONPATH": path}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    text = (tmp_path / "gpu.md").read_text()
+    assert done.returncode == 1 and done.stdout.endswith(text)
+    for words in ("1 x Stand-in GPU", "| launch/8B |", "| kernel/fold/", "this PyTorch is broken"):
+        assert words in text

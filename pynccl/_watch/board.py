@@ -1,0 +1,214 @@
+"""The memory that a communicator's ranks share on one machine: a desk for each, and the slots.
+
+src/glue/watch.c writes each call to the rank's desk. This lays the memory out, and reads it. A desk
+outlives its rank, so the last calls of one that was killed can still be read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import secrets
+import struct
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import _glue
+from .._plans.dtypes import DType, NDArray
+from .status import CLOSED, DEAD, PRESENT, Entry, Query, Status
+
+NOTE_BYTES = 64 << 10
+_NOTE_HEADER = struct.Struct("II")  # length and checksum, by which a reader knows it to be whole
+_STALE_SECONDS = 5.0  # a rank that is still waiting says so more often than this
+
+_ENTRY = np.dtype([(name, "u8") for name in (*Entry._fields,)])
+_TEXT = np.dtype([("name", "u8"), ("words", "S120")])
+_WHO = np.dtype([(name, "i8") for name in ("presence", "pid", "started", "process")])
+
+_this_process = secrets.randbits(62)
+
+
+def this_process() -> int:
+    return _this_process + os.getpid()  # so a forked child has its own
+
+
+def _pair_length(seats: int) -> int:
+    """The slots for one rank's sends to another: a power of two, and 16 MiB for all pairs."""
+    return max(16, min(_glue.ENTRIES, 1 << 21 - 2 * (seats - 1).bit_length() if seats < 1024 else 0))
+
+
+def layout(size: int, seats: int) -> DType:
+    """Most of it is never touched, and so takes no memory."""
+    desk = [
+        ("progress", "u8", 16),
+        ("who", _WHO),
+        ("note", "u1", NOTE_BYTES),
+        ("texts", _TEXT, _glue.TEXTS),
+        ("entries", _ENTRY, _glue.ENTRIES),
+        ("lanes", "u8", (2 * size + 1, 2)),
+        ("gap", "u1", 128),  # so that no two ranks write to one cache line
+    ]
+    return np.dtype(
+        [
+            ("alarm", "u8", 16),
+            ("counters", "i8", 16),
+            ("slots", "u8", _glue.ENTRIES + seats * seats * _pair_length(seats)),
+            ("desks", desk, seats),
+            ("farewells", "u1", (size * (seats < size), NOTE_BYTES)),  # of other machines' ranks
+        ]
+    )
+
+
+def _write(place: NDArray, value: object) -> None:
+    data = json.dumps(value, separators=(",", ":")).encode()
+    if len(data) <= len(place) - _NOTE_HEADER.size:
+        data = _NOTE_HEADER.pack(len(data), zlib.crc32(data)) + data
+        place[: len(data)] = np.frombuffer(data, np.uint8)
+
+
+def _read(place: NDArray) -> dict[str, Any]:
+    for _ in range(3):  # its writer may be in the middle of it
+        length, checksum = _NOTE_HEADER.unpack(place[: _NOTE_HEADER.size].tobytes())
+        data = place[_NOTE_HEADER.size :][:length].tobytes()
+        if zlib.crc32(data) == checksum:
+            return dict(json.loads(data or b"{}"))
+    return {}
+
+
+def _process_state(pid: int) -> tuple[str, int]:
+    """Its state's letter, and when it began, which tells it from a later process of that pid."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return "X", 0
+    return fields[0].decode(), int(fields[19])
+
+
+class Board:
+    def __init__(self, descriptor: int, offset: int, rank: int, seats: NDArray) -> None:
+        """`seats` has each rank's place among those of this machine, or -1."""
+        self.rank, self.seats = rank, seats
+        self.local: list[int] = np.flatnonzero(seats >= 0).tolist()
+        form = layout(len(seats), len(self.local))
+        self._memory = mmap.mmap(descriptor, form.itemsize, offset=offset)
+        self._shared = np.frombuffer(self._memory, form)[0]
+        self._desks = self._shared["desks"]
+        self._own = self._desks[seats[rank]]
+        self._note: dict[str, Any] = {}
+        self._own["who"] = 0, os.getpid(), _process_state(os.getpid())[1], this_process()
+        self.set_presence(PRESENT)
+
+    def desk(self, *, compares: bool, like_nccl: bool) -> _glue.Desk:
+        """What the C writes through."""
+        desk = _glue.Desk()
+        desk.memory, desk.compares, desk.like_nccl = (self._memory, self.seats), compares, like_nccl
+        for name in ("progress", "lanes", "entries", "texts"):
+            setattr(desk, name, self._own[name].ctypes.data)
+        desk.slots, desk.alarm = (self._shared[name].ctypes.data for name in ("slots", "alarm"))
+        desk.seats, desk.seat = self.seats.ctypes.data, int(self.seats[self.rank])
+        desk.seat_count, desk.pair_length = len(self.local), _pair_length(len(self.local))
+        return desk
+
+    # Writing
+
+    def set_presence(self, presence: int) -> None:
+        """Only the first departure counts: a rank that has failed and then closes has failed."""
+        if self._own["who"]["presence"] < CLOSED:
+            self._own["who"]["presence"] = presence
+
+    def post(self, topic: str, value: object) -> None:
+        self._note[topic] = value
+        _write(self._own["note"], self._note)
+
+    def raise_alarm(self, rank: int) -> None:
+        """That rank's note has a verdict that concerns all."""
+        self._shared["alarm"][0] = rank + 1
+
+    def keep_farewell(self, rank: int, status: Status) -> None:
+        _write(self._shared["farewells"][rank], status.to_json())
+
+    def count_up(self, counter: int) -> int:
+        return _glue.count_up(self._shared["counters"][counter:].ctypes.data)
+
+    def clear(self) -> None:
+        """Give the memory back. All ranks have left."""
+        with contextlib.suppress(OSError):
+            self._memory.madvise(mmap.MADV_REMOVE)
+
+    # Reading
+
+    @property
+    def alarm(self) -> int | None:
+        word = int(self._shared["alarm"][0])
+        return word - 1 if word else None
+
+    def farewell(self, rank: int) -> Status | None:
+        fields = _read(self._shared["farewells"][rank])
+        return Status.from_json(fields) if fields else None
+
+    def status(self, rank: int, query: Query | None = None) -> Status:
+        desk = self._desks[self.seats[rank]]
+        # In this order, so that a rank which did its part and then left is seen to have done it.
+        presence, pid, started, process = desk["who"].tolist()
+        state, since = _process_state(pid) if presence == PRESENT else ("", started)
+        if state in ("Z", "X") or since != started:
+            presence = desk["who"].tolist()[0]
+            presence = DEAD if presence == PRESENT else presence
+        issued, good, grouping = desk["progress"][:3].tolist()
+        status = Status(presence, pid, process, state in ("T", "t"), issued, good, grouping)
+        status.lanes, status.note = self._lanes(desk["lanes"]), _read(desk["note"])
+        if time.monotonic() - status.note.get("waits", {}).get("time", 0) > _STALE_SECONDS:
+            status.note.pop("waits", None)
+        status.latest = self.entry(rank, issued)
+        status.entries = self.entries(rank, query) if query else []
+        return status
+
+    @staticmethod
+    def _lanes(lanes: NDArray) -> dict[int, tuple[int, int]]:
+        used = np.flatnonzero(lanes[:, 0])
+        for _ in range(100):  # a lane is whole if its count is the same before and after
+            before, digests, counts = (lanes[used, column] for column in (0, 1, 0))
+            whole = (before == counts) & (counts < 1 << 63)
+            if whole.all():
+                break
+        # A lane that keeps changing has a count, and 0 for a digest that is not known.
+        pairs = zip(np.minimum(before, counts).tolist(), (digests * whole).tolist(), strict=True)
+        return dict(zip(used.tolist(), pairs, strict=True))
+
+    def entry(self, rank: int, sequence: int) -> Entry | None:
+        desk = self._desks[self.seats[rank]]
+        place = desk["entries"][sequence % _glue.ENTRIES]
+        *numbers, call, site = place.tolist()
+        if not sequence or numbers[0] != sequence or place["sequence"] != sequence:
+            return None  # it has been overwritten
+        texts = [desk["texts"][name % _glue.TEXTS].tolist() for name in (call, site)]
+        words = [
+            words.partition(b"\0")[0].decode(errors="replace") if found == name else ""
+            for name, (found, words) in zip((call, site), texts, strict=True)
+        ]
+        sequence, lane, number, digest, fused = numbers
+        return Entry(sequence, lane, number, digest, fused, words[0] or "an earlier call", words[1])
+
+    def entries(self, rank: int, query: Query) -> list[Entry]:
+        ring = self._desks[self.seats[rank]]["entries"]
+        wanted = (ring["lane"] == query.lane) & (ring["sequence"] > 0)
+        if query.number:
+            wanted &= (ring["number"] <= query.number) & (ring["number"] + query.most > query.number)
+        sequences = np.sort(ring["sequence"][wanted])[-query.most :].tolist()
+        return [entry for sequence in sequences if (entry := self.entry(rank, sequence))]
+
+    def spans(self, after: int, through: int) -> dict[int, tuple[int, int]] | None:
+        """The first and last number in each lane, of this rank's calls with those sequences."""
+        sequences = np.arange(after + 1, through + 1)
+        found = self._own["entries"][sequences % _glue.ENTRIES]
+        if not np.array_equal(found["sequence"], sequences):
+            return None  # there are more than the ring holds
+        lanes, numbers = found["lane"].tolist(), found["number"].tolist()
+        first = dict(zip(lanes[::-1], numbers[::-1], strict=True))
+        return {lane: (first[lane], last) for lane, last in zip(lanes, numbers, strict=True)}

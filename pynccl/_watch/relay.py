@@ -1,0 +1,122 @@
+"""How ranks on different machines ask each other: short messages over TCP, on a thread of its own.
+
+A message is its length, a signature of that, and then JSON with a signature of its own. The key
+has travelled through the communicator itself, so only the job's ranks get an answer.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import fcntl
+import hmac
+import json
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeAlias, TypeVar
+
+Address: TypeAlias = tuple[str, int]
+Message: TypeAlias = dict[str, Any]
+_T = TypeVar("_T")
+
+MOST_BYTES = 16 << 20  # of one message
+PATIENCE = 2.0  # seconds for one question and its answer
+_SIGNATURE_BYTES = 32
+_SIOCGIFADDR = 0x8915
+_LAST_RESORT = ("docker", "lo", "virbr")
+
+
+def own_address() -> str:
+    """This machine's IPv4 address, on the interface that NCCL would take to start."""
+    setting = os.environ.get("NCCL_SOCKET_IFNAME", "")
+    names, exact = setting.lstrip("^=").split(","), "=" in setting[:2]
+    found = {}
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            named = name in names if exact else name.startswith(tuple(names))
+            if named != setting.startswith("^"):
+                with contextlib.suppress(OSError):  # it has no address
+                    answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                    found[name] = socket.inet_ntoa(answer[20:24])
+    if not found:
+        raise OSError(f"no interface has an IPv4 address and fits NCCL_SOCKET_IFNAME={setting}")
+    return found[
+        min(found, key=lambda name: (name.startswith(_LAST_RESORT), name == "lo", name[:2] != "ib"))
+    ]
+
+
+class Relay:
+    def __init__(self, host: str, key: bytes, answer: Callable[[Message], Message]) -> None:
+        self._key, self._answer = key, answer
+        self._listener = socket.create_server((host, 0), backlog=1024)
+        self.address: Address = self._listener.getsockname()
+        self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._run, name="pynccl-watch", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        async def serve() -> None:
+            server = await asyncio.start_server(self._serve, sock=self._listener, backlog=1024)
+            await self._stop.wait()
+            server.close()
+
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(serve())
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join(PATIENCE)
+
+    def disown(self) -> None:
+        """In a forked child, whose copy of the socket would keep a dead parent's port open."""
+        self._listener.close()
+
+    def start(self, job: Coroutine[Any, Any, object]) -> Callable[[], object]:
+        """Run it on the relay's thread. Returns the function that cancels it."""
+        return asyncio.run_coroutine_threadsafe(job, self._loop).cancel
+
+    def run(self, job: Coroutine[Any, Any, _T]) -> _T:
+        """The same, and wait for it. Every question that it asks has a time limit."""
+        return asyncio.run_coroutine_threadsafe(job, self._loop).result()
+
+    def _sign(self, data: bytes) -> bytes:
+        return hmac.digest(self._key, data, "sha256")
+
+    def _encode(self, message: Message) -> bytes:
+        body = json.dumps(message, separators=(",", ":")).encode()
+        length = len(body).to_bytes(4)
+        return length + self._sign(length) + body + self._sign(body)
+
+    async def _signed(self, reader: asyncio.StreamReader, length: int) -> bytes:
+        data = await reader.readexactly(length)
+        if not hmac.compare_digest(await reader.readexactly(_SIGNATURE_BYTES), self._sign(data)):
+            raise ConnectionAbortedError("it is not of this job")
+        return data
+
+    async def _receive(self, reader: asyncio.StreamReader) -> Message:
+        length = int.from_bytes(await self._signed(reader, 4))
+        if length > MOST_BYTES:
+            raise ConnectionAbortedError("the message is too long")
+        return dict(json.loads(await self._signed(reader, length)))
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # Python before 3.12 prints a traceback for a handler that ends by being cancelled.
+        ends = OSError, EOFError, asyncio.CancelledError
+        with contextlib.closing(writer), contextlib.suppress(*ends):
+            async with asyncio.timeout(5 * PATIENCE):
+                writer.write(self._encode(self._answer(await self._receive(reader))))
+                await writer.drain()
+
+    async def ask(self, address: Address, question: Message, seconds: float = PATIENCE) -> Message:
+        """Raises ConnectionRefusedError if nobody listens, and OSError for any other trouble."""
+        async with asyncio.timeout(seconds):
+            reader, writer = await asyncio.open_connection(*address)
+            with contextlib.closing(writer):
+                writer.write(self._encode(question))
+                try:
+                    return await self._receive(reader)
+                except EOFError:
+                    raise ConnectionResetError("it closed the connection") from None

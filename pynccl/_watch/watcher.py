@@ -1,0 +1,387 @@
+"""One rank's watch over the others of a communicator. It finds faults, and its owner raises them."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .._errors import Error, MismatchError, Names, PeerLostError, name_ranks, side_by_side
+from .._plans.dtypes import NDArray
+from .._stopwatch import Stopwatch
+from . import circles, words
+from .board import this_process
+from .hall import Hall
+from .status import (
+    ABORTED,
+    ABSENT,
+    CLOSED,
+    COLLECTIVES,
+    DEAD,
+    FAILED,
+    PRESENT,
+    Query,
+    Status,
+    other_end,
+    peer_of,
+)
+
+if TYPE_CHECKING:
+    from .remote import Remote
+
+_FIRST_LOOK = 0.15  # seconds; a shorter wait costs nothing
+_FIRST_QUESTION = 1.0  # to other machines
+_STRAGGLERS = 0.25  # how long a mismatch waits for the other ranks' calls, to show them too
+_LONGEST_VERDICT = 8000
+_LEAVERS, _PRINTERS = range(2)  # the board's counters
+
+_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+
+
+class Pending(NamedTuple):
+    """A rank's oldest unfinished launch."""
+
+    after: int  # the sequence of the call before its first
+    through: int  # and of its last
+    issued: int  # and of the rank's latest
+    needs_all: bool  # it cannot end without each of the ranks that it is with
+    behind: list[str]  # the waits of other communicators that its stream has to pass first
+
+
+class Watcher:
+    def __init__(
+        self, hall: Hall, key: int, rank: int, machines: NDArray, names: Names, warn_after: float
+    ) -> None:
+        """`key` is the same on all ranks, and `machines` has a number for each rank's."""
+        here = machines == machines[rank]
+        self.hall, self.key, self.rank, self.size = hall, key, rank, len(machines)
+        self.names, self._warn_after = names, warn_after
+        self.board = hall.enter(key, rank, np.where(here, here.cumsum() - 1, -1))
+        self.name = self._wait_of(rank)
+        self._interval = 0.1 * max(1, len(self.board.local) / 16)
+        self._clock, self._waiting_for, self._looked, self._round = Stopwatch(), 0, 0.0, 0
+        self._warned, self._suspicion = False, circles.Graph()
+        self.remote: Remote | None = None
+        self._stop_comparing: Callable[[], object] = lambda: None
+        if hall.relay is not None and not here.all():
+            from .remote import Remote
+
+            addresses = [hall.addresses[each] for each in names.job_ranks]
+            self.remote = Remote(hall.relay, self.board, key, machines, addresses)
+            self._stop_comparing = hall.relay.start(self._keep_comparing(self.remote))
+        _watchers.add(self)
+
+    def _wait_of(self, rank: int) -> str:
+        return f"{self.key:x}.{rank}"
+
+    # What is known of the others
+
+    def statuses(self, ranks: Iterable[int], query: Query | None = None) -> dict[int, Status]:
+        """Of other machines' ranks, this gives what the latest round of questions found."""
+        board, known = self.board, self.remote.known if self.remote else {}
+        return {
+            rank: board.status(rank, query) if board.seats[rank] >= 0 else known.get(rank, Status())
+            for rank in ranks
+        }
+
+    def ask_around(self) -> None:
+        """Bring that up to date."""
+        if self.remote is not None and self.hall.relay is not None:
+            self.remote.known = self.hall.relay.run(self.remote.survey())
+
+    def site_of(self, rank: int, sequence: int) -> str:
+        entry = self.board.entry(rank, sequence) if self.board.seats[rank] >= 0 else None
+        return f" at {entry.site}" if entry and entry.site else ""
+
+    # Calls that differ
+
+    def _parties(self, lane: int, number: int) -> tuple[list[int], Query]:
+        """The other ranks that have a call in this one's lane, and how to ask them for it."""
+        others = range(self.size) if lane == COLLECTIVES else [peer_of(lane)]
+        return [r for r in others if r != self.rank], Query(other_end(lane, self.rank), number)
+
+    def _table(self, lane: int, number: int, far: dict[int, Status]) -> dict[int, Status]:
+        others, query = self._parties(lane, number)
+        found = self.statuses(others, query) | {rank: far[rank] for rank in others if rank in far}
+        return dict(sorted((found | self.statuses([self.rank], Query(lane, number))).items()))
+
+    def dispute(self, lane: int, number: int) -> MismatchError:
+        """This rank's call differs from that of a rank which came before it."""
+        others, query = self._parties(lane, number)
+        deadline, far = time.monotonic() + _STRAGGLERS, {}
+        for rank in (rank for rank in others if self.board.seats[rank] >= 0):
+            while self.board.status(rank).count(query.lane) < number:
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.005)
+        if self.remote is not None and self.hall.relay is not None and lane == COLLECTIVES:
+            far = self.hall.relay.run(self.remote.survey({"query": query}))
+        return MismatchError(words.mismatch(self.names, lane, self._table(lane, number, far)))
+
+    async def _compare(self, remote: Remote, statuses: dict[int, Status]) -> None:
+        """Raises the alarm if ranks on other machines have made other calls, or say so."""
+        if self.board.alarm is not None:
+            return
+        text = None
+        for status in statuses.values():
+            if (verdict := status.note.get("verdict", {})).get("kind") == "mismatch":
+                text = verdict["text"]
+        if text is None and (found := await remote.first_difference(statuses)):
+            lane, number, first = found
+            far = await remote.survey({"query": self._parties(lane, number)[1]})
+            text = words.mismatch(self.names, lane, self._table(lane, number, far), first=first)
+        if text is not None:
+            self._post_verdict(MismatchError(text))
+
+    async def _keep_comparing(self, remote: Remote) -> None:
+        sent: dict[int, int] = {}
+        while True:
+            await self._compare(remote, await remote.next_round(sent))
+
+    def alarm(self) -> MismatchError | None:
+        """The mismatch that some rank has found."""
+        rank = self.board.alarm
+        if rank is None:
+            return None
+        status = self.board.status(rank) if rank in self.board.local else self.board.farewell(rank)
+        text = (status or Status()).note.get("verdict", {}).get("text")
+        return MismatchError(text or f"{self.names([rank])} has found calls that differ.")
+
+    # Waiting
+
+    def is_time_to_look(self, pending_sequence: int) -> bool:
+        if pending_sequence != self._waiting_for:
+            self._clock, self._waiting_for = Stopwatch(), pending_sequence
+            self._looked, self._warned = _FIRST_LOOK - self._interval, False
+        waited = self._clock.read()
+        if self.remote is not None and waited > _FIRST_QUESTION:
+            self.remote.wanted_until = time.monotonic() + _FIRST_QUESTION
+        if waited < self._looked + self._interval:
+            return False
+        self._looked = waited
+        return True
+
+    def _survey(self, pending: Pending) -> tuple[dict[int, Status], dict[int, str]]:
+        """The ranks that the launch is with, and what each of those that hold it up needs first."""
+        needed: dict[int, list[tuple[int, int]]] = {}
+        for lane, (_, last) in (self.board.spans(pending.after, pending.through) or {}).items():
+            others, query = self._parties(lane, last)
+            for rank in others:
+                needed.setdefault(rank, []).append((query.lane, last))
+        statuses, late = self.statuses(needed), {}
+        for rank, status in statuses.items():
+            wait = status.note.get("waits", {}).get("graph", {}).get(self._wait_of(rank))
+            unstarted = dict(wait["unstarted"]) if wait and wait["sequence"] > status.good else None
+            for lane, number in needed[rank]:
+                made = status.count(lane) >= number
+                if unstarted is not None and (not made or unstarted.get(lane, number + 1) <= number):
+                    late[rank] = self._wait_of(rank)  # its calls here run in order
+                elif not made:
+                    late[rank] = f"process {status.process:x}"
+        return statuses, late
+
+    def look(self, pending: Pending, *, finds_losses: bool) -> Error | None:
+        """Say what this rank waits for, and return the fault if that can never come."""
+        statuses, late = self._survey(pending)
+        if finds_losses and (lost := self._loss(statuses, late)):
+            return lost
+        self._note_wait(pending, late)
+        if 0 < self._warn_after <= self._looked and not self._warned:
+            self._warned = True
+            text = (
+                f"{self.board.entry(self.rank, pending.through)} on {self.names.own(self.rank)} "
+                f"has waited for {self._warn_after:g} s, and goes on waiting.\n"
+                f"{self.awaited(pending)}\nPYNCCL_WARN_AFTER sets this time; 0 is never."
+            )
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+        found = circles.knot(self._graph(statuses), self.name)
+        if found and circles.confirms(self._suspicion, found):
+            return MismatchError(words.circle(found, self.name))
+        if not circles.same(self._suspicion, found):
+            self._suspicion = found
+        return None
+
+    def _loss(self, statuses: dict[int, Status], late: dict[int, str]) -> PeerLostError | None:
+        # One that has left harms nobody if it had finished its part.
+        gone = {
+            rank: status
+            for rank, status in statuses.items()
+            if status.presence >= CLOSED
+            and (rank in late or (status.presence != CLOSED and status.good < status.issued))
+        }
+        lost = {rank: status for rank, status in gone.items() if status.presence != FAILED}
+        for status in () if lost else gone.values():
+            if (verdict := status.note.get("verdict", {})).get("kind") == "lost":
+                return PeerLostError(verdict["text"], set(verdict["ranks"]) - {self.rank})
+        # Ranks that wait for the same third give up one after another, and it is the one to blame.
+        if not lost and late.keys() <= gone.keys():
+            lost = gone
+        return PeerLostError(words.loss(self.names, lost), lost) if lost else None
+
+    def _note_wait(self, pending: Pending, late: dict[int, str]) -> None:
+        before, rounds = circles.waits.get(self.name), self.remote.rounds if self.remote else -1
+        beat = before["beat"] if before and before["sequence"] == pending.through else 0
+        far = any(self.board.seats[rank] < 0 for rank in late)
+        beat += not far or rounds != self._round  # old news confirms nothing
+        self._round = rounds
+        later = self.board.spans(pending.after if pending.behind else pending.through, pending.issued)
+        on = f" on {self.names.title}" if self.names.title else ""
+        circles.waits[self.name] = {
+            "sequence": pending.through,
+            "beat": beat,
+            "time": time.monotonic(),
+            "rank": self.names.job_ranks[self.rank],
+            "call": f"{self.board.entry(self.rank, pending.through)}{on}",
+            "awaited": name_ranks(self.names.job_ranks[rank] for rank in late) if late else "",
+            "needs": pending.behind or sorted(set(late.values()))[:256],
+            "needs_all": bool(pending.behind) or (pending.needs_all and len(late) > 0),
+            "unstarted": [(lane, first) for lane, (first, _) in (later or {}).items()],
+        }
+        note = {"time": time.monotonic(), "graph": _own_graph()}
+        for watcher in list(_watchers):
+            watcher.board.post("waits", note)
+
+    def _graph(self, statuses: dict[int, Status], *, everyone: bool = False) -> circles.Graph:
+        """The waits that this one depends on, as far as they can be seen."""
+        graph: circles.Graph = {}
+        for status in statuses.values():
+            graph |= status.note.get("waits", {}).get("graph", {})
+        graph |= _own_graph()
+        # Only a wait that leads to another can be in a circle, so most need no more reading.
+        if everyone or any(name in graph for name in circles.reachable(graph, self.name)[1:]):
+            for watcher in list(_watchers):
+                for status in watcher.statuses(range(watcher.size)).values():
+                    graph = status.note.get("waits", {}).get("graph", {}) | graph
+        return graph
+
+    def awaited(self, pending: Pending) -> str:
+        """Who is holding this rank up, and where they were last."""
+        statuses, late = self._survey(pending)
+        if not late:
+            return (
+                "Every rank has made this call, so it is held up by earlier work on a stream, or "
+                "in the library or the network."
+            )
+        table = side_by_side({rank: words.whereabouts(statuses[rank]) for rank in late}, self.names)
+        text = f"Not arrived: {self.names(late)}. Last call:\n{table}"
+        graph = self._graph(statuses, everyone=True)
+        if sum("." in name and name in graph for name in circles.reachable(graph, self.name)) > 1:
+            text += f"\nWho waits for whom, by rank in the job:\n{words.waits(graph, self.name)}"
+        return text
+
+    def at_deadline(self, pending: Pending) -> Error | str:
+        """A fault that explains the wait, or else who is holding it up."""
+        for watcher in list(_watchers):
+            watcher.ask_around()
+        statuses, late = self._survey(pending)
+        self._note_wait(pending, late)
+        if found := circles.knot(self._graph(statuses, everyone=True), self.name):
+            return MismatchError(words.circle(found, self.name))
+        return self.awaited(pending)
+
+    # Leaving
+
+    def _post_verdict(self, error: Error) -> None:
+        mismatch, lost = isinstance(error, MismatchError), isinstance(error, PeerLostError)
+        text = str(error) if mismatch or lost else "it " * (type(error) is not Error) + str(error)
+        verdict = {
+            "kind": "mismatch" if mismatch else "lost" if lost else "own",
+            "text": (text if mismatch or lost else text.partition("\n")[0].rstrip("."))[
+                :_LONGEST_VERDICT
+            ],
+            "ranks": getattr(error, "ranks", [])[:1024],
+        }
+        self.board.post("verdict", verdict)
+        if mismatch and self.board.alarm is None:
+            self.board.raise_alarm(self.rank)
+
+    def announce(self, error: Error, *, aborted: bool) -> None:
+        """This rank has stopped. A mismatch stops the others too."""
+        self._post_verdict(error)
+        self.board.set_presence(ABORTED if aborted else FAILED)
+        circles.waits.pop(self.name, None)
+
+    def say_farewell(self) -> MismatchError | None:
+        """Tell the other machines, and compare with them one last time."""
+        self.board.set_presence(CLOSED)
+        self._stop_comparing()
+        if (remote := self.remote) is None or self.hall.relay is None:
+            return self.alarm()
+        status = self.board.status(self.rank, Query(COLLECTIVES, 0, 32))
+        status.note.pop("waits", None)
+
+        async def farewell() -> None:
+            remote.known = await remote.survey({"from": self.rank, "farewell": status.to_json()})
+            await self._compare(remote, remote.known)
+
+        self.hall.relay.run(farewell())
+        return self.alarm()
+
+    def collect(self, topic: str, seconds: float) -> dict[int, Any] | None:
+        """What each rank has posted on leaving. Only one gets it: the last in rank 0's process."""
+        near = self.statuses(self.board.local)
+        mates = [rank for rank, status in near.items() if status.process == this_process()]
+        if 0 not in mates or self.board.count_up(_PRINTERS) < len(mates):
+            return None
+        deadline = time.monotonic() + seconds
+        while True:
+            statuses = self.statuses(range(self.size))
+            if all(each.presence > PRESENT for each in statuses.values()):
+                break
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
+            self.ask_around()
+        return {rank: each.note[topic] for rank, each in statuses.items() if topic in each.note}
+
+    def leave(self, *, warn_of_groups: bool) -> None:
+        _watchers.discard(self)
+        self._stop_comparing()
+        circles.waits.pop(self.name, None)
+        self.hall.leave(self.key)
+        if self.board.count_up(_LEAVERS) < len(self.board.local):
+            return
+        text = self._unequal_groups() if warn_of_groups else ""
+        self.board.clear()
+        if text:
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+    def _unequal_groups(self) -> str:
+        statuses = self.statuses(range(self.size))
+        mine = statuses[self.rank]
+        level = [
+            rank
+            for rank, status in statuses.items()
+            if status.presence not in (ABSENT, DEAD)
+            and status.lanes.get(COLLECTIVES) == mine.lanes.get(COLLECTIVES)
+        ]
+        other = next((rank for rank in level if statuses[rank].grouping != mine.grouping), None)
+        if other is None:
+            return ""
+        found = self.statuses(sorted([self.rank, other]), Query(COLLECTIVES, 0, 4096))
+        first, second = (status.entries[::-1] for status in found.values())
+        pairs = [pair for pair in zip(first, second, strict=False) if pair[0].fused != pair[1].fused]
+        rows = dict(zip(found, map(words.grouped, pairs[-1]), strict=True)) if pairs else {}
+        return (
+            f"{self.names(found)} grouped their calls differently, which works here but is a "
+            f"MismatchError on the nccl backend. {words.SAME_GROUPS}"
+        ) + (f"\n{side_by_side(rows, self.names)}" if rows else "")
+
+
+def _own_graph() -> circles.Graph:
+    return circles.own_graph(f"process {this_process():x}")
+
+
+def _disown() -> None:
+    for watcher in list(_watchers):
+        if watcher.hall.relay is not None:
+            watcher.hall.relay.disown()
+    _watchers.clear()
+
+
+os.register_at_fork(after_in_child=_disown)

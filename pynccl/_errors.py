@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+_MOST_RUNS = 12  # of consecutive ranks, that a message spells out
 
 
 class Error(Exception):
@@ -64,17 +66,42 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs.append([rank, rank])
     text = ", ".join(
         str(first) if first == last else f"{first}{', ' if last == first + 1 else '-'}{last}"
-        for first, last in runs
+        for first, last in runs[:_MOST_RUNS]
     )
+    if more := sum(last - first + 1 for first, last in runs[_MOST_RUNS:]):
+        text += f" and {more} more"
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
 
 
-def side_by_side(calls: Mapping[int, str] | Sequence[str]) -> str:
+class Names:
+    """How messages speak of one communicator's ranks."""
+
+    def __init__(self, job_ranks: Sequence[int], name: str | None, *, derived: bool) -> None:
+        """`derived`: it was split or shrunk, so its ranks have other numbers in the job."""
+        self.job_ranks, self.name = job_ranks, name
+        self.title = repr(name) if name else "a split or shrunk communicator" * derived
+        self._renumbered = any(rank != each for rank, each in enumerate(job_ranks))
+
+    def __call__(self, ranks: Iterable[int]) -> str:
+        if not self._renumbered:
+            return name_ranks(ranks)
+        ranks = list(ranks)
+        in_job = name_ranks(self.job_ranks[rank] for rank in ranks)
+        return f"{in_job} of the job ({name_ranks(ranks).partition(' ')[2]} here)"
+
+    def own(self, rank: int) -> str:
+        in_job = f" (rank {self.job_ranks[rank]} of the job)" * self._renumbered
+        return f"rank {rank}{f' of {self.name!r}' * bool(self.name)}{in_job}"
+
+
+def side_by_side(
+    calls: Mapping[int, str] | Sequence[str], naming: Callable[[Iterable[int]], str] = name_ranks
+) -> str:
     """A table of what each rank did, with a line for each different answer."""
     groups: dict[str, list[int]] = {}
     for rank, call in calls.items() if isinstance(calls, Mapping) else enumerate(calls):
         groups.setdefault(call, []).append(rank)
-    names = {call: name_ranks(ranks) + ":" for call, ranks in groups.items()}
+    names = {call: naming(ranks) + ":" for call, ranks in groups.items()}
     width = min(24, max(map(len, names.values())))
     lines = [f"  {name:<{width}} {call}" for call, name in names.items()]
     return "\n".join(lines if len(lines) <= 16 else [*lines[:15], f"  and {len(lines) - 15} more"])

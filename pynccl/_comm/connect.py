@@ -19,7 +19,7 @@ from .._engines.mpi import MpiEngine
 from .._engines.nccl import NcclEngine
 from .._streams.scope import current_scope
 from ..nccl._config import make_config
-from . import trace
+from . import trace, watching
 from .communicator import Communicator
 from .member import Member
 from .membership import introduce, own_facts
@@ -103,7 +103,9 @@ def connect_all(backend: str, devices: Sequence[Device], options: Options) -> li
     facts = np.stack([own_facts(runtime, options) for runtime in runtimes])
     facts["job"] = facts["job"][0]
     set_default_device(devices[0])
-    return [
-        Communicator(introduce(Member(engine, runtime, options), facts))
+    members = [
+        introduce(Member(engine, runtime, options), facts)
         for engine, runtime in zip(engines, runtimes, strict=True)
     ]
+    watching.watch_together(members)
+    return list(map(Communicator, members))

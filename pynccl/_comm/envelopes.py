@@ -118,8 +118,7 @@ class Envelopes:
         others = np.flatnonzero(inbox[:, 0] != self.digest).tolist()
         who = "the root" if self.senders == 1 else name_ranks(others)
         text = (
-            f"the ranks made different calls: {who} had another call, dtype or shape of a row. "
-            "init(check=True) shows them side by side."
+            f"the ranks made different calls: {who} had another call, dtype or shape of a row."
         )
         member.fail(MismatchError(text), halt=False, call=str(self.plan.signature))
         raise member.failure.exception()

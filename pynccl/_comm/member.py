@@ -12,15 +12,17 @@ from typing import Any, NoReturn
 
 from .. import _glue, _process
 from .._devices.base import Runtime
-from .._engines.base import Engine, Stalled
-from .._errors import CommTimeoutError, Error
+from .._engines.base import Engine, Stalled, nowhere
+from .._errors import CommTimeoutError, Error, MismatchError, Names
 from .._glue import Task
 from .._plans.collectives import Plans
 from .._plans.dtypes import NDArray
+from .._plans.plan import Plan
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.stream import Stream, queue_of
-from .._streams.task import GRACE, Failure, spread_failure, wait
+from .._streams.task import GRACE, Failure, block_on, review, spread_failure, upstream, wait
+from .._watch.watcher import Pending, Watcher
 from . import history
 from .options import Options
 from .work import finish_all
@@ -35,7 +37,9 @@ class Member(_glue.Member):
 
     engine: Engine
 
-    def __init__(self, engine: Engine, runtime: Runtime, options: Options) -> None:
+    def __init__(
+        self, engine: Engine, runtime: Runtime, options: Options, names: Names | None = None
+    ) -> None:
         """Takes over an engine that has joined."""
         try:
             self.stream = Stream(runtime.name, priority="high" if options.high_priority else 0)
@@ -46,6 +50,7 @@ class Member(_glue.Member):
         self.queue.implicit = True
         self.engine, self.runtime, self.options = engine, runtime, options
         self.rank, self.size, self.timeout = engine.rank, engine.size, engine.timeout
+        self.names = engine.names = names or Names(range(self.size), options.name, derived=False)
         self.configure(check=False, deterministic=False)  # until the ranks have compared settings
         self.log, self.sites = [None] * history.LOG, [None] * history.LOG
         self.open, self.closed, self.forked = True, False, False
@@ -53,7 +58,8 @@ class Member(_glue.Member):
         self.captured: dict[object, object] = {}  # buffers that a CUDA graph may use at any time
         self.registered: dict[object, object] = {}
         # membership.py fills these in.
-        self.local_rank = self.job_rank = engine.rank
+        self.local_rank = engine.rank
+        self.watcher: Watcher | None = None
         self.facts: NDArray
         self.lineage: tuple[object, ...] = ()  # the splits and shrinks that made it
         self.children: Counter[object] = Counter()
@@ -66,6 +72,13 @@ class Member(_glue.Member):
         self.plans.only_plain = not self.options.handshake and self.size > 1
         self.deterministic, self.recalled = deterministic, {}
         self.exchanges_checks = check and not can.compares_calls
+
+    def keep_watch(self, watcher: Watcher) -> None:
+        engine, self.watcher = self.engine, watcher
+        engine.site_of = watcher.site_of
+        self.desk = watcher.board.desk(
+            compares=not engine.capabilities.compares_calls, like_nccl=engine.backend == "nccl"
+        )
 
     @property
     def ready(self) -> bool:
@@ -125,6 +138,8 @@ class Member(_glue.Member):
                     member.poll()
                 if member.failure is not None:
                     raise member.failure.exception()
+            if live:
+                self.look_around(tasks)
 
         engine, ends = self.engine, []
         for member, task in zip(members, tasks, strict=True):
@@ -137,7 +152,16 @@ class Member(_glue.Member):
             end()
 
     def look_around(self, tasks: tuple[Task, ...]) -> None:
-        pass
+        """This thread has been inside the library for a while, and will stay until they are over."""
+        block_on(review(tasks))
+
+    def dispute(self) -> NoReturn:
+        """Another rank has made another call than the one that is being launched."""
+        assert self.watcher is not None and self.desk is not None
+        lane, number = self.desk.disputed_lane, self.desk.disputed_number
+        error = self.watcher.alarm() or self.watcher.dispute(lane, number)
+        self.fail(error, call=history.describe(self, self.watcher.sequence_of(lane, number)))
+        raise self.failure.exception()
 
     def break_off(self, task: Task, error: BaseException) -> BaseException:
         """The launch cannot be finished. Returns what to raise."""
@@ -171,9 +195,31 @@ class Member(_glue.Member):
     # Failing
 
     def review(self) -> None:
-        """Ask the engine what has gone wrong in the background."""
-        if self.failure is None and (report := self.engine.failure()) is not None:
+        """Ask the engine and the other ranks what has gone wrong in the background."""
+        if self.failure is not None:
+            return
+        report, alarm = self.engine.failure(), self.watcher and self.watcher.alarm()
+        # An engine that compares calls has seen the same, and knows which were good before it.
+        if alarm and not (report and isinstance(report.error, MismatchError)):
+            self.fail(alarm, report and report.sequence)
+        elif report is not None:
             self.fail(report.error, report.sequence)
+
+    def look(self, task: Task) -> None:
+        """The task is its oldest in flight, and is being waited for. Find out if that is in vain."""
+        watcher = self.watcher
+        if watcher is not None and self.ready and watcher.is_time_to_look(task.sequence):
+            finds_losses = not self.engine.capabilities.compares_calls
+            error = watcher.look(self._pending(task), finds_losses=finds_losses)
+            if error is not None and not task.poll():
+                self.review()  # a mismatch may be why the other rank has left
+                self.fail(error)
+
+    def _pending(self, task: Task) -> Pending:
+        plans = [self.log[each % history.LOG] for each in range(self.good + 1, task.sequence + 1)]
+        ahead = {each.member for each in upstream([task]) if each.serial != task.serial}
+        behind = sorted(each.watcher.name for each in ahead if each and each.watcher)
+        return Pending(self.good, task.sequence, self.issued, all(map(_needs_all, plans)), behind)
 
     def poll(self) -> None:
         """Learn how far the streams have come, or that it has failed."""
@@ -192,6 +238,20 @@ class Member(_glue.Member):
     def expire(self) -> None:
         self.poll()
         self.fail(CommTimeoutError(f"timed out after {self.timeout:g} s without progress."))
+
+    def _explain_timeout(self, error: Error) -> Error:
+        found: Error | str = self.engine.awaited()
+        tasks = [task for task in upstream([self.holder] if self.holder else []) if task.sequence]
+        oldest = next((task for task in tasks if task.member is self), None)
+        if self.watcher is not None and oldest is not None:
+            found = self.watcher.at_deadline(self._pending(oldest))
+        if isinstance(found, Error):
+            return found
+        if self.watcher is None and not self.options.check and self.engine.backend != "host":
+            found += " init(check=True) finds calls that differ."
+        lines = [str(error), found, history.latest_text(self)]
+        lines.append("If the ranks are only slow, raise init(timeout=...) or PYNCCL_TIMEOUT.")
+        return CommTimeoutError("\n".join(filter(None, lines)))
 
     def give_up(self, error: BaseException) -> None:
         """Fail, because a call cannot be finished and the other ranks would be out of step."""
@@ -212,12 +272,9 @@ class Member(_glue.Member):
             self.good = good
         pending = self.good < self.issued
         call = call or (history.describe(self, self.good + 1) if pending else "the communicator")
-        text = f"{call} on rank {self.rank}: {error}"
-        if isinstance(error, CommTimeoutError):
-            text = "\n".join(filter(None, [text, self.engine.awaited(), history.latest_text(self)]))
-            text += "\nIf the ranks are only slow, raise init(timeout=...) or PYNCCL_TIMEOUT."
-        error = copy.copy(error)
-        error.args = (text,)
+        cause = self._explain_timeout(error) if isinstance(error, CommTimeoutError) else error
+        error = copy.copy(cause)
+        error.args = (f"{call} on {self.names.own(self.rank)}: {cause}",)
         failure = Failure(error)
         # Python switches threads only at calls and loops, so one thread passes this test.
         if self.failure is not None:
@@ -225,6 +282,8 @@ class Member(_glue.Member):
         self.failure, self.open = failure, False
         try:
             spread_failure(self, self.runtime)
+            if self.watcher is not None:
+                self.watcher.announce(cause, aborted=self.engine.cancelled)
         finally:
             if halt:  # no launch begins from now on, so the count of those inside only falls
                 self.engine.halt(lambda: self.inside > 0)
@@ -280,7 +339,12 @@ class Member(_glue.Member):
         if _process.residents.pop(self, True):  # another thread was faster
             return
         self.closed, self.open = True, False
-        clean = self.failure is None
+        watcher, clean = self.watcher, self.failure is None
+        summary = self.tracer and self.tracer.summary()
+        if watcher is not None:
+            watcher.board.post("summary", summary)
+            if (mismatch := watcher.say_farewell()) is not None:
+                self.fail(mismatch, halt=False)
         if not clean:
             self.failure.acknowledge()
         if self._others_have_left():
@@ -301,6 +365,14 @@ class Member(_glue.Member):
             pool_of(self.runtime).trim()
         else:
             pool_of(self.runtime).sweep()
+        self.watcher, self.desk, self.engine.site_of = None, None, nowhere
+        try:
+            if summary is not None:
+                together = watcher is not None and clean
+                self.tracer.report(watcher.collect("summary") if together else {self.rank: summary})
+        finally:
+            if watcher is not None:
+                watcher.leave(warn_of_groups=clean and self.engine.backend != "nccl")
 
     def leave(self, *, crashed: bool) -> None:
         if crashed or self.inside:  # a daemon thread may be in the middle of a call
@@ -310,3 +382,10 @@ class Member(_glue.Member):
 
     def disown(self) -> None:
         self.forked, self.open = True, False
+
+
+def _needs_all(plan: Plan) -> bool:
+    """Whether the call cannot end before all its ranks have made it, in any library."""
+    shown = plan.signature
+    rootless = shown.peer is None and not shown.uneven and shown.name != "scan"
+    return plan.transfer or (rootless and plan.in_bytes > 0)

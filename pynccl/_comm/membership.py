@@ -20,21 +20,21 @@ from .._devices.device import Device, runtime_of
 from .._engines import host, nccl
 from .._engines.base import Engine
 from .._engines.rejoin import rejoin
-from .._errors import MismatchError, side_by_side
+from .._errors import MismatchError, Names, side_by_side
 from .._plans.arguments import rank_argument
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
-from . import trace
+from . import trace, watching
 from .call import blame, gather_own
 from .group import refuse_in_group
 from .member import Member
-from .options import Options
+from .options import Options, read_name
 
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
-FACTS = np.dtype(
-    [(name, np.int64) for name in ("host", "reach", "gpu", "check", "deterministic", "job")]
-)
+# Ranks with the same "space" can also see each other's processes.
+_FIELDS = "host", "reach", "space", "gpu", "check", "deterministic", "watch", "job"
+FACTS = np.dtype([(name, np.int64) for name in _FIELDS])
 
 
 def _number(value: object) -> int:
@@ -51,8 +51,12 @@ def _reach() -> object:
 
 def own_facts(runtime: Runtime, options: Options) -> NDArray:
     gpu = describe(runtime.index)["compute_capability"] if runtime.is_gpu else 0
-    place, job = (_number(socket.gethostname()), _number(_reach())), int.from_bytes(os.urandom(7))
-    return np.array((*place, gpu, options.check, options.deterministic, job), FACTS)
+    reach, processes = _reach(), None
+    with contextlib.suppress(OSError):
+        processes = os.readlink("/proc/self/ns/pid")
+    place = map(_number, (socket.gethostname(), reach, (reach, processes)))
+    settings = options.check, options.deterministic, options.watch
+    return np.array((*place, gpu, *settings, int.from_bytes(os.urandom(7))), FACTS)
 
 
 def introduce(
@@ -61,12 +65,15 @@ def introduce(
     """Settle a new member in, or abort it. Without `facts` of each rank, they exchange theirs."""
     engine, options = member.engine, member.options
     try:
-        member.facts = facts = _exchange_facts(member) if facts is None else facts
+        if facts is None:
+            member.facts = facts = _exchange_facts(member)
+            watching.watch_job(member)
+        member.facts = facts
         if isinstance(engine, nccl.NcclEngine):  # the oldest GPU decides for all
             engine.capabilities = nccl.capabilities(engine.library.version, int(facts["gpu"].min()))
         member.configure(check=options.check, deterministic=options.deterministic)
         job = f"{facts['job'][0]:x}"
-        member.tracer = trace.tracer_from_environment(member.job_rank, job, member.queue)
+        member.tracer = trace.tracer_from_environment(member, job)
     except BaseException:
         member.abort()
         raise
@@ -104,17 +111,22 @@ def _lineage_after(parent: Member, step: object) -> tuple[object, ...]:
     return (*parent.lineage, step, parent.children[step])
 
 
-def _derive(parent: Member, engine: Engine, ranks: list[int], step: object) -> Member:
-    child = Member(engine, parent.runtime, parent.options)
-    child.job_rank, child.lineage = parent.job_rank, _lineage_after(parent, step)
+def _derive(
+    parent: Member, engine: Engine, ranks: list[int], step: object, name: str | None
+) -> Member:
+    names = Names([parent.names.job_ranks[rank] for rank in ranks], name, derived=True)
+    child = Member(engine, parent.runtime, parent.options, names)
+    child.lineage = _lineage_after(parent, step)
     parent.children[step] += 1
     child.family = parent.family
     parent.family.add(child)
-    return introduce(child, parent.facts[ranks])
+    watching.watch_part(introduce(child, parent.facts[ranks]), parent)
+    return child
 
 
-def split(member: Member, color: Any, key: Any) -> Member | None:
+def split(member: Member, color: Any, key: Any, title: Any = None) -> Member | None:
     member.ensure_ready("split")
+    title = read_name(f"split on rank {member.rank}", "name", title)
     try:
         refuse_in_group("it must ask the other ranks before it can return")
         for name, value in (("color", color), ("key", key)):
@@ -132,7 +144,7 @@ def split(member: Member, color: Any, key: Any) -> Member | None:
     made: list[Engine | None] = []
     # A color's first rank stands for it, since that fits any library's integer.
     member.alone("split", lambda: made.append(member.engine.split(min(ranks, default=None), ranks)))
-    return None if made[0] is None else _derive(member, made[0], ranks, ("split", *ranks))
+    return None if made[0] is None else _derive(member, made[0], ranks, ("split", *ranks), title)
 
 
 def shrink(member: Member, exclude: Iterable[int]) -> Member:
@@ -154,7 +166,7 @@ def shrink(member: Member, exclude: Iterable[int]) -> Member:
     if member.failure is not None:
         member.failure.acknowledge()
         member.failure.reported = True
-    return _derive(member, engine, ranks, step)
+    return _derive(member, engine, ranks, step, member.names.name)
 
 
 def _shrunk(member: Member, ranks: list[int], gone: list[int], step: object) -> Engine:

@@ -139,7 +139,7 @@ class Work:
 
         results = self._results.outermost()
         results.require_launched()
-        watch, began = Watch(*results.tasks), time.monotonic()
+        watch, began = Watch(*results.tasks, endless=False), time.monotonic()
         next_tick = began + TICK
         while not results.over():
             if (now := time.monotonic()) >= next_tick:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
 from .. import _glue
-from .._errors import Error
+from .._errors import Error, name_ranks
 from .._plans.steps import Capabilities
 
 
@@ -22,6 +22,10 @@ class Stalled(Exception):
     """A library did not return within the deadline."""
 
 
+def nowhere(rank: int, sequence: int) -> str:
+    return ""
+
+
 class Engine(_glue.Engine, abc.ABC):
     """It sees addresses, never arrays. Its calls are made by src/glue/run.c."""
 
@@ -30,6 +34,9 @@ class Engine(_glue.Engine, abc.ABC):
     size: int
     timeout: float
     capabilities: Capabilities
+    # For messages. The second gives " at file.py:12" for a rank's call, if that is known.
+    names: Callable[[Iterable[int]], str] = staticmethod(name_ranks)
+    site_of: Callable[[int, int], str] = staticmethod(nowhere)
     cancelled = False  # the user has aborted it, so a split or shrink should stop waiting
 
     def stop_if_cancelled(self) -> None:

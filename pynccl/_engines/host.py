@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NoReturn, Self
@@ -174,8 +175,8 @@ class HostEngine(LibraryEngine):
         if report.failure in (Cause.MISMATCH, Cause.DEADLOCK):
             early = report.failure == Cause.MISMATCH  # found before all have arrived
             calls = [
-                "not here yet; last in " * (early and rank.awaited) + _whereabouts(rank)
-                for rank in ranks
+                "not here yet; last in " * (early and rank.awaited) + self._whereabouts(index, rank)
+                for index, rank in enumerate(ranks)
             ]
             advice = "Every rank must make the same collectives, in the same order."
             if report.failure == Cause.DEADLOCK:
@@ -183,14 +184,20 @@ class HostEngine(LibraryEngine):
                     " A send ends only after its recv has begun, so ranks that exchange need "
                     "send_recv or a group."
                 )
-            return MismatchError(f"{cause}\n{side_by_side(calls)}\n{advice}")
+            return MismatchError(f"{cause}\n{side_by_side(calls, self.names)}\n{advice}")
         if report.failure == Cause.TRANSFER:
-            return MismatchError(cause)
+
+            def row(found: re.Match[str]) -> str:
+                rank = int(found[1])
+                return f"  {self.names([rank])}:{found[2]}{self.site_of(rank, ranks[rank].sequence)}"
+
+            return MismatchError(re.sub(r"(?m)^  rank (\d+):(.*)", row, cause))
         if report.failure == Cause.LOST:
             gone = (Presence.DEAD, Presence.ABORTED)
             lost = {report.lost} | {i for i, rank in enumerate(ranks) if rank.presence in gone}
-            others = f"; {name_ranks(lost)} are gone" if len(lost) > 1 else ""
-            last = ranks[report.lost].call
+            others = f"; {self.names(lost)} are gone" if len(lost) > 1 else ""
+            last = ranks[report.lost].call + self.site_of(report.lost, ranks[report.lost].sequence)
+            cause = cause.replace(f"rank {report.lost}", self.names([report.lost]), 1)
             return PeerLostError(f"{cause}; its last call was {last}{others}.", lost - {self.rank})
         if report.failure == Cause.TIMEOUT:
             return CommTimeoutError(f"timed out after {self.timeout:g} s without progress.")
@@ -198,10 +205,15 @@ class HostEngine(LibraryEngine):
 
     def awaited(self) -> str:
         ranks = self._reports()
-        late = {index: _whereabouts(rank) for index, rank in enumerate(ranks) if rank.awaited}
+        late = {i: self._whereabouts(i, rank) for i, rank in enumerate(ranks) if rank.awaited}
         if not late:
             return ""
-        return f"Not arrived: {name_ranks(late)}. Last call:\n{side_by_side(late)}"
+        return f"Not arrived: {self.names(late)}. Last call:\n{side_by_side(late, self.names)}"
+
+    def _whereabouts(self, index: int, rank: RankReport) -> str:
+        gone = {Presence.CLOSED: "closed", Presence.ABORTED: "aborted", Presence.DEAD: "died"}
+        end = f", and then {gone[rank.presence]}" if rank.presence in gone else ""
+        return rank.call + self.site_of(index, rank.sequence) + end
 
     def halt(self, launching: Callable[[], bool]) -> None:
         with self.handle_lock:
@@ -263,8 +275,3 @@ class HostEngine(LibraryEngine):
 
 def never_joined(ranks: Sequence[int]) -> PeerLostError:
     return PeerLostError(f"{name_ranks(ranks)} left before the new communicator was made.", ranks)
-
-
-def _whereabouts(rank: RankReport) -> str:
-    gone = {Presence.CLOSED: "closed", Presence.ABORTED: "aborted", Presence.DEAD: "died"}
-    return rank.call + (f", and then {gone[rank.presence]}" if rank.presence in gone else "")

@@ -151,8 +151,8 @@ class MpiEngine(Engine):
                 raise
             if error.Get_error_class() in (self._mpi.ERR_TRUNCATE, self._mpi.ERR_IN_STATUS):
                 raise MismatchError(
-                    f"a rank sent more than this one expected ({error}); "
-                    "init(check=True) shows both calls"
+                    f"a rank sent more than this one expected ({error}); the counts of a send and "
+                    "its recv, or of a _v call, must fit"
                 ) from None
             raise Error(f"MPI failed: {error}") from error
         for index, nbytes in expected.items():
@@ -189,7 +189,7 @@ class MpiEngine(Engine):
     def awaited(self) -> str:
         return (
             "MPI does not say who is missing: a rank may have left, be slow, or have made another "
-            "call. init(check=True) finds calls that differ."
+            "call."
         )
 
     def halt(self, launching: Callable[[], bool]) -> None:

@@ -298,7 +298,7 @@ class NcclEngine(LibraryEngine):
     def awaited(self) -> str:
         return (
             "NCCL does not say who is missing: a rank may have died, be slow, or have made another "
-            "call. init(check=True) finds calls that differ."
+            "call."
         )
 
     def _abort(self) -> None:

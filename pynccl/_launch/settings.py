@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import operator
 import os
-import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from .._comm.connect import Options
 from .._devices.device import Device
 from .._errors import Error
+from .._comm.options import read_name as read_name
 
 BACKENDS = ("nccl", "host", "mpi")
 DEFAULT_TIMEOUT = 600.0
@@ -28,7 +29,6 @@ _NAMES = (
     "config",
     "name",
 )
-_LONGEST_NAME = 200
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -67,6 +67,8 @@ def read_settings(call: str, given: Mapping[str, Any]) -> Settings:
         high_priority=read_flag(call, "high_priority", given.get("high_priority")),
         config=_config(call, given.get("config")),
         name=read_name(call, "name", given.get("name")),
+        watch=not os.environ.get("PYNCCL_WATCH") or _environment_flag("PYNCCL_WATCH"),
+        warn_after=_warn_after(call),
     )
     share_gpu = _environment_flag("PYNCCL_SHARE_GPU")
     return Settings(backend, source, device, device_failure, share_gpu, options)
@@ -95,20 +97,6 @@ def whole_number(call: str, name: str, value: Any, *, least: int) -> int:
     return number
 
 
-def read_name(call: str, option: str, value: object) -> str | None:
-    """Check a name, which will be shown in messages."""
-    if value is None:
-        return None
-    if not isinstance(value, str):
-        raise TypeError(f"{call}: {option} must be a string, not {value!r}")
-    if not 0 < len(value) <= _LONGEST_NAME or not value.isprintable():
-        raise ValueError(
-            f"{call}: {option} must be 1 to {_LONGEST_NAME} printable characters, "
-            f"not {reprlib.repr(value)}"
-        )
-    return str(value)
-
-
 def _environment_flag(name: str) -> bool:
     text = os.environ.get(name, "")
     if text and text.strip().lower() not in _TRUE + _FALSE:
@@ -122,6 +110,14 @@ def read_flag(call: str, name: str, value: object, variable: str | None = None) 
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{call}: {name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def _warn_after(call: str) -> float:
+    text = os.environ.get("PYNCCL_WARN_AFTER")
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text or Options.warn_after)) >= 0:
+            return seconds
+    raise ValueError(f"{call}: PYNCCL_WARN_AFTER={text!r} must be a number of seconds, or 0")
 
 
 def _timeout(call: str, value: object) -> float:

@@ -18,6 +18,8 @@ from .. import _glue
 from .._errors import CommTimeoutError, Error
 from .._glue import Task
 from .._stopwatch import Stopwatch
+from .._watch import circles
+from .._stopwatch import Stopwatch
 
 TICK = 0.05  # how often a waiting thread asks the communicators how they are
 GRACE = 2.0  # how long a failed communicator's work may take to drain
@@ -83,10 +85,28 @@ def upstream(tasks: Iterable[Task]) -> list[Task]:
 
 def review(tasks: Iterable[Task]) -> list[Any]:
     """Let the communicators that these tasks wait for notice a failure. Returns them."""
-    members = [each for each in dict.fromkeys(task.member for task in upstream(tasks)) if each]
-    for member in members:
+    tasks = list(tasks)
+    for member in _oldest(tasks):
         member.poll()
-    return members
+    oldest = _oldest(tasks)
+    for member, task in oldest.items():
+        if task.sequence and task.member is member:
+            member.look(task)
+    return list(oldest)
+
+
+def _oldest(tasks: list[Task]) -> dict[Any, Task]:
+    """Each communicator's first task, among these and all that they may be waiting for."""
+    found: dict[Any, Task] = {}
+    for task in upstream(tasks):
+        if (member := task.member) is not None:
+            found.setdefault(member, task)
+    return found
+
+
+def block_on(members: list[Any]) -> None:
+    """Tell the other ranks that this thread makes no call before those have made progress."""
+    circles.block_on(sorted(each.watcher.name for each in members if each.watcher is not None))
 
 
 class Watch:
@@ -95,20 +115,21 @@ class Watch:
     A communicator that makes no progress for its timeout is failed, which releases its streams.
     """
 
-    def __init__(self, *tasks: Task) -> None:
-        self._tasks, self._stopwatch = tasks, Stopwatch()
+    def __init__(self, *tasks: Task, endless: bool = True) -> None:
+        """`endless`: the thread does nothing else until the tasks are over."""
+        self._tasks, self._endless, self._clock, self._began = tasks, endless, Stopwatch(), 0.0
         self._seen: dict[object, tuple[object, float]] = {}
 
     def _stalled_for(self, subject: object, state: object, *, since_start: bool = True) -> float:
-        now = self._stopwatch.read()
-        before, since = self._seen.get(subject, (state, 0.0 if since_start else now))
+        now = self._clock.read()
+        before, since = self._seen.get(subject, (state, self._began if since_start else now))
         self._seen[subject] = state, since if state == before else now
         return now - self._seen[subject][1]
 
     def tick(self) -> None:
-        review(self._tasks)
-        ahead = upstream(self._tasks)
-        members = [each for each in dict.fromkeys(task.member for task in ahead) if each]
+        members, ahead = review(self._tasks), upstream(self._tasks)
+        if self._endless:
+            block_on(members)
         for member in members:
             alive = member.failure is None
             seconds = self._stalled_for(member, (member.good, alive), since_start=alive)
@@ -133,7 +154,8 @@ def wait(task: Task, deadline: float = math.inf, *, within: Task | None = None) 
     if task.poll():
         return True
     began = time.monotonic()
-    watch, next_tick = Watch(task, *([within] if within else [])), began + TICK
+    watch = Watch(task, *([within] if within else []), endless=deadline == math.inf)
+    next_tick = began + TICK
     while not task.poll():
         now, queue, event = time.monotonic(), task.queue, task.event
         if now >= next_tick or now >= deadline:

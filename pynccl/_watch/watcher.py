@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 _FIRST_LOOK = 0.15  # seconds; a shorter wait costs nothing
 _FIRST_QUESTION = 1.0  # to other machines
 _STRAGGLERS = 0.25  # how long a mismatch waits for the other ranks' calls, to show them too
+_LAST_TO_CLOSE = 5.0  # how long a summary waits for the other ranks' parts
 _LONGEST_VERDICT = 8000
 _LEAVERS, _PRINTERS = range(2)  # the board's counters
 
@@ -94,6 +95,13 @@ class Watcher:
         if self.remote is not None and self.hall.relay is not None:
             self.remote.known = self.hall.relay.run(self.remote.survey())
 
+    def reach_all(self) -> None:
+        """Raise OSError unless every other machine answers."""
+        if self.remote is not None and self.hall.relay is not None:
+            trouble = self.hall.relay.run(self.remote.reaches_all())
+            if trouble:
+                raise OSError(trouble)
+
     def site_of(self, rank: int, sequence: int) -> str:
         entry = self.board.entry(rank, sequence) if self.board.seats[rank] >= 0 else None
         return f" at {entry.site}" if entry and entry.site else ""
@@ -109,6 +117,11 @@ class Watcher:
         others, query = self._parties(lane, number)
         found = self.statuses(others, query) | {rank: far[rank] for rank in others if rank in far}
         return dict(sorted((found | self.statuses([self.rank], Query(lane, number))).items()))
+
+    def sequence_of(self, lane: int, number: int) -> int:
+        """Of this rank's call with that number, or else of its latest."""
+        status = self.board.status(self.rank, Query(lane, number))
+        return status.entries[0].sequence if status.entries else status.issued
 
     def dispute(self, lane: int, number: int) -> MismatchError:
         """This rank's call differs from that of a rank which came before it."""
@@ -322,13 +335,13 @@ class Watcher:
         self.hall.relay.run(farewell())
         return self.alarm()
 
-    def collect(self, topic: str, seconds: float) -> dict[int, Any] | None:
+    def collect(self, topic: str) -> dict[int, Any] | None:
         """What each rank has posted on leaving. Only one gets it: the last in rank 0's process."""
         near = self.statuses(self.board.local)
         mates = [rank for rank, status in near.items() if status.process == this_process()]
         if 0 not in mates or self.board.count_up(_PRINTERS) < len(mates):
             return None
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + _LAST_TO_CLOSE
         while True:
             statuses = self.statuses(range(self.size))
             if all(each.presence > PRESENT for each in statuses.values()):
@@ -337,7 +350,7 @@ class Watcher:
                 break
             time.sleep(0.02)
             self.ask_around()
-        return {rank: each.note[topic] for rank, each in statuses.items() if topic in each.note}
+        return {rank: each.note[topic] for rank, each in statuses.items() if each.note.get(topic)}
 
     def leave(self, *, warn_of_groups: bool) -> None:
         _watchers.discard(self)

@@ -21,7 +21,7 @@ LAYERS = [
     "_comm",
     "_arrays",
     "_streams",
-    "_engines",
+    "_engines _watch",
     "_devices",
     "_plans _process",
     "nccl",

@@ -117,9 +117,7 @@ class Envelopes:
     def _refuse_strangers(self, member: Member, inbox: NDArray) -> NoReturn:
         others = np.flatnonzero(inbox[:, 0] != self.digest).tolist()
         who = "the root" if self.senders == 1 else name_ranks(others)
-        text = (
-            f"the ranks made different calls: {who} had another call, dtype or shape of a row."
-        )
+        text = f"the ranks made different calls: {who} had another call, dtype or shape of a row."
         member.fail(MismatchError(text), halt=False, call=str(self.plan.signature))
         raise member.failure.exception()
 

@@ -11,17 +11,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from .. import _process
+from .. import _glue, _process
 from .._devices.cpu import CpuRuntime
 from .._errors import CommTimeoutError, Error, MismatchError
 from .._plans.dtypes import INTEGERS, Type
 from .._plans.ops import Op
 from .._plans.steps import Capabilities, Native
+from .._stopwatch import Stopwatch
 from .base import Engine, Report, Stalled
 from .mpi_requests import Piece, Requests
 from .worker import Worker
 
 WINDOW_BYTES = 64 << 20  # of collectives in flight, for each of which MPI allocates as much again
+
+_TESTS_BEFORE_THE_CLOCK = 32
+_LOOK_SECONDS = 0.05
 
 _WIDE = (Type.INT32, Type.UINT32, Type.INT64, Type.UINT64)
 
@@ -97,12 +101,13 @@ class MpiEngine(Engine):
             self._run(operations, min(operation[0].timeout for operation in operations))
 
     def _drain(self, stream: int, engine: MpiEngine) -> None:
-        passed, deadline = threading.Event(), time.monotonic() + engine.timeout
+        passed, stopwatch = threading.Event(), Stopwatch()
         self.runtime.call_back(passed.set, stream)
         while not passed.wait(0.05):
             if engine._halted:
                 raise Error("it was aborted.")
-            if time.monotonic() > deadline:
+            _glue.look_around()
+            if stopwatch.read() > engine.timeout:
                 raise Stalled
 
     def _run_on_stream(self, operations: list[Operation]) -> None:
@@ -169,11 +174,18 @@ class MpiEngine(Engine):
         operations: Sequence[Operation],
         statuses: list[Any] | None = None,
     ) -> None:
-        test, began = self._test_all, time.monotonic()
+        test = self._test_all
+        for _ in range(_TESTS_BEFORE_THE_CLOCK):
+            if test(requests, statuses):
+                return
+        stopwatch, next_look = Stopwatch(), _LOOK_SECONDS
         while not test(requests, statuses):
-            waited = time.monotonic() - began
+            waited = stopwatch.read()
             if waited < 1e-4:
                 continue
+            if waited > next_look:
+                next_look = waited + _LOOK_SECONDS
+                _glue.look_around()
             if any(operation[0]._halted for operation in operations):
                 raise _Halted
             if waited > seconds:

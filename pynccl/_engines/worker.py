@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 
 from .._stopwatch import Stopwatch
-from .._stopwatch import Stopwatch
 from .base import Stalled
 
 _POLL_SECONDS = 0.05

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from .._comm.connect import Options
+from .._comm.options import read_name as read_name
 from .._devices.device import Device
 from .._errors import Error
-from .._comm.options import read_name as read_name
 
 BACKENDS = ("nccl", "host", "mpi")
 DEFAULT_TIMEOUT = 600.0

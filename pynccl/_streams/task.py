@@ -19,7 +19,6 @@ from .._errors import CommTimeoutError, Error
 from .._glue import Task
 from .._stopwatch import Stopwatch
 from .._watch import circles
-from .._stopwatch import Stopwatch
 
 TICK = 0.05  # how often a waiting thread asks the communicators how they are
 GRACE = 2.0  # how long a failed communicator's work may take to drain
@@ -117,12 +116,12 @@ class Watch:
 
     def __init__(self, *tasks: Task, endless: bool = True) -> None:
         """`endless`: the thread does nothing else until the tasks are over."""
-        self._tasks, self._endless, self._clock, self._began = tasks, endless, Stopwatch(), 0.0
+        self._tasks, self._endless, self._stopwatch = tasks, endless, Stopwatch()
         self._seen: dict[object, tuple[object, float]] = {}
 
     def _stalled_for(self, subject: object, state: object, *, since_start: bool = True) -> float:
-        now = self._clock.read()
-        before, since = self._seen.get(subject, (state, self._began if since_start else now))
+        now = self._stopwatch.read()
+        before, since = self._seen.get(subject, (state, 0.0 if since_start else now))
         self._seen[subject] = state, since if state == before else now
         return now - self._seen[subject][1]
 

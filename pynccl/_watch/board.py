@@ -40,7 +40,9 @@ def this_process() -> int:
 
 def _pair_length(seats: int) -> int:
     """The slots for one rank's sends to another: a power of two, and 16 MiB for all pairs."""
-    return max(16, min(_glue.ENTRIES, 1 << 21 - 2 * (seats - 1).bit_length() if seats < 1024 else 0))
+    return max(
+        16, min(_glue.ENTRIES, 1 << 21 - 2 * (seats - 1).bit_length() if seats < 1024 else 0)
+    )
 
 
 def layout(size: int, seats: int) -> DType:
@@ -199,7 +201,9 @@ class Board:
         ring = self._desks[self.seats[rank]]["entries"]
         wanted = (ring["lane"] == query.lane) & (ring["sequence"] > 0)
         if query.number:
-            wanted &= (ring["number"] <= query.number) & (ring["number"] + query.most > query.number)
+            wanted &= (ring["number"] <= query.number) & (
+                ring["number"] + query.most > query.number
+            )
         sequences = np.sort(ring["sequence"][wanted])[-query.most :].tolist()
         return [entry for sequence in sequences if (entry := self.entry(rank, sequence))]
 

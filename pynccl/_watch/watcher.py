@@ -192,7 +192,9 @@ class Watcher:
             unstarted = dict(wait["unstarted"]) if wait and wait["sequence"] > status.good else None
             for lane, number in needed[rank]:
                 made = status.count(lane) >= number
-                if unstarted is not None and (not made or unstarted.get(lane, number + 1) <= number):
+                if unstarted is not None and (
+                    not made or unstarted.get(lane, number + 1) <= number
+                ):
                     late[rank] = self._wait_of(rank)  # its calls here run in order
                 elif not made:
                     late[rank] = f"process {status.process:x}"
@@ -242,7 +244,9 @@ class Watcher:
         far = any(self.board.seats[rank] < 0 for rank in late)
         beat += not far or rounds != self._round  # old news confirms nothing
         self._round = rounds
-        later = self.board.spans(pending.after if pending.behind else pending.through, pending.issued)
+        later = self.board.spans(
+            pending.after if pending.behind else pending.through, pending.issued
+        )
         on = f" on {self.names.title}" if self.names.title else ""
         circles.waits[self.name] = {
             "sequence": pending.through,
@@ -378,7 +382,9 @@ class Watcher:
             return ""
         found = self.statuses(sorted([self.rank, other]), Query(COLLECTIVES, 0, 4096))
         first, second = (status.entries[::-1] for status in found.values())
-        pairs = [pair for pair in zip(first, second, strict=False) if pair[0].fused != pair[1].fused]
+        pairs = [
+            pair for pair in zip(first, second, strict=False) if pair[0].fused != pair[1].fused
+        ]
         rows = dict(zip(found, map(words.grouped, pairs[-1]), strict=True)) if pairs else {}
         return (
             f"{self.names(found)} grouped their calls differently, which works here but is a "

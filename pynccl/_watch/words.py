@@ -32,9 +32,7 @@ def grouped(entry: Entry) -> str:
     return f"{entry}, {how}"
 
 
-def mismatch(
-    names: Names, lane: int, statuses: Mapping[int, Status], *, first: bool = True
-) -> str:
+def mismatch(names: Names, lane: int, statuses: Mapping[int, Status], *, first: bool = True) -> str:
     """`statuses` are those of the lane's ranks, each with its entry for the call if it has one."""
     entries = {rank: status.entries[-1] for rank, status in statuses.items() if status.entries}
     alike = len({entry.call for entry in entries.values()}) == 1

@@ -346,5 +346,6 @@ bool copy_boxes(const struct step *step, Task *task, Py_ssize_t index, void *str
 
 /* run.c */
 bool run_steps(PyObject *tasks);
+PyObject *steps_in_order(PyObject *module, PyObject *tasks);
 
 #endif

@@ -348,6 +348,7 @@ PyMethodDef launch_functions[] = {
     {"exclusively", FAST(py_exclusively), NULL},
     {"is_launching", py_is_launching, METH_O, NULL},
     {"look_around", py_look_around, METH_NOARGS, NULL},
+    {"steps_in_order", steps_in_order, METH_O, NULL},
     {"latest_serial", py_latest_serial, METH_NOARGS, NULL},
     {0},
 };

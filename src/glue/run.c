@@ -255,17 +255,20 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
     return true;
 }
 
-bool run_steps(PyObject *tasks)
+static Py_ssize_t count_steps(PyObject *tasks)
 {
-    Py_ssize_t total = 0, count = 0, rounds = 1, task_count = PyTuple_Size(tasks);
-    for (Py_ssize_t i = 0; i < task_count; i++)
+    Py_ssize_t total = 0;
+    for (Py_ssize_t i = 0, task_count = PyTuple_Size(tasks); i < task_count; i++)
         for (Py_ssize_t j = 0, calls = PyTuple_Size(TASK_OF(tasks, i)->calls); j < calls; j++)
             total += step_count(CALL_OF(TASK_OF(tasks, i), j));
-    struct item few[8], *items = total <= 8 ? few : malloc((size_t)total * sizeof *items);
-    if (!items)
-        return PyErr_NoMemory();
+    return total;
+}
 
-    for (Py_ssize_t i = 0; i < task_count; i++) {
+/* Puts all the steps in the order in which they are issued, and returns how many there are. */
+static Py_ssize_t arrange(PyObject *tasks, struct item *items)
+{
+    Py_ssize_t count = 0, rounds = 1;
+    for (Py_ssize_t i = 0, task_count = PyTuple_Size(tasks); i < task_count; i++) {
         Py_ssize_t its_rounds = lay_out(TASK_OF(tasks, i), items, &count);
         rounds = its_rounds > rounds ? its_rounds : rounds;
     }
@@ -277,9 +280,37 @@ bool run_steps(PyObject *tasks)
     }
     if (!sorted)
         qsort(items, (size_t)count, sizeof *items, compare);
+    return count;
+}
 
-    bool ok = run_items(items, items + count, tasks);
+bool run_steps(PyObject *tasks)
+{
+    Py_ssize_t total = count_steps(tasks);
+    struct item few[16], *items = total <= 16 ? few : malloc((size_t)total * sizeof *items);
+    if (!items)
+        return PyErr_NoMemory();
+    bool ok = run_items(items, items + arrange(tasks, items), tasks);
     if (items != few)
         free(items);
     return ok;
+}
+
+/* steps_in_order(tasks), for a trace: a list of (stage, call, step). NCCL's calls of one stage are
+ * one NCCL group. */
+PyObject *steps_in_order(PyObject *module, PyObject *tasks)
+{
+    (void)module;
+    struct item *items = malloc((size_t)(count_steps(tasks) + 1) * sizeof *items);
+    if (!items)
+        return PyErr_NoMemory();
+    Py_ssize_t count = arrange(tasks, items);
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        PyObject *step = PyList_GetItem(items[i].call->plan->steps->flat, items[i].index);
+        PyObject *row = Py_BuildValue("nOO", items[i].stage, items[i].call, step);
+        if (!row || PyList_SetItem(list, i, row))
+            Py_CLEAR(list);
+    }
+    free(items);
+    return list;
 }

@@ -17,6 +17,7 @@ from .._streams.queue import Queue
 from .chores import refuse_lone_halves
 from .launch import Entry, launch_entries
 from .member import Member
+from .sites import site_text
 from .work import Results
 
 _NOTE = np.dtype([("digest", np.int64), ("text", "S248")])
@@ -34,6 +35,11 @@ class _Part(NamedTuple):
         signature: Signature = self.calls[0].plan.signature
         return signature
 
+    @property
+    def text(self) -> str:
+        site = site_text(self.calls[0].site)
+        return f"{self.signature} at {site}" if site else str(self.signature)
+
 
 _Halves: TypeAlias = tuple[deque[_Part], deque[_Part]]  # the sends to a peer, and the recvs
 
@@ -41,8 +47,8 @@ _Halves: TypeAlias = tuple[deque[_Part], deque[_Part]]  # the sends to a peer, a
 def _note(part: _Part | None) -> NDArray:
     if part is None:
         return np.zeros((), _NOTE)
-    signature = part.signature
-    return np.array((signature.digest(with_shape=True), str(signature).encode()[:248]), _NOTE)
+    digest = part.signature.digest(with_shape=True)
+    return np.array((digest, part.text.encode()[:248]), _NOTE)
 
 
 def _text(note: NDArray) -> str:
@@ -58,10 +64,13 @@ def _errand(
         shown = shown._replace(transfer=name)
     plans, shape = about.member.plans, () if peer is None else (2,)
     key = "note", name, peer, shown
-    plan = plans.known.get(key) or plans.remember(
-        key, plans.fixed(name, None, peer, False, shape, _NOTE, shown=shown)
-    )
-    return about.member, about.queue, (Call(plan, x, out),)
+    plan = plans.known.get(key)
+    if plan is None:
+        plan = plans.remember(key, plans.fixed(name, None, peer, False, shape, _NOTE, shown=shown))
+        plan.label = bytes(8) + plan.label[8:]  # no digest: notes must travel even if calls differ
+    call = Call(plan, x, out)
+    call.site = about.calls[0].site
+    return about.member, about.queue, (call,)
 
 
 def _exchange(errands: list[Entry]) -> None:
@@ -86,7 +95,9 @@ def _check_collectives(parts: Sequence[_Part]) -> None:
     failures = {}
     for part, found in notes.items():
         if len(set(found["digest"].tolist())) > 1:
-            table = side_by_side([_text(found[rank, ...]) for rank in range(len(found))])
+            table = side_by_side(
+                [_text(found[rank, ...]) for rank in range(len(found))], part.member.names
+            )
             advice = "Every rank must make the same collectives, in the same order."
             failures[part.member] = part, f"the ranks made different calls\n{table}\n{advice}"
     _refuse(failures)
@@ -116,7 +127,7 @@ def _check_transfers(waiting: dict[tuple[Member, int], _Halves]) -> list[_Part]:
         if wrong or not matched:
             _, part, note = (wrong or met)[0]
             other = _text(note) or _text(notes[0, ...]) or _text(notes[1, ...])
-            table = side_by_side({member.rank: str(part.signature), peer: other})
+            table = side_by_side({member.rank: part.text, peer: other}, member.names)
             what = "a send and its recv differ" if wrong else "each rank is waiting for the other"
             failures[member] = part, f"{what}\n{table}"
     _refuse(failures)

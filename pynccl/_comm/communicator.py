@@ -71,6 +71,11 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         return list(dict.fromkeys(machines)).index(machines[self.rank])
 
     @property
+    def name(self) -> str | None:
+        """What `init` or `split` was given as `name`. A shrunk communicator keeps it."""
+        return self._member.names.name
+
+    @property
     def device(self) -> Device:
         """Where this rank's collectives run."""
         return Device(self._member.runtime.name)
@@ -122,7 +127,7 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
 
         Its ranks are ordered by `key`, and then by their rank here. Every rank calls it. Blocks.
         """
-        member = membership.split(self._member, color, key)
+        member = membership.split(self._member, color, key, name)
         return None if member is None else Communicator(member)
 
     def shrink(self, exclude: Iterable[int]) -> Communicator:
@@ -144,7 +149,7 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         """The latest calls, oldest first, as named tuples.
 
         The fields are `sequence`, `name`, `shape`, `dtype`, `op` and `state`, which is "pending",
-        "done" or "failed".
+        "done" or "failed". Each also has the attribute `site`, as in "train.py:12".
         """
         if self._member.ready:
             self._member.poll()
@@ -188,8 +193,9 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
     def __repr__(self) -> str:
         member = self._member
         state = ", closed" if member.closed else ", failed" if member.failure else ""
+        name = f" {self.name!r}" if self.name else ""
         where = f"{self.backend} on {member.runtime.name}"
-        return f"<Communicator: rank {self.rank} of {self.size}, {where}{state}>"
+        return f"<Communicator{name}: rank {self.rank} of {self.size}, {where}{state}>"
 
 
 class Grid(BaseGrid[Communicator]):

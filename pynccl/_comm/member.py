@@ -152,7 +152,7 @@ class Member(_glue.Member):
             end()
 
     def look_around(self, tasks: tuple[Task, ...]) -> None:
-        """This thread has been inside the library for a while, and will stay until they are over."""
+        """This thread has been inside the library for a while, and stays until they are over."""
         block_on(review(tasks))
 
     def dispute(self) -> NoReturn:
@@ -206,7 +206,7 @@ class Member(_glue.Member):
             self.fail(report.error, report.sequence)
 
     def look(self, task: Task) -> None:
-        """The task is its oldest in flight, and is being waited for. Find out if that is in vain."""
+        """Its oldest task in flight is being waited for. Find out if that is in vain."""
         watcher = self.watcher
         if watcher is not None and self.ready and watcher.is_time_to_look(task.sequence):
             finds_losses = not self.engine.capabilities.compares_calls
@@ -368,8 +368,8 @@ class Member(_glue.Member):
         self.watcher, self.desk, self.engine.site_of = None, None, nowhere
         try:
             if summary is not None:
-                together = watcher is not None and clean
-                self.tracer.report(watcher.collect("summary") if together else {self.rank: summary})
+                alone = {self.rank: summary}
+                self.tracer.report(watcher.collect("summary") if watcher and clean else alone)
         finally:
             if watcher is not None:
                 watcher.leave(warn_of_groups=clean and self.engine.backend != "nccl")

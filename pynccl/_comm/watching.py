@@ -10,7 +10,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
 from .._watch.hall import Hall, new_file
 from .._watch.watcher import Watcher
@@ -25,8 +27,8 @@ _WITHOUT = (
 )
 
 
-def _share(member: Member, mine: object, dtype: object) -> np.ndarray:
-    table: np.ndarray = gather_own(member, np.array(mine, dtype), Signature("init", internal=True))
+def _share(member: Member, mine: object, dtype: DTypeLike) -> NDArray:
+    table: NDArray = gather_own(member, np.array(mine, dtype), Signature("init", internal=True))
     return table
 
 

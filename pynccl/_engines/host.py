@@ -189,9 +189,8 @@ class HostEngine(LibraryEngine):
 
             def row(found: re.Match[str]) -> str:
                 rank = int(found[1])
-                return (
-                    f"  {self.names([rank])}:{found[2]}{self.site_of(rank, ranks[rank].sequence)}"
-                )
+                site = self.site_of(rank, ranks[rank].sequence)
+                return f"  {self.names([rank])}:{found[2]}{site}"
 
             return MismatchError(re.sub(r"(?m)^  rank (\d+):(.*)", row, cause))
         if report.failure == Cause.LOST:

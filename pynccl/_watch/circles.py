@@ -43,7 +43,8 @@ Graph: TypeAlias = dict[str, Any]
 
 waits: dict[str, Wait] = {}
 _threads: dict[int, Blocked] = {}
-os.register_at_fork(after_in_child=lambda: (waits.clear(), _threads.clear()))
+os.register_at_fork(after_in_child=waits.clear)
+os.register_at_fork(after_in_child=_threads.clear)
 
 
 def block_on(names: list[str]) -> None:

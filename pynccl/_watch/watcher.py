@@ -1,4 +1,4 @@
-"""One rank's watch over the others of a communicator. It finds faults, and its owner raises them."""
+"""One rank's watch over the others of a communicator. Its owner raises the faults it finds."""
 
 from __future__ import annotations
 

@@ -117,15 +117,22 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         return Grid(self._member, shape, periodic, self.split)
 
     @overload
-    def split(self, color: SupportsIndex, key: SupportsIndex | None = None) -> Communicator: ...
+    def split(
+        self, color: SupportsIndex, key: SupportsIndex | None = None, *, name: str | None = None
+    ) -> Communicator: ...
     @overload
     def split(
-        self, color: SupportsIndex | None, key: SupportsIndex | None = None
+        self,
+        color: SupportsIndex | None,
+        key: SupportsIndex | None = None,
+        *,
+        name: str | None = None,
     ) -> Communicator | None: ...
-    def split(self, color: Any, key: Any = None) -> Communicator | None:
+    def split(self, color: Any, key: Any = None, *, name: str | None = None) -> Communicator | None:
         """A communicator of the ranks that pass the same `color`; None for `color=None`.
 
         Its ranks are ordered by `key`, and then by their rank here. Every rank calls it. Blocks.
+        `name` is shown in errors and traces.
         """
         member = membership.split(self._member, color, key, name)
         return None if member is None else Communicator(member)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from .. import _glue, _process
 from .._devices.base import Runtime
 from .._engines.base import Engine, Stalled, nowhere
-from .._errors import CommTimeoutError, Error, MismatchError, Names
+from .._errors import CommTimeoutError, Error, MismatchError, Names, PeerLostError
 from .._glue import Task
 from .._plans.collectives import Plans
 from .._plans.dtypes import NDArray
@@ -273,6 +273,8 @@ class Member(_glue.Member):
         pending = self.good < self.issued
         call = call or (history.describe(self, self.good + 1) if pending else "the communicator")
         cause = self._explain_timeout(error) if isinstance(error, CommTimeoutError) else error
+        if isinstance(error, PeerLostError) and not error.ranks and self.watcher is not None:
+            cause = self.watcher.who_is_lost() or error
         error = copy.copy(cause)
         error.args = (f"{call} on {self.names.own(self.rank)}: {cause}",)
         failure = Failure(error)

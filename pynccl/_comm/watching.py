@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
 from .._watch.hall import Hall, new_file
-from .._watch.watcher import Watcher
+from .._watch.watcher import Patience, Watcher
 from .call import gather_own
 from .member import Member
 
@@ -43,9 +43,8 @@ def _file() -> Iterator[int]:
 
 def _watcher(member: Member, hall: Hall) -> Watcher:
     key = int.from_bytes(hashlib.blake2b(repr(member.lineage).encode(), digest_size=8).digest())
-    return Watcher(
-        hall, key, member.rank, member.facts["space"], member.names, member.options.warn_after
-    )
+    patience = Patience(member.options.warn_after, member.timeout)
+    return Watcher(hall, key, member.rank, member.facts["space"], member.names, patience)
 
 
 def _warn(member: Member, reason: object) -> None:

@@ -44,6 +44,11 @@ _LEAVERS, _PRINTERS = range(2)  # the board's counters
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
 
+class Patience(NamedTuple):
+    warn_after: float  # 0 for never
+    timeout: float
+
+
 class Pending(NamedTuple):
     """A rank's oldest unfinished launch."""
 
@@ -56,12 +61,12 @@ class Pending(NamedTuple):
 
 class Watcher:
     def __init__(
-        self, hall: Hall, key: int, rank: int, machines: NDArray, names: Names, warn_after: float
+        self, hall: Hall, key: int, rank: int, machines: NDArray, names: Names, patience: Patience
     ) -> None:
         """`key` is the same on all ranks, and `machines` has a number for each rank's."""
         here = machines == machines[rank]
         self.hall, self.key, self.rank, self.size = hall, key, rank, len(machines)
-        self.names, self._warn_after = names, warn_after
+        self.names, (self._warn_after, self._timeout) = names, patience
         self.board = hall.enter(key, rank, np.where(here, here.cumsum() - 1, -1))
         self.name = self._wait_of(rank)
         self._interval = 0.1 * max(1, len(self.board.local) / 16)
@@ -234,9 +239,21 @@ class Watcher:
             if (verdict := status.note.get("verdict", {})).get("kind") == "lost":
                 return PeerLostError(verdict["text"], set(verdict["ranks"]) - {self.rank})
         # Ranks that wait for the same third give up one after another, and it is the one to blame.
-        if not lost and late.keys() <= gone.keys():
+        soon_too = self._looked > self._timeout - min(1, self._timeout / 2)
+        if not lost and late.keys() <= gone.keys() and not soon_too:
             lost = gone
         return PeerLostError(words.loss(self.names, lost), lost) if lost else None
+
+    def who_is_lost(self) -> Error | None:
+        """The library has lost a rank, and does not say which."""
+        deadline = time.monotonic() + (_STRAGGLERS if self.remote is None else 3 * _FIRST_QUESTION)
+        while True:  # a process closes its sockets a moment before it ends
+            self.ask_around()
+            statuses = self.statuses(rank for rank in range(self.size) if rank != self.rank)
+            gone = {rank: "" for rank, status in statuses.items() if status.presence > CLOSED}
+            if gone or time.monotonic() > deadline:
+                return self.alarm() or self._loss(statuses, gone)
+            time.sleep(0.02 if self.remote is None else 0.2)
 
     def _note_wait(self, pending: Pending, late: dict[int, str]) -> None:
         before, rounds = circles.waits.get(self.name), self.remote.rounds if self.remote else -1

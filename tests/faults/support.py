@@ -5,7 +5,9 @@ import functools
 import itertools
 import os
 import pickle
+import re
 import signal
+import socket
 import threading
 import time
 
@@ -91,6 +93,10 @@ def signal_soon(number=signal.SIGINT):
     soon(os.kill, os.getpid(), number)
 
 
+def without_sites(error):
+    return re.sub(r" at \w+\.py:\d+", "", str(error))
+
+
 def eventually(condition):
     deadline = time.monotonic() + 10 * PATIENCE
     while not condition():
@@ -168,10 +174,16 @@ class Rank:
         self.meet()
         return options
 
-    def init(self, **options):
+    def init(self, *, watch=True, **options):
+        """Without the `watch`, a rank knows only what the library tells it."""
+        os.environ["PYNCCL_WATCH"] = str(int(watch))
         self.comm = pynccl.init(**self.init_options() | {"timeout": 30 * PATIENCE} | options)
         self.meet()
         return self.comm
+
+    def move_to(self, machine):
+        """Make init take this rank to be on another machine, which it reaches over loopback."""
+        socket.gethostname = lambda: f"node{machine}"
 
     def expect_status(self, status):
         """From here on, the test passes on this rank if its process ends so."""

@@ -22,6 +22,7 @@ from faults.support import (
     raises_within,
     warm_up,
     within,
+    without_sites,
 )
 from standin import Fault
 
@@ -42,7 +43,7 @@ def test_host_says_who_has_not_arrived_and_what_they_last_called(job, kind, path
             all_reduce(comm, x)
         call = "all_reduce(count=6, op=sum, shape=(2, 3), dtype=float32)"
         last = "broadcast(count=1, root=1, shape=(), dtype=int8)"
-        lines = str(caught.value).splitlines()
+        lines = without_sites(caught.value).splitlines()
         assert isinstance(caught.value, TimeoutError)
         assert lines[0].startswith(f"call {calls + 1}, {call}, on rank {job.rank}: timed out after")
         assert lines[1:4] == [
@@ -186,7 +187,7 @@ def test_a_stall_in_teardown_is_left_behind_with_a_warning(job, function):
 
 @on(gpus())
 def test_a_result_raises_even_if_the_revocation_stalls(job):
-    comm, x = job.init(timeout=SHORT), ones("array")
+    comm, x = job.init(timeout=SHORT, watch=False), ones("array")
     warm_up(comm, x)
     job.gpu.plan(Fault("ncclCommRevoke", stall_ms=None))
     job.lose_last_rank()
@@ -199,7 +200,7 @@ def test_a_result_raises_even_if_the_revocation_stalls(job):
 
 @on(gpus())
 def test_a_revocation_that_fails_is_followed_by_an_abort(job):
-    comm, x = job.init(timeout=SHORT), ones("array")
+    comm, x = job.init(timeout=SHORT, watch=False), ones("array")
     warm_up(comm, x)
     job.gpu.plan(Fault("ncclCommRevoke", code=3))
     job.lose_last_rank()

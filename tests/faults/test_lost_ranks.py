@@ -183,8 +183,8 @@ def test_a_stopped_rank_is_neither_lost_nor_deadlocked(job, stopped):
 @on(gpus(), non_blocking())
 @either_kind
 @pytest.mark.parametrize("path", ["first", "repeat", "group"])
-def test_silence_meets_the_deadline(job, kind, path):
-    comm, x = job.init(timeout=SHORT), ones(kind)
+def test_unwatched_silence_meets_the_deadline(job, kind, path):
+    comm, x = job.init(timeout=SHORT, watch=False), ones(kind)
     warm_up(comm, x, path)
     job.lose_last_rank()
     with raises_at_deadline(r"all_reduce\(count=8.* on rank 0: timed out(?s:.*)NCCL does not say"):
@@ -198,7 +198,7 @@ def test_silence_meets_the_deadline(job, kind, path):
 
 @on(gpus(nccl_version=21803), gpus(nccl_version=22803), non_blocking(nccl_version=21803))
 def test_an_nccl_that_cannot_revoke_is_aborted(job):
-    comm, x = job.init(timeout=SHORT), ones("array")
+    comm, x = job.init(timeout=SHORT, watch=False), ones("array")
     warm_up(comm, x)
     job.lose_last_rank()
     result = comm.all_reduce(x)
@@ -213,13 +213,15 @@ def test_an_nccl_that_cannot_revoke_is_aborted(job):
 @on(gpus(remote_errors=True), non_blocking(remote_errors=True))
 @either_kind
 @pytest.mark.parametrize("path", ["repeat", "group"])
-def test_an_error_from_the_network_surfaces_at_once(job, kind, path):
-    comm, x = job.init(), ones(kind)
+@pytest.mark.parametrize("watch", [True, False])
+def test_an_error_from_the_network_surfaces_at_once(job, kind, path, watch):
+    comm, x = job.init(watch=watch), ones(kind)
     warm_up(comm, x, path)
     job.lose_last_rank()
-    with raises_within(2, pynccl.PeerLostError, "NCCL does not say which") as caught:
+    said = "rank 1 .* was killed" if watch else "NCCL does not say which"
+    with raises_within(2, pynccl.PeerLostError, said) as caught:
         all_reduce(comm, x, path)
-    assert caught.value.ranks == []
+    assert caught.value.ranks == [1] * watch
     with within(2):
         comm.close()
     assert job.gpu.usage().communicators == 0
@@ -237,8 +239,8 @@ def test_close_returns_after_a_peer_died(job):
 
 @on(mpi())
 @either_kind
-def test_mpi_meets_the_deadline_when_a_rank_has_closed_early(job, kind):
-    comm, x = job.init(timeout=SHORT), ones(kind)
+def test_unwatched_mpi_meets_the_deadline_when_a_rank_has_closed_early(job, kind):
+    comm, x = job.init(timeout=SHORT, watch=False), ones(kind)
     warm_up(comm, x)
     if not job.last:
         with raises_at_deadline("call 4, all_reduce(?s:.*)MPI does not say who is missing"):

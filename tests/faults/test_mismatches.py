@@ -94,17 +94,17 @@ def differ(comm, kind, difference):
         comm.stream.wait()
     message = str(caught.value)
     for rank in range(3):
-        # On the host backend, two ranks that differ do not wait for a third.
+        # Two ranks that differ do not wait long for a third.
         early = rank != comm.rank and rank < 2 and "not here yet" in row(message, rank)
         assert early or shown[rank == 2] in row(message, rank)
     with pytest.raises(pynccl.MismatchError, match="the ranks made different calls"):
         comm.barrier()
 
 
-@pytest.mark.worlds("host", sizes=(3,))
+@pytest.mark.worlds("host", "nccl", sizes=(3,))
 @either_kind
 @pytest.mark.parametrize("difference", DIFFERENCES)
-def test_host_always_compares_calls(comm, kind, difference):
+def test_calls_are_always_compared(comm, kind, difference):
     differ(comm, kind, difference)
 
 
@@ -139,7 +139,7 @@ def repeat_and_then_differ(comm, kind):
 
 @pytest.mark.worlds("host", sizes=(2,))
 @either_kind
-def test_host_compares_on_the_hot_path_and_leaves_out_alone(comm, kind):
+def test_host_compares_repeats_and_leaves_out_alone(comm, kind):
     repeat_and_then_differ(comm, kind)
 
 
@@ -215,16 +215,16 @@ def test_a_late_rank_is_marked_and_then_learns_of_the_mismatch(job):
 
 
 @on(gpus())
-def test_without_check_nccl_meets_the_deadline_and_suggests_it(job):
-    comm = job.init(timeout=SHORT)
+def test_unwatched_nccl_meets_the_deadline_and_suggests_the_check(job):
+    comm = job.init(timeout=SHORT, watch=False)
     warm_up(comm, ones("numpy"))
     with raises_at_deadline(r"init\(check=True\) finds calls that differ"):
         all_reduce(comm, ones("numpy", 8 + job.rank))
 
 
 @on(mpi())
-def test_mpi_notices_a_short_message(job):
-    comm = job.init()
+def test_unwatched_mpi_notices_a_short_message(job):
+    comm = job.init(watch=False)
     if job.rank == 0:
         comm.send(np.ones(3), 1)
     else:

@@ -302,7 +302,7 @@ def test_nothing_is_left_after_every_rank_is_killed(tmp_path):
         for rank in ranks:
             rank.communicate()
     writable = {line.split(maxsplit=5)[5] for line in maps.splitlines() if " rw-s " in line}
-    assert writable == {"/memfd:pynccl (deleted)"}
+    assert writable == {"/memfd:pynccl (deleted)", "/memfd:watch-pynccl (deleted)"}
     assert list(tmp_path.iterdir()) == []
 
 

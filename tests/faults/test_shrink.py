@@ -1,7 +1,6 @@
 """The survivors carry on."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -26,10 +25,10 @@ from standin import Fault
 import pynccl
 
 
-def fail(job, path="repeat"):
+def fail(job, path="repeat", *, watch=True):
     """A communicator that has lost its last rank, and knows it."""
-    silent = job.on_gpu and not dict(job.place.gpu).get("remote_errors")
-    comm, x = job.init(**{"timeout": SHORT} if silent else {}), ones("array")
+    silent = job.on_gpu and not dict(job.place.gpu).get("remote_errors") and not watch
+    comm, x = job.init(watch=watch, **{"timeout": SHORT} if silent else {}), ones("array")
     warm_up(comm, x, path)
     job.lose_last_rank()
     with pytest.raises(pynccl.CommTimeoutError if silent else pynccl.PeerLostError):
@@ -47,10 +46,6 @@ def carry_on(job, comm):
     smaller.close()
 
 
-def on_several_machines(job):
-    socket.gethostname = lambda: f"node{job.rank}"
-
-
 @on(
     host(),
     gpus(3),
@@ -60,8 +55,9 @@ def on_several_machines(job):
     gpus(3, nccl_version=21803),
     gpus(3, nccl_version=22803, remote_errors=True),
 )
-def test_survivors_shrink_after_a_failure(job):
-    carry_on(job, fail(job))
+@pytest.mark.parametrize("watch", [True, False])
+def test_survivors_shrink_after_a_failure(job, watch):
+    carry_on(job, fail(job, watch=watch))
     assert not job.on_gpu or job.gpu.usage().communicators == 0
 
 
@@ -195,7 +191,7 @@ def test_shrink_names_a_survivor_that_does_not_come(job):
 
 @on(gpus(3), non_blocking(3))
 def test_across_machines_nccl_shrinks(job):
-    on_several_machines(job)
+    job.move_to(job.rank)
     carry_on(job, fail(job))
     assert job.gpu.calls()["ncclCommShrink"] == 1
 
@@ -215,7 +211,7 @@ def test_across_machines_nccl_shrinks(job):
     ids=str,
 )
 def test_across_machines_it_says_when_nccl_cannot(job, path, obstacle):
-    on_several_machines(job)
+    job.move_to(job.rank)
     comm = fail(job, path)
     with raises_within(2, pynccl.Error, f"several machines.*{obstacle}.*call init again"):
         comm.shrink([2])

@@ -72,6 +72,7 @@ class Watcher:
         self._interval = 0.1 * max(1, len(self.board.local) / 16)
         self._clock, self._waiting_for, self._looked, self._round = Stopwatch(), 0, 0.0, 0
         self._warned, self._suspicion = False, circles.Graph()
+        self._entangled: list[str] = []  # the keys of the communicators that are in its circle
         self.remote: Remote | None = None
         self._stop_comparing: Callable[[], object] = lambda: None
         if hall.relay is not None and not here.all():
@@ -148,7 +149,7 @@ class Watcher:
         text = None
         for status in statuses.values():
             if (verdict := status.note.get("verdict", {})).get("kind") == "mismatch":
-                text = verdict["text"]
+                text, self._entangled = verdict["text"], verdict["entangled"]
         if text is None and (found := await remote.first_difference(statuses)):
             lane, number, first = found
             far = await remote.survey({"query": self._parties(lane, number)[1]})
@@ -167,7 +168,8 @@ class Watcher:
         if rank is None:
             return None
         status = self.board.status(rank) if rank in self.board.local else self.board.farewell(rank)
-        text = (status or Status()).note.get("verdict", {}).get("text")
+        verdict = (status or Status()).note.get("verdict", {})
+        text, self._entangled = verdict.get("text"), verdict.get("entangled", [])
         return MismatchError(text or f"{self.names([rank])} has found calls that differ.")
 
     # Waiting
@@ -221,10 +223,14 @@ class Watcher:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
         found = circles.knot(self._graph(statuses), self.name)
         if found and circles.confirms(self._suspicion, found):
-            return MismatchError(words.circle(found, self.name))
+            return self._circle(found)
         if not circles.same(self._suspicion, found):
             self._suspicion = found
         return None
+
+    def _circle(self, knot: circles.Graph) -> MismatchError:
+        self._entangled = sorted({name.partition(".")[0] for name in knot if "." in name})
+        return MismatchError(words.circle(knot, self.name))
 
     def _loss(self, statuses: dict[int, Status], late: dict[int, str]) -> PeerLostError | None:
         # One that has left harms nobody if it had finished its part.
@@ -315,24 +321,25 @@ class Watcher:
         statuses, late = self._survey(pending)
         self._note_wait(pending, late)
         if found := circles.knot(self._graph(statuses, everyone=True), self.name):
-            return MismatchError(words.circle(found, self.name))
+            return self._circle(found)
         return self.awaited(pending)
 
     # Leaving
 
     def _post_verdict(self, error: Error) -> None:
-        mismatch, lost = isinstance(error, MismatchError), isinstance(error, PeerLostError)
-        text = str(error) if mismatch or lost else "it " * (type(error) is not Error) + str(error)
-        verdict = {
-            "kind": "mismatch" if mismatch else "lost" if lost else "own",
-            "text": (text if mismatch or lost else text.partition("\n")[0].rstrip("."))[
-                :_LONGEST_VERDICT
-            ],
-            "ranks": getattr(error, "ranks", [])[:1024],
-        }
-        self.board.post("verdict", verdict)
-        if mismatch and self.board.alarm is None:
-            self.board.raise_alarm(self.rank)
+        text, kind = str(error), "own"
+        if isinstance(error, MismatchError | PeerLostError):
+            kind = "mismatch" if isinstance(error, MismatchError) else "lost"
+        else:  # it is to follow "gave up, because"
+            text = "it " * isinstance(error, TimeoutError) + text.partition("\n")[0].rstrip(".")
+        verdict = {"kind": kind, "text": text[:_LONGEST_VERDICT], "entangled": self._entangled}
+        verdict["ranks"] = getattr(error, "ranks", [])[:1024]
+        # The others in a circle must hear of it, and not just find this rank gone.
+        entangled = [each for each in list(_watchers) if f"{each.key:x}" in self._entangled]
+        for watcher in {self, *entangled}:
+            watcher.board.post("verdict", verdict)
+            if kind == "mismatch" and watcher.board.alarm is None:
+                watcher.board.raise_alarm(watcher.rank)
 
     def announce(self, error: Error, *, aborted: bool) -> None:
         """This rank has stopped. A mismatch stops the others too."""

@@ -61,12 +61,16 @@ static bool look_ahead(Task *task, bool may_run_here)
 
 /* ---- From here on the task must be sealed, come what may ---- */
 
-static bool is_fusable(Task *task, Py_ssize_t index, int direction)
+/* Whether a collective shares an NCCL group with the next one in that direction. On other engines,
+ * whose routes differ, any two collectives of a group count. */
+static bool is_fused(Task *task, Py_ssize_t index, int direction)
 {
-    for (index += direction; index >= 0 && index < PyTuple_Size(task->calls); index += direction) {
-        const Plan *plan = CALL_OF(task, index)->plan;
-        if (!plan->leaf && !plan->transfer)
-            return plan->steps->fusable;
+    const Plan *plan = CALL_OF(task, index)->plan;
+    for (index += direction; !plan->transfer && index >= 0 && index < PyTuple_Size(task->calls); index += direction) {
+        const Plan *next = CALL_OF(task, index)->plan;
+        if (!next->leaf)
+            return !next->transfer &&
+                   (!task->member->desk->like_nccl || (plan->steps->fusable && next->steps->fusable));
     }
     return false;
 }
@@ -83,12 +87,9 @@ static void number(Task *task, Py_ssize_t index)
     PyList_SetItem(member->sites, task->sequence % ENTRIES, Py_NewRef(call->site));
     if (plan->steps->scratch_bytes && is_set(member->scratch))
         assign(&task->scratch, member->scratch);
-    if (!is_set(member->desk))
-        return;
-    int fused = plan->transfer || !plan->steps->fusable
-                    ? 0
-                    : is_fusable(task, index, -1) * FUSED_BEFORE | is_fusable(task, index, 1) * FUSED_AFTER;
-    publish_call(member->desk, call, task->sequence, fused);
+    if (is_set(member->desk))
+        publish_call(member->desk, call, task->sequence,
+                     is_fused(task, index, -1) * FUSED_BEFORE | is_fused(task, index, 1) * FUSED_AFTER);
 }
 
 static bool note(Task *task, Py_ssize_t serial)

@@ -92,6 +92,8 @@ def differ(comm, kind, difference):
     with pytest.raises(pynccl.MismatchError, match="the ranks made different calls") as caught:
         (odd if last else usual)(comm, kind)
         comm.stream.wait()
+        if last and not comm._member.options.check and comm.backend == "nccl":
+            comm.barrier()  # NCCL does not wait for the others in a call of no elements
     message = str(caught.value)
     for rank in range(3):
         # Two ranks that differ do not wait long for a third.

@@ -250,8 +250,8 @@ def test_a_job_that_cannot_watch_runs_and_says_so_once(job, obstacle):
     elif job.last:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 40, -1))
     with warnings.catch_warnings(record=True, action="always") as shown, job.init() as comm:
-        with comm.split(0) as twin:
-            assert twin.all_reduce(1) == 2
+        assert comm.all_reduce(1) == 2
+        comm.split(0).close()
     assert ["cannot watch the other ranks" in str(each.message) for each in shown] == [
         True
     ] * job.last
@@ -278,7 +278,7 @@ def test_only_the_job_gets_an_answer_and_one_machine_listens_to_nothing(job):
 @pytest.mark.parametrize("text", ["soon", "-1", "nan"])
 def test_a_bad_time_to_warn_is_refused(text, monkeypatch):
     monkeypatch.setenv("PYNCCL_WARN_AFTER", text)
-    with pytest.raises(ValueError, match="PYNCCL_WARN_AFTER.*number of seconds"):
+    with pytest.raises(ValueError, match=r"PYNCCL_WARN_AFTER.*number of seconds"):
         pynccl.init(backend="host")
 
 

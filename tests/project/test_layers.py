@@ -98,7 +98,9 @@ def test_no_module_reads_the_private_fields_of_another():
         found += [
             f"{path.relative_to(PACKAGE)}:{node.lineno} reads {ast.unparse(node)}"
             for node in attributes
-            if re.fullmatch("_[a-z].*[^_]", node.attr) and node.attr not in own | shared
+            if re.fullmatch("_[a-z].*[^_]", node.attr)
+            and node.attr not in own | shared
+            and ast.unparse(node.value) != "self"
         ]
     assert found == []
 

@@ -23,15 +23,15 @@ with pynccl.init() as comm:
         comm.all_reduce(x, out=x)
     comm.all_reduce(x, out=x)
     open("queued", "w").close()
-    with comm.split(0) as child:
+    with comm.split(0, name="twin") as child:
         child.barrier()
     assert x[0] == comm.size**2
 """
 
 
-def trace(backend, setting, folder):
+def trace(backend, setting, folder, script=SCRIPT):
     place = Place(backend, 2)
-    (folder / "job.py").write_text(SCRIPT)
+    (folder / "job.py").write_text(script)
     environment = {**os.environ, **place.environment(), "PYNCCL_TRACE": setting}
     command = [*place.launcher(), "job.py"]
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -59,7 +59,8 @@ def test_each_call_is_printed_with_what_it_became(backend, expected, tmp_path):
     lines = trace(backend, "1", tmp_path).splitlines()
     assert all(line.startswith(("[pynccl 0] ", "[pynccl 1] ")) for line in lines)
     text = "\n".join(line for line in lines if line.startswith("[pynccl 1] "))
-    assert "call 1: all_reduce(count=2, op=sum, shape=(2,), dtype=bool)" in text
+    assert "call 1: all_reduce(count=2, op=sum, shape=(2,), dtype=bool) at job.py:5 on" in text
+    assert "call 1 of 'twin': barrier() at job.py:16" in text
     assert text.count("ncclAllReduce(ncclUint8, ncclMax) count=2") == 3  # repeats are traced too
     assert "wait for stream" in text
     assert [step for step in expected if step not in text] == []
@@ -81,12 +82,73 @@ def test_the_timeline_has_a_track_for_each_rank_and_stream(backend, tmp_path):
         calls = sorted((e for e in spans if e["name"] == "all_reduce"), key=lambda e: e["ts"])
         assert len(calls) == 7
         assert all(span["tid"] in names and span["dur"] >= 0 for span in spans)
-        assert any(span["name"] == "barrier" for span in spans)
+        (barrier,) = [span["args"] for span in spans if span["name"] == "barrier"]
+        assert (barrier["site"], barrier["communicator"]) == ("job.py:16", "twin")
         first, second = calls[-2:]
         assert first["tid"] != second["tid"]
         assert names[first["tid"]].startswith("stream")
         assert first["ts"] + first["dur"] <= second["ts"] + second["dur"]
         assert "ncclAllReduce(ncclUint8, ncclMax)" in str(calls[0]["args"])
+
+
+GROUPS = """
+import numpy as np, pynccl
+with pynccl.init() as comm:
+    comm.send_recv(np.ones(3), dest=1 - comm.rank, source=1 - comm.rank)
+    with pynccl.group():
+        comm.all_reduce(np.ones(1))
+        comm.all_reduce(np.ones(2))
+"""
+
+
+def test_the_trace_shows_where_groups_begin_and_end(tmp_path):
+    lines = trace("host", "1", tmp_path, GROUPS).splitlines()
+    steps = [line[11:].strip() for line in lines if line.startswith("[pynccl 0]  ")]
+    assert steps == [
+        "ncclGroupStart",
+        "ncclSend(ncclFloat64) count=3 peer=1",
+        "ncclRecv(ncclFloat64) count=3 peer=1",
+        "ncclGroupEnd",
+        "ncclGroupStart",
+        "ncclAllReduce(ncclFloat64, ncclSum) count=1 (call 2)",
+        "ncclAllReduce(ncclFloat64, ncclSum) count=2 (call 3)",
+        "ncclGroupEnd",
+    ]
+
+
+def test_both_halves_of_a_send_recv_have_its_number(tmp_path):
+    trace("host", "trace.json", tmp_path, GROUPS)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    titles = [key for e in events if e["pid"] == 0 and e["ph"] == "X" for key in e.get("args", ())]
+    numbers = [title.partition(":")[0] for title in titles if title.startswith("call")]
+    assert numbers == ["call 1", "call 1", "call 2", "call 3"]
+
+
+STRAGGLER = """
+import time, pynccl
+with pynccl.init(name="world") as comm:
+    x = pynccl.ones(256, "f4")
+    for _ in range(3):
+        time.sleep(0.3 * comm.rank)
+        comm.all_reduce(x, out=x).wait()
+    comm.barrier()
+"""
+
+
+@pytest.mark.parametrize("backend", ["host", "standin", "mpi"])
+def test_the_summary_has_each_site_and_who_kept_the_others_waiting(backend, tmp_path):
+    title, heading, *rows = trace(backend, "summary", tmp_path, STRAGGLER).splitlines()
+    assert title == "[pynccl 0] Summary of 'world', from 2 of its 2 ranks"
+    assert heading.split()[2:7] == ["site", "call", "calls", "bytes", "seconds"]
+    found = {row.split()[2]: row.split()[3:] for row in rows}
+    assert found.keys() == {"job.py:7", "job.py:8"}
+    assert found["job.py:7"][:3] + found["job.py:7"][4:6] == [
+        "all_reduce",
+        "3",
+        "3,072",
+        "rank",
+        "1,",
+    ]
 
 
 @pytest.mark.parametrize(

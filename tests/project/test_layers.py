@@ -88,7 +88,16 @@ def test_there_is_no_import_cycle():
 
 def test_no_module_reads_the_private_fields_of_another():
     # An Array keeps its one field from users. The others are public names of Python's library.
-    shared = {"_buffer", "_replace", "_asdict", "_fields", "_exit", "_name", "_get_running_loop"}
+    shared = {
+        "_buffer",
+        "_replace",
+        "_asdict",
+        "_fields",
+        "_exit",
+        "_name",
+        "_handle",
+        "_get_running_loop",
+    }
     found = []
     for path in MODULES:
         nodes = list(ast.walk(ast.parse(path.read_text())))

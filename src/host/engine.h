@@ -95,6 +95,9 @@ void engine_excuse(struct comm *comm, uint64_t occasion, const char *reason);
 /* Leaves and frees the communicator. No other thread may be using it. */
 void engine_destroy(struct comm *comm);
 
+/* memmove, without a slow case that some processors have. */
+void engine_copy(void *to, const void *from, size_t bytes);
+
 /* ---- Diagnosis. Any thread may ask, at any time. ---- */
 
 enum presence {

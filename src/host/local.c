@@ -4,7 +4,7 @@
 #include <time.h>
 
 #include "../fold/fold.h"
-#include "nccl_abi.h"
+#include "engine.h"
 #include "stream.h"
 
 struct local_task {
@@ -33,7 +33,7 @@ static ncclResult_t submit(struct stream *stream, void (*run)(struct task *), st
 static void run_copy(struct task *task)
 {
     struct local_task *work = (struct local_task *)task;
-    memmove(work->to, work->from, work->bytes);
+    engine_copy(work->to, work->from, work->bytes);
 }
 
 EXPORT ncclResult_t pyncclHostMemcpyAsync(void *to, const void *from, size_t bytes,

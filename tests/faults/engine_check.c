@@ -105,8 +105,23 @@ static void check_folds(void)
     check_fold(FOLD_C64, FOLD_PROD, (float[]){a, a, a, a, 1, 0}, (float[]){0, 2 + 0x1p-11f});
 }
 
+static void check_copies(void)
+{
+    static unsigned char got[4 * 4096], expected[sizeof got];
+    for (int ahead = -2 * 4096; ahead <= 2 * 4096; ahead += 4096)
+        for (int more = 0; more < 40; more += 3) {
+            unsigned char *start = got + (ahead < 0 ? -ahead : 0);
+            for (size_t i = 0; i < sizeof got; i++)
+                got[i] = expected[i] = (unsigned char)(i % 251);
+            engine_copy(start + ahead + more, start, 5003);
+            memmove(expected + (start - got) + ahead + more, expected + (start - got), 5003);
+            CHECK(!memcmp(got, expected, sizeof got));
+        }
+}
+
 int main(void)
 {
+    check_copies();
     check_folds();
     pthread_t threads[RANKS];
     for (size_t i = 0; i < sizeof ids / sizeof *ids; i++)

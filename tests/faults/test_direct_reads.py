@@ -21,14 +21,23 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(scope="module")
-def count_reads():
+def build(name):
     with compiler.build_lock():
         objects = compiler.compile_all(
             compiler.SOURCE / "fold", compiler.SOURCE / "host" / "engine"
         )
-        sources = [HERE / "direct_check.c", *objects, "-lm"]
-        program = compiler.make(compiler.OUTPUT / "direct_check", sources, [HERE / "check.h"])
+        sources = [HERE / f"{name}.c", *objects, "-lm"]
+        return compiler.make(compiler.OUTPUT / name, sources, [HERE / "check.h"])
+
+
+def test_the_engine_and_its_copies_work_without_python():
+    done = subprocess.run([build("engine_check")], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.fixture(scope="module")
+def count_reads():
+    program = build("direct_check")
 
     def count_reads(scenario, call, **variables):
         command = [program, scenario, str(list(FUNCTIONS).index(call))]

@@ -30,23 +30,52 @@ static void stream(char *to, const char *from, size_t bytes, uintptr_t soon)
     memcpy(to + end, from + end, bytes - end);
 }
 
+__attribute__((target("avx2")))
+static void copy_by_vectors(char *to, const char *from, size_t bytes)
+{
+    size_t end = bytes - bytes % 128;
+    for (size_t i = 0; i < end; i += 128) {
+        const __m256i *source = (const __m256i *)(from + i);
+        __m256i a = _mm256_loadu_si256(source), b = _mm256_loadu_si256(source + 1);
+        __m256i c = _mm256_loadu_si256(source + 2), d = _mm256_loadu_si256(source + 3);
+        __m256i *target = (__m256i *)(to + i);
+        _mm256_storeu_si256(target, a), _mm256_storeu_si256(target + 1, b);
+        _mm256_storeu_si256(target + 2, c), _mm256_storeu_si256(target + 3, d);
+    }
+    memcpy(to + end, from + end, bytes - end);
+}
+
 /* Ordinary stores win if the reader is near, or has just written to the same lines. If it is on
  * another die or socket they can be ten times slower. Ranks move, and a virtual machine hides where
  * they are. So time every copy, take the cheaper way, and now and then try the other. */
 static void copy_the_cheaper_way(struct costs *costs, void *to, const void *from, size_t bytes)
 {
     bool streaming = STREAMING_HANDICAP * costs->other < costs->usual;
-    if (++costs->uses % COPIES_PER_TRIAL == 0)
+    if (is_trial(++costs->uses, COPIES_PER_TRIAL))
         streaming = !streaming;
 
     uint64_t began = __rdtsc();
     if (streaming)
         stream(to, from, bytes, 0);
     else
-        memcpy(to, from, bytes);
+        engine_copy(to, from, bytes);
     note_cost(costs, streaming, (double)(__rdtsc() - began) / (double)bytes);
 }
 #endif
+
+/* On AMD's Zen 3, the instruction that memcpy uses is 15 times slower if the target is 1 to 31 bytes
+ * further into its page than the source. That is just where malloc puts two arrays in a row. */
+void engine_copy(void *to, const void *from, size_t bytes)
+{
+#ifdef __x86_64__
+    uintptr_t ahead = (uintptr_t)to - (uintptr_t)from;
+    if ((ahead - 1) % 4096 < 31 && ahead >= bytes && bytes > 2048 && __builtin_cpu_supports("avx2")) {
+        copy_by_vectors(to, from, bytes);
+        return;
+    }
+#endif
+    memmove(to, from, bytes);
+}
 
 /* Copies one piece of the caller's input to a slot, for other ranks to read. */
 void copy_in(struct comm *comm, const struct op *op, void *to, const void *from, size_t bytes)
@@ -58,7 +87,7 @@ void copy_in(struct comm *comm, const struct op *op, void *to, const void *from,
     }
 #endif
     (void)comm, (void)op;
-    memcpy(to, from, bytes);
+    engine_copy(to, from, bytes);
 }
 
 /* Copies one piece of a result that has `whole` bytes in all. `soon`, if not 0, is the address of
@@ -72,5 +101,5 @@ void copy_out(void *to, const void *from, size_t bytes, size_t whole, uintptr_t 
     }
 #endif
     (void)whole, (void)soon;
-    memcpy(to, from, bytes);
+    engine_copy(to, from, bytes);
 }

@@ -65,5 +65,5 @@ bool prefers_direct(struct costs *costs)
     unsigned call = costs->uses++;
     if (call < 2 * TRIAL_CALLS)
         return call >= TRIAL_CALLS;
-    return (costs->other < costs->usual) != (call % CALLS_PER_TRIAL < TRIAL_CALLS);
+    return (costs->other < costs->usual) != is_trial(call / TRIAL_CALLS, CALLS_PER_TRIAL / TRIAL_CALLS);
 }

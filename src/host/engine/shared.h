@@ -174,6 +174,13 @@ static inline void note_cost(struct costs *costs, bool other, double took)
     *cost = most > 0 && took > most ? most : took;
 }
 
+/* Whether to try the way that seems slower. The first timings include page faults, so trials come
+ * early, at 4, 16 and 64, and from then on once in a `period`. */
+static inline bool is_trial(unsigned use, unsigned period)
+{
+    return use == 4 || use == 16 || use == 64 || use % period == 0;
+}
+
 static inline uint64_t mix(uint64_t hash, uint64_t value)
 {
     hash = (hash ^ value) * 0x9e3779b97f4a7c15u;

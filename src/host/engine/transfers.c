@@ -14,7 +14,7 @@
 #include "../../fold/fold.h"
 #include "shared.h"
 
-enum stage { QUEUED, BEGUN, LENT, REFUSED, FINISHED };
+enum stage { QUEUED, BEGUN, LENT, BORROWING, REFUSED, FINISHED };
 
 struct transfer {
     const struct op *op;
@@ -119,19 +119,23 @@ static bool advance_send(struct comm *comm, const struct batch *batch, struct tr
     return false;
 }
 
+static bool request(struct comm *comm, const struct batch *batch, struct transfer *t)
+{
+    struct request *request = request_of(comm, comm->rank, t->op->peer);
+    request->hash = hash_of(t->op);
+    request->direct = batch->liking;
+    STORE(request->number, ++comm->peers[t->op->peer].recvs);
+    ring_if_asleep(comm, t->op->peer);
+    t->stage = BEGUN;
+    return true;
+}
+
 static bool advance_recv(struct comm *comm, struct batch *batch, struct transfer *t)
 {
     const int sender = t->op->peer;
     struct peer *peer = &comm->peers[sender];
-    if (t->stage == QUEUED) {
-        struct request *request = request_of(comm, comm->rank, sender);
-        request->hash = hash_of(t->op);
-        request->direct = batch->liking;
-        STORE(request->number, ++peer->recvs);
-        ring_if_asleep(comm, sender);
-        t->stage = BEGUN;
-        return true;
-    }
+    if (t->stage == QUEUED)
+        return request(comm, batch, t);
     for (int index = 0; index < PARCELS; index++) {
         struct parcel *parcel = &comm->members[sender].parcels[index];
         if (LOAD(parcel->addressee) != comm->rank + 1 || parcel->serial != peer->parcels_in)
@@ -139,6 +143,10 @@ static bool advance_recv(struct comm *comm, struct batch *batch, struct transfer
         size_t length = next_length(comm, t);
         if (parcel->refusal) {
             differ(comm, sender, parcel_data(comm, sender, index), t->op);
+            return true;
+        }
+        if (parcel->loan && t->stage != BORROWING) {
+            t->stage = BORROWING; /* the read takes long, so this rank's sends get a turn first */
             return true;
         }
         if (parcel->loan) {
@@ -209,6 +217,19 @@ static bool advance_all(struct comm *comm, struct batch *batch)
     return progress;
 }
 
+/* Asks every sender at once, before anything that could keep this rank busy. */
+static void request_first(struct comm *comm, struct batch *batch)
+{
+    comm->pass++;
+    for (struct transfer *t = batch->open; t < batch->open + batch->count; t++) {
+        struct peer *peer = &comm->peers[t->op->peer];
+        if (t->op->kind == RECV && t->op->peer != comm->rank && peer->recv_pass != comm->pass) {
+            peer->recv_pass = comm->pass;
+            request(comm, batch, t);
+        }
+    }
+}
+
 static enum failure mark_partners(struct comm *comm, void *context)
 {
     const struct batch *batch = context;
@@ -251,6 +272,7 @@ enum failure run_transfers(struct comm *comm, const struct op *ops, size_t count
         comm->direct_transfers ? costs_of_reading(comm, SEND, smaller(sent, received)) : NULL;
     batch.liking = !costs ? CANNOT : prefers_direct(costs) ? PREFERS : CAN;
     double began = costs ? now() : 0;
+    request_first(comm, &batch);
 
     struct wait wait = {.mark_awaited = mark_partners, .context = &batch};
     while (batch.count && !engine_failure(comm)) {

@@ -22,6 +22,7 @@ from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.stream import spare_queue
 from .._streams.task import raise_if_failed, wait
+from . import records
 from .foreign import numpy_view
 
 _COPY = Plan(Steps([Round([Copy(OUT, X, 1)])]), repeats=-1)
@@ -100,7 +101,7 @@ def store(target: Buffer, values: NDArray) -> None:
     if _is_like(values, target):
         _glue.copy_bytes(values, target.address, False)
     else:
-        numpy_view(target)[...] = values
+        records.assign(numpy_view(target), values, new=True)
 
 
 def load(out: NDArray, source: Buffer) -> None:
@@ -108,7 +109,7 @@ def load(out: NDArray, source: Buffer) -> None:
     if _is_like(out, source):
         _glue.copy_bytes(out, source.address, True)
     else:
-        out[...] = numpy_view(source)
+        records.assign(out, numpy_view(source))
 
 
 def upload(target: Buffer, values: NDArray, queue: Queue) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _glue
-from .._arrays import copies
+from .._arrays import copies, records
 from .._arrays.claims import operands
 from .._devices.cuda import PER_THREAD_STREAM
 from .._glue import Buffer, Call, Task
@@ -94,17 +94,17 @@ class Chores:
             source = allocate(plan.shape, plan.dtype, queue)
             copies.upload(source, x, queue)
         elif x is not None and (call.snapshot or call.source_doubts):
-            source = np.array(x, plan.dtype, order="C")
+            source = records.contiguous(x, plan.dtype)
         updates = plan.steps.route == "halo"  # it writes only a part of `out`, which is `x`
         if call.target_doubts & _glue.STAGED and on_gpu:
             target = source if updates else allocate(plan.out_shape, plan.dtype, queue)
             (self._strided if type(out) is Buffer else self._staged).append((out, target, queue))
         elif call.target_doubts & _glue.STAGED:
             if updates:
-                source = target = np.array(x, plan.dtype, order="C") if source is x else source
+                source = target = records.contiguous(x, plan.dtype) if source is x else source
             else:
                 target = np.ndarray(plan.out_shape, plan.dtype)
-            self.deliveries.append(partial(np.copyto, out, target))
+            self.deliveries.append(partial(records.assign, out, target))
         if source is x and target is out:
             return call
         staged = StagedCall(plan, source, target)

@@ -12,6 +12,25 @@ bool has_shape(const NumpyArray *array, PyObject *shape)
     return true;
 }
 
+/* The padding of a record may be other fields of a wider one, and must then not be written. It is
+ * only padding if the array's memory was allocated for records of its own dtype, in these places. */
+static bool owns_padding(const NumpyArray *array)
+{
+    const NumpyArray *owner = array->base ? (NumpyArray *)array->base : array;
+    if (Py_TYPE((PyObject *)owner) != NumpyType || !(owner->flags & NUMPY_OWNS_DATA) ||
+        !equal(owner->dtype, array->dtype))
+        return false;
+    if (owner == array)
+        return true;
+    PyObject *size = PyObject_GetAttrString(array->dtype, "itemsize");
+    Py_ssize_t record = size ? PyLong_AsSsize_t(size) : 0;
+    Py_XDECREF(size);
+    bool in_step = record > 0 && (array->data - owner->data) % record == 0;
+    for (int axis = 0; in_step && axis < array->ndim; axis++)
+        in_step = array->strides[axis] % record == 0;
+    return in_step;
+}
+
 /* Where a buffer lies, and how it differs from what the plan expects. `dtype` is only borrowed. */
 static struct side look_at(PyObject *object, const Plan *plan, bool written)
 {
@@ -37,9 +56,8 @@ static struct side look_at(PyObject *object, const Plan *plan, bool written)
         readonly = !(array->flags & NUMPY_WRITABLE);
         side.doubts |= has_shape(array, shape) ? 0 : OTHER_SHAPE;
         side.doubts |= array->flags & NUMPY_CONTIGUOUS ? 0 : STRIDED | STAGED;
-        /* The padding of a record may be other fields of a wider one, and must not be written. */
         if (((Runtime *)plan->runtime)->context || !(array->flags & NUMPY_ALIGNED) ||
-            (written && plan->has_gaps))
+            (written && plan->has_gaps && !owns_padding(array)))
             side.doubts |= STAGED;
     }
     side.doubts |= equal(side.dtype, plan->dtype) ? 0 : OTHER_DTYPE | STAGED;
@@ -152,7 +170,15 @@ static PyObject *may_overlap(FAST_ARGUMENTS)
                            (in->start < out->stop && out->start < in->stop));
 }
 
+static PyObject *ask_owns_padding(PyObject *module, PyObject *x)
+{
+    (void)module;
+    bool owns = PyObject_TypeCheck(x, NumpyType) && owns_padding((NumpyArray *)x);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(owns);
+}
+
 PyMethodDef call_functions[] = {
+    {"owns_padding", ask_owns_padding, METH_O, NULL},
     {"unwrap", unwrap, METH_O, NULL},
     {"wrap", FAST(wrap), NULL},
     {"may_overlap", FAST(may_overlap), NULL},

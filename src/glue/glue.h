@@ -43,7 +43,7 @@ typedef struct {
     PyObject *base, *dtype;
     int flags;
 } NumpyArray;
-enum { NUMPY_CONTIGUOUS = 0x1, NUMPY_ALIGNED = 0x100, NUMPY_WRITABLE = 0x400 };
+enum { NUMPY_CONTIGUOUS = 0x1, NUMPY_OWNS_DATA = 0x4, NUMPY_ALIGNED = 0x100, NUMPY_WRITABLE = 0x400 };
 extern PyTypeObject *NumpyType;
 
 bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type);

@@ -1,0 +1,61 @@
+"""Copying NumPy arrays that may hold records, which NumPy itself copies field by field, slowly.
+
+A record's padding is copied along where it is only padding. In a view such as `a[["x", "z"]]` it is
+field y, and there only the runs of bytes between the gaps are written.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from .. import _glue
+from .._plans.dtypes import DType, NDArray
+
+_MOST_RUNS = 8  # each takes a pass over the array; with more, NumPy's way is as good
+_LONGEST_RECORD = 4096  # and so it is for a longer record, whose fields are few for its bytes
+
+
+@functools.lru_cache(64)
+def _runs(dtype: DType) -> DType:
+    """A record of the same size, with one field of raw bytes for each run of adjacent fields."""
+    marks = np.zeros(dtype.itemsize + 2, np.int8)
+    _mark_fields(marks[1:-1].view(dtype))
+    starts, stops = np.flatnonzero(np.diff(marks)).reshape(-1, 2).T.tolist()
+    formats = [f"V{stop - start}" for start, stop in zip(starts, stops, strict=True)]
+    names = [str(start) for start in starts]
+    return np.dtype(
+        {"names": names, "formats": formats, "offsets": starts, "itemsize": dtype.itemsize}
+    )
+
+
+def _mark_fields(array: NDArray) -> None:
+    if array.dtype.names is not None:
+        for name in array.dtype.names:
+            _mark_fields(array[name])
+    elif array.itemsize:
+        array[..., None].view(np.int8)[...] = 1
+
+
+def assign(out: NDArray, values: NDArray, *, new: bool = False) -> None:
+    """`out[...] = values`, for arrays that do not overlap. `new`: all of out's bytes are free."""
+    dtype = out.dtype
+    if dtype.names and dtype.itemsize and dtype == values.dtype:
+        if new or _glue.owns_padding(out):
+            raw = np.dtype((np.void, dtype.itemsize))
+            out.view(raw)[...] = values.view(raw)
+            return
+        runs = _runs(dtype) if dtype.itemsize <= _LONGEST_RECORD else None
+        if runs is not None and len(runs.names or ()) <= _MOST_RUNS:
+            for name in runs.names or ():
+                out.view(runs)[name] = values.view(runs)[name]
+            return
+    out[...] = values
+
+
+def contiguous(values: NDArray, dtype: DType) -> NDArray:
+    """A copy in C order."""
+    result: NDArray = np.ndarray(values.shape, dtype)
+    assign(result, values, new=True)
+    return result

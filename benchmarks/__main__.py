@@ -16,13 +16,25 @@ from . import (
     object_memory,
     plot,
     programs,
+    records,
     report,
     small_calls,
     sweep,
     waking,
 )
 
-PARTS = (call_cost, small_calls, sweep, programs, waking, cpu, launch, memory, object_memory)
+PARTS = (
+    call_cost,
+    small_calls,
+    sweep,
+    programs,
+    waking,
+    cpu,
+    records,
+    launch,
+    memory,
+    object_memory,
+)
 
 
 def main() -> int:

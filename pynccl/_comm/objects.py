@@ -20,12 +20,12 @@ from .._plans.dtypes import NDArray
 from .._plans.plan import Plan
 from .._plans.signature import Signature
 from .._streams.queue import Queue
-from .._streams.scope import current_scope
+from .._streams.scope import PLAIN, current_scope, inherited_scope
 from .call import begin, blame, submit
 from .envelopes import Envelopes
 from .group import refuse_in_group
 from .member import Member
-from .pickles import LONG_BYTES, Incoming, Outgoing
+from .pickles import LONG_BYTES, Incoming, Outgoing, dump
 
 _WINDOW_BYTES = 4 << 20  # of all the streams that one rank sends or receives at a time
 _LETTER_BYTES = 1280  # the first message between two ranks: a length, and a short pickle
@@ -36,21 +36,27 @@ class _Unpicklable(str):
     """Travels in place of an object that cannot be pickled, so that all ranks raise."""
 
 
-def _begin(member: Member, name: str, word: str | None, peer: Any) -> tuple[Queue, Any]:
-    """The checks of every call. Returns its queue, and its root or peer."""
+def _begin(member: Member, name: str, resuming: bool = False) -> Queue:
     scope = current_scope()
     try:
-        resuming = member.half_done is not None and word != "peer"
         queue = begin(member, name, None, scope, resuming)
         if scope.group is not None:
             refuse_in_group("it must know the sizes of the objects before it can return")
-        peer = word and rank_argument(word, peer, member.size)
-        if word == "peer" and peer == member.rank:
-            raise ValueError(f"peer is {peer}, which is this rank, so it would wait for itself")
     except (TypeError, ValueError) as error:
         blame(error, name, member)
         raise
-    return queue, peer
+    return queue
+
+
+def _rank(member: Member, name: str, word: str, value: Any) -> int:
+    try:
+        rank = rank_argument(word, value, member.size)
+        if word == "peer" and rank == member.rank:
+            raise ValueError(f"peer is {rank}, which is this rank, so it would wait for itself")
+    except (TypeError, ValueError) as error:
+        blame(error, name, member)
+        raise
+    return rank
 
 
 def _cannot_pickle(member: Member, name: str, ranks: list[int], why: object) -> TypeError:
@@ -74,18 +80,19 @@ def _stream(
     queue: Queue,
     lengths: Sequence[int],
     plan_for: Callable[[list[int]], Plan],
-    sent: Mapping[int, Outgoing],
+    sent: Mapping[int, bytes | Outgoing],
     received: Sequence[int],
 ) -> list[Incoming]:
     """Move streams of these lengths. `sent` and `received` name this rank's, by their index."""
     if (total := sum(lengths[index] for index in received)) >= LONG_BYTES:
         np.empty(total, _BYTE)  # a MemoryError now, before anything is sent, allows another try
     arrivals = [Incoming(lengths[index]) for index in received]
+    leaving = {at: Outgoing(each) if isinstance(each, bytes) else each for at, each in sent.items()}
     window, scope = max(LONG_BYTES, _WINDOW_BYTES // len(lengths)), current_scope()
     inbox = np.empty(sum(min(window, lengths[index]) for index in received), _BYTE)
     for done in range(0, max(lengths), window):
         counts = [max(0, min(window, length - done)) for length in lengths]
-        parts = [part for index, stream in sent.items() for part in stream.read(counts[index])]
+        parts = [part for index, stream in leaving.items() for part in stream.read(counts[index])]
         x = parts[0] if len(parts) == 1 else np.concatenate(parts) if parts else inbox[:0]
         plan = plan_for(counts)
         direct = arrivals[0].room(plan.out_bytes) if len(arrivals) == 1 else None
@@ -118,90 +125,86 @@ def _planner(
     return plan_for
 
 
-def _collect(
-    member: Member, queue: Queue, shown: Signature, collective: str, obj: object
+def _first_exchange(
+    member: Member, collective: str, root: int | None, name: str, internal: bool
+) -> Envelopes:
+    shown = Signature(name, peer=root, internal=internal)
+    if collective == "broadcast":
+        return Envelopes(member, collective, root, shown)
+    return Envelopes(member, "all_gather", None, shown)
+
+
+def collect(
+    member: Member, name: str, collective: str, root: Any, obj: object, internal: bool = False
 ) -> list[Any]:
-    """A broadcast, all_gather_v or gather_v of objects. Returns those that this rank receives."""
-    plans, root, rank = member.plans, shown.peer, member.rank
-    rooted, receives = collective == "broadcast", collective != "gather_v" or root == rank
-    envelopes = plans.known.get(shown) or plans.remember(
-        shown, Envelopes(member, *(("broadcast", root) if rooted else ("all_gather", None)), shown)
-    )
-    mine, why = None, "that rank's error says why"
+    """A broadcast, all_gather_v or gather_v of objects. Returns those that this rank receives.
+
+    `internal` makes it the first part of another call of that name.
+    """
+    scope, queue, rooted = inherited_scope(), member.queue, collective == "broadcast"
+    if scope is not PLAIN or not member.open:
+        scope, queue = current_scope(), _begin(member, name, member.half_done is not None)
+    if collective != "all_gather_v":
+        root = _rank(member, name, "root", root)
+    key, plans = (collective, root, name, internal), member.plans
+    envelopes = plans.known.get(key) or plans.remember(key, _first_exchange(member, *key))
+    mine: bytes | Outgoing = b""
+    why = "that rank's error says why"
     try:
-        mine = Outgoing(obj) if root == rank or not rooted else None
+        if root == member.rank or not rooted:
+            mine = dump(obj)
     except Exception as error:
         why = repr(error)
-        # In a gather most ranks see only the lengths, so there a length of 0 is the sign.
-        mine = None if collective == "gather_v" else Outgoing(_Unpicklable(why))
-    sent, data = ([0], b"") if mine is None else ([mine.nbytes], mine.short)
+        if collective != "gather_v":  # where most ranks see only the lengths, so 0 is the sign
+            mine = dump(_Unpicklable(why))
+    sent, short = [len(mine)], mine if type(mine) is bytes else None
     try:
-        found = envelopes.exchange(member, queue, current_scope(), sent, 1, data)
+        inbox, told, total, enclosed = envelopes.exchange(member, queue, scope, sent, 1, short)
     except (TypeError, ValueError) as error:
-        blame(error, shown.name, member)
+        blame(error, name, member)
         raise
-    (inbox, told, total, enclosed), issued = found, member.issued
-    lengths = told.tolist()
+    lengths, issued = told.tolist(), member.issued
     if 0 in lengths:
-        raise _cannot_pickle(member, shown.name, np.flatnonzero(told == 0).tolist(), why)
+        raise _cannot_pickle(member, name, np.flatnonzero(told == 0).tolist(), why)
+    wanted = lengths if collective != "gather_v" or root == member.rank else []
     try:
         if enclosed:
             pickles = bytearray(total)
             envelopes.open(inbox, 1, pickles)
         else:
-            streams = {} if mine is None else {0 if rooted else rank: mine}
-            plan_for = _planner(member, collective, root, shown)
-            wanted = range(len(lengths) * receives)
-            arrivals = _stream(member, queue, lengths, plan_for, streams, wanted)
+            streams = {0 if rooted else member.rank: mine} if sent[0] else {}
+            plan_for = _planner(member, collective, root, envelopes.plan.signature)
+            arrivals = _stream(member, queue, lengths, plan_for, streams, range(len(wanted)))
     except BaseException as error:
         envelopes.break_off(member, error, sent, inbox, issued)
         raise
 
-    objects, start = [], 0
+    objects, failed = [], False
     try:
-        for index, length in enumerate(lengths if receives else ()):
-            each = (
-                pickle.loads(pickles[start : start + length])
-                if enclosed
-                else arrivals[index].load()
-            )
+        for length in wanted:
+            if enclosed:
+                each = pickle.loads(pickles)  # which reads just the first
+                del pickles[:length]
+            else:
+                each = arrivals.pop(0).load()
             objects.append(each)
-            start += length
+            failed = failed or type(each) is _Unpicklable
     except MemoryError:
         with _final(member):
             raise
-    if _Unpicklable in map(type, objects):
-        failed = [index for index, each in enumerate(objects) if type(each) is _Unpicklable]
-        raise _cannot_pickle(
-            member, shown.name, [root or 0] if rooted else failed, objects[failed[0]]
-        )
+    if failed:
+        ranks = [index for index, each in enumerate(objects) if type(each) is _Unpicklable]
+        raise _cannot_pickle(member, name, [root] if rooted else ranks, objects[ranks[0]])
     return objects
-
-
-_ALL_GATHER = Signature("all_gather_object")
-
-
-def all_gather(member: Member, obj: object) -> list[Any]:
-    queue, _ = _begin(member, _ALL_GATHER.name, None, None)
-    return _collect(member, queue, _ALL_GATHER, "all_gather_v", obj)
-
-
-def gather(member: Member, obj: object, root: Any) -> list[Any] | None:
-    queue, root = _begin(member, "gather_object", "root", root)
-    return _collect(member, queue, Signature("gather_object", peer=root), "gather_v", obj) or None
-
-
-def broadcast(member: Member, obj: object, root: Any, shown: Signature | None = None) -> Any:
-    """`shown` is the call that this one is a part of, if any."""
-    queue, root = _begin(member, "broadcast_object" if shown is None else shown.name, "root", root)
-    shown = Signature("broadcast_object", peer=root) if shown is None else shown._replace(peer=root)
-    return _collect(member, queue, shown, "broadcast", obj)[0]
 
 
 def scatter(member: Member, objs: Any, root: Any) -> Any:
     name, size, rank = "scatter_object", member.size, member.rank
-    queue, root = _begin(member, name, "root", root)
-    streams: dict[int, Outgoing] = {}
+    queue, root = (
+        _begin(member, name, member.half_done is not None),
+        _rank(member, name, "root", root),
+    )
+    streams: dict[int, bytes | Outgoing] = {}
     notice: object = None  # the pickles if all are short, and else their lengths
     if rank == root:
         if not isinstance(objs, Sized) or isinstance(objs, Mapping | Set | str | bytes):
@@ -213,17 +216,16 @@ def scatter(member: Member, objs: Any, root: Any) -> Any:
                 f"{size} ranks"
             )
         try:
-            streams = dict(enumerate(map(Outgoing, objs)))  # type: ignore[call-overload]
-            short = sum(stream.nbytes for stream in streams.values()) < _LETTER_BYTES
-            notice = [stream.short if short else stream.nbytes for stream in streams.values()]
+            streams = dict(enumerate(map(dump, objs)))  # type: ignore[call-overload]
+            short = sum(map(len, streams.values())) < _LETTER_BYTES
+            notice = [stream if short else len(stream) for stream in streams.values()]
         except Exception as error:
             notice = _Unpicklable(repr(error))
-    shown = Signature(name, peer=root)
-    (told,) = _collect(member, queue, shown, "broadcast", notice)
+    (told,) = collect(member, name, "broadcast", root, notice)
     if type(told[rank]) is bytes:
         return pickle.loads(told[rank])
     with _final(member):
-        plan_for = _planner(member, "scatter_v", root, shown)
+        plan_for = _planner(member, "scatter_v", root, Signature(name, peer=root))
         (arrival,) = _stream(member, queue, told, plan_for, streams, [rank])
     with _final(member, MemoryError):
         return arrival.load()
@@ -249,24 +251,24 @@ def _letter(member: Member, queue: Queue, side: str, peer: int, letter: NDArray)
 def send(member: Member, obj: object, peer: Any) -> None:
     if peer is None:
         return member.ensure_ready("send_object")
-    queue, peer = _begin(member, "send_object", "peer", peer)
+    queue, peer = _begin(member, "send_object"), _rank(member, "send_object", "peer", peer)
     try:
-        stream = Outgoing(obj)
+        stream = dump(obj)
     except Exception as error:
         raise _cannot_pickle(member, "send_object", [member.rank], repr(error)) from error
-    enclosed = stream.short if stream.nbytes <= _LETTER_BYTES - 8 else None
-    letter = (stream.nbytes.to_bytes(8) + (enclosed or b"")).ljust(_LETTER_BYTES, b"\0")
+    enclosed = stream if isinstance(stream, bytes) and len(stream) <= _LETTER_BYTES - 8 else None
+    letter = (len(stream).to_bytes(8) + (enclosed or b"")).ljust(_LETTER_BYTES, b"\0")
     shown = _letter(member, queue, "send", peer, np.frombuffer(bytearray(letter), _BYTE))
     if enclosed is None:
         with _final(member):
             plan_for = _planner(member, "send", peer, shown)
-            _stream(member, queue, [stream.nbytes], plan_for, {0: stream}, [])
+            _stream(member, queue, [len(stream)], plan_for, {0: stream}, [])
 
 
 def recv(member: Member, peer: Any) -> Any:
     if peer is None:
         return member.ensure_ready("recv_object")
-    queue, peer = _begin(member, "recv_object", "peer", peer)
+    queue, peer = _begin(member, "recv_object"), _rank(member, "recv_object", "peer", peer)
     letter = np.empty(_LETTER_BYTES, _BYTE)
     shown = _letter(member, queue, "recv", peer, letter)
     nbytes = int.from_bytes(letter.data[:8])

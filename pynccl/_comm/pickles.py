@@ -18,28 +18,32 @@ LONG_BYTES = 64 << 10  # from here on an array stays out of the pickle, and a st
 _BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.int64)
 
 
+def dump(obj: object) -> bytes | Outgoing:
+    """A short stream, which is simply bytes, or a long one."""
+    arrays: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        memory = buffer.raw()
+        if memory.nbytes >= LONG_BYTES:
+            arrays.append(memory)
+        return memory.nbytes < LONG_BYTES
+
+    data = pickle.dumps(obj, 5, buffer_callback=stays_inside)
+    if len(data) < LONG_BYTES and not arrays:
+        return data
+    lengths = np.array([1 + len(arrays), len(data), *map(len, arrays)], _WORD)
+    return Outgoing(lengths.tobytes(), data, *arrays)
+
+
 class Outgoing:
     """It refers to the object's arrays, so they must not change until it has been read."""
 
-    __slots__ = ("_parts", "nbytes", "short")
+    def __init__(self, *parts: bytes | memoryview) -> None:
+        self._parts: list[Any] = list(reversed(parts))  # what is left to read, last first
+        self._length = sum(map(len, parts))
 
-    def __init__(self, obj: object) -> None:
-        parts: list[Any] = []
-
-        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            memory = buffer.raw()
-            if memory.nbytes >= LONG_BYTES:
-                parts.append(memory)
-            return memory.nbytes < LONG_BYTES
-
-        data = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_inside)
-        self.short = data if len(data) < LONG_BYTES and not parts else None  # the whole stream
-        self._parts: list[Any] = [data]  # what is left to read, last first
-        self.nbytes = len(data)
-        if self.short is None:
-            lengths = np.array([1 + len(parts), len(data), *map(len, parts)], _WORD)
-            self._parts = [*parts[::-1], data, lengths.tobytes()]
-            self.nbytes = sum(map(len, self._parts))
+    def __len__(self) -> int:
+        return self._length
 
     def read(self, nbytes: int) -> list[NDArray]:
         """The next bytes, where they lie."""

@@ -182,6 +182,6 @@ def _common_dtype(
         return np.dtype(np.uint8), False
     first = dtypes.index(max(dtypes, key=abs))
     if not all(dtypes):
-        dtype = objects.broadcast(member, dtype, first, shown._replace(internal=True))
+        (dtype,) = objects.collect(member, _NAME, "broadcast", first, dtype, internal=True)
     assert dtype is not None
     return dtype, bool(table[first, _IS_ARRAY])

@@ -17,7 +17,7 @@ class Pickled(Methods):
 
             config = comm.broadcast_object({"steps": 10} if comm.rank == 0 else None)
         """
-        return objects.broadcast(self._member, obj, root)
+        return objects.collect(self._member, "broadcast_object", "broadcast", root, obj)[0]
 
     def all_gather_object(self, obj: Out) -> list[Out]:
         """Give every rank a list with a copy of each rank's object, by pickle. Blocks.
@@ -26,7 +26,7 @@ class Pickled(Methods):
 
             comm.all_gather_object(f"rank {comm.rank}")  # ["rank 0", "rank 1"] on both of 2 ranks
         """
-        return objects.all_gather(self._member, obj)
+        return objects.collect(self._member, "all_gather_object", "all_gather_v", None, obj)
 
     def gather_object(self, obj: Out, *, root: int = 0) -> list[Out] | None:
         """As `all_gather_object` on `root`. The other ranks get None. Blocks.
@@ -35,7 +35,7 @@ class Pickled(Methods):
 
             reports = comm.gather_object({"rank": comm.rank})
         """
-        return objects.gather(self._member, obj, root)
+        return objects.collect(self._member, "gather_object", "gather_v", root, obj) or None
 
     def scatter_object(self, objs: Sequence[Out] | None, *, root: int = 0) -> Out:
         """Give rank r a copy of the root's `objs[r]`, by pickle. The others pass None. Blocks.

@@ -38,6 +38,7 @@ def problem(name, random, n, rank):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.worlds(sizes=(3,))
 def test_any_axis_gives_what_numpy_gives(comm, name):
     for shared, own in cases(comm, 15):
         xs, options, expected = problem(name, shared, comm.size, comm.rank)
@@ -59,6 +60,13 @@ def test_any_axis_gives_what_numpy_gives(comm, name):
         else:
             assert got is options.get("out", got)
             assert_same(got, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.worlds(sizes=(1, 2, 4))
+def test_the_same_with_other_numbers_of_ranks(comm, name):
+    test_any_axis_gives_what_numpy_gives(comm, name)
 
 
 @pytest.mark.worlds(sizes=(3,))
@@ -124,7 +132,7 @@ def test_bad_axes_are_refused_before_anything_is_sent(comm):
             getattr(comm, name)(x, **options)
 
 
-@pytest.mark.worlds(sizes=(2,), options={"check": True})
+@pytest.mark.worlds(sizes=(2,))
 def test_different_axes_are_a_mismatch(comm):
     with pytest.raises(pynccl.MismatchError, match="axis=1"):
         comm.all_gather(np.zeros((2, 2)), axis=comm.rank, tiled=True)

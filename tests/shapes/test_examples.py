@@ -32,6 +32,7 @@ def test_fft(comm, shape):
     assert np.allclose(example["fft"](comm, whole[rows], shape), np.fft.fftn(whole)[:, columns])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["heat_2d.py", "fft_3d.py"])
 def test_the_script_agrees_with_its_serial_run(script):
     place = worlds.Place("host", 3)

@@ -50,6 +50,7 @@ def check_halo(comm, grid, periodic, shared, own):
     assert_same(u, expected)
 
 
+@pytest.mark.worlds(sizes=(2,))
 def test_halos_hold_what_lies_beside_the_block(comm):
     for number, shape in enumerate(shapes_of(comm.size)):
         random = np.random.default_rng(number)
@@ -57,6 +58,12 @@ def test_halos_hold_what_lies_beside_the_block(comm):
             with comm.grid(shape, periodic=periodic) as grid:
                 for _, own in cases(comm, 3):
                     check_halo(comm, grid, periodic, random, own)
+
+
+@pytest.mark.slow
+@pytest.mark.worlds(sizes=(1, 3, 4))
+def test_the_same_with_other_numbers_of_ranks(comm):
+    test_halos_hold_what_lies_beside_the_block(comm)
 
 
 @pytest.mark.worlds("host", sizes=(1,))
@@ -141,7 +148,7 @@ def test_different_grids_are_a_mismatch(comm):
         comm.grid((2, 1), periodic=comm.rank == 0)
 
 
-@pytest.mark.worlds(sizes=(2,), options={"check": True})
+@pytest.mark.worlds(sizes=(2,))
 def test_blocks_that_do_not_fit_together_are_a_mismatch(comm):
     with comm.grid((2, 1)) as grid, pytest.raises(pynccl.MismatchError, match=r"\(\*, 5\)"):
         grid.exchange(np.zeros((4, 4 + comm.rank)))

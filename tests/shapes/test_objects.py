@@ -1,7 +1,9 @@
 """The calls that send objects: short and long pickles, and arrays that stay out of them."""
 
+import resource
 import threading
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,3 +92,15 @@ def test_what_cannot_be_sent_leaves_the_communicator_usable(comm):
         with nothing_sent(comm), pytest.raises(error, match=words):
             attempt()
     assert comm.recv_object(None) is None
+
+
+@pytest.mark.worlds("host", "mpi", sizes=(2,))
+def test_a_rank_without_memory_for_the_arrays_can_try_again(comm):
+    obj, limits = {"x": np.zeros(100 << 20, "u1")}, resource.getrlimit(resource.RLIMIT_AS)
+    if comm.rank:
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (30 << 20), limits[1]))
+        with pytest.raises(MemoryError):
+            comm.broadcast_object(None)
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert comm.broadcast_object(obj)["x"].shape == obj["x"].shape

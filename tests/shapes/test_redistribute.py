@@ -14,6 +14,7 @@ def random_box(random, shape):
     return tuple(slice(*pair) for pair in ends)
 
 
+@pytest.mark.worlds(sizes=(3,))
 def test_random_boxes_give_what_numpy_gives(comm):
     n, rank, refused = comm.size, comm.rank, 0
     for shared, own in cases(comm, 36):
@@ -48,6 +49,12 @@ def test_random_boxes_give_what_numpy_gives(comm):
             assert got is options.get("out", got)
             assert_same(got, expected)
     assert 0 < refused < 18
+
+
+@pytest.mark.slow
+@pytest.mark.worlds(sizes=(1, 2, 4))
+def test_the_same_with_other_numbers_of_ranks(comm):
+    test_random_boxes_give_what_numpy_gives(comm)
 
 
 @pytest.mark.worlds(sizes=(3,))

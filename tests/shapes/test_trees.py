@@ -60,6 +60,7 @@ def model(random, size, dtypes):
 
 
 @pytest.mark.parametrize("name", ["all_reduce", "reduce", "broadcast"])
+@pytest.mark.worlds(sizes=(2,))
 def test_random_trees_give_what_their_leaves_give(comm, name):
     for shared, own in cases(comm, 9):
         tree = model(shared, comm.size, DTYPES if name == "broadcast" else NUMBERS)
@@ -91,6 +92,13 @@ def test_random_trees_give_what_their_leaves_give(comm, name):
         else:
             assert got is options.get("out", got)
             assert_same_tree(got, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["all_reduce", "reduce", "broadcast"])
+@pytest.mark.worlds(sizes=(1, 3, 4))
+def test_the_same_with_other_numbers_of_ranks(comm, name):
+    test_random_trees_give_what_their_leaves_give(comm, name)
 
 
 @pytest.mark.parametrize("check", [False, True])
@@ -176,7 +184,7 @@ def test_a_prepared_call_follows_its_tree(comm):
 
 @pytest.mark.worlds("host", sizes=(2,))
 def test_bad_trees_are_refused_before_anything_is_sent(comm):
-    x, loop, wide = {"a": np.zeros(2), "b": [np.zeros(3, int)]}, {}, {}
+    x, loop, wide = {"a": np.zeros(2), "b": [np.zeros(3, int)]}, {}, [np.ones(1)] * 1000
     loop["self"] = [loop, loop]
     for _ in range(40):
         wide = {0: wide, 1: wide}
@@ -205,7 +213,7 @@ def test_bad_trees_are_refused_before_anything_is_sent(comm):
 
 
 @pytest.mark.parametrize("difference", ["key", "shape", "extra", "send"])
-@pytest.mark.worlds(sizes=(2,), options={"check": True})
+@pytest.mark.worlds(sizes=(2,))
 def test_trees_that_differ_are_a_mismatch(comm, difference):
     """In all but one of these, the ranks send equally many bytes."""
     x = {"a": np.zeros(2), "b": np.zeros(3)}

@@ -82,6 +82,14 @@ def with_jax(comm):
         with pytest.raises(ValueError, match="read-only"):
             x.fill(0)
 
+    import jax.experimental
+
+    jitted = jax.jit(
+        lambda x: 3 * jax.experimental.io_callback(comm.all_reduce, x, x, ordered=True)
+    )
+    assert jitted(jnp.ones(2)).tolist() == [6, 6]
+    assert comm.all_reduce({"w": [jnp.ones(1)], "b": jnp.ones(())})["w"][0].tolist() == [2]
+
 
 if __name__ == "__main__":
     pynccl.spawn({"torch": with_torch, "jax": with_jax}[sys.argv[1]], 2, threads=True)

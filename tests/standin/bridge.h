@@ -46,6 +46,7 @@ int standin_violation(int code, const char *format, ...) __attribute__((format(p
 enum gauge {
     DEVICE_BYTES, DEVICE_ALLOCATIONS, PINNED_BYTES, PINNED_ALLOCATIONS,
     STREAMS, EVENTS, MODULES, GRAPHS, COMMUNICATORS, REGISTRATIONS, REDUCTION_OPS,
+    SUSPENDED_COMMUNICATORS,
     BYTES_TO_DEVICE, BYTES_TO_HOST, BYTES_WITHIN_DEVICE, PAGEABLE_COPIES,
     GAUGES
 };
@@ -55,7 +56,7 @@ void standin_gauge_add(enum gauge gauge, long long amount);
 
 enum handle_kind {
     HANDLE_STREAM = 1, HANDLE_EVENT, HANDLE_MODULE, HANDLE_FUNCTION, HANDLE_GRAPH,
-    HANDLE_GRAPH_EXEC, HANDLE_COMMUNICATOR,
+    HANDLE_GRAPH_EXEC, HANDLE_COMMUNICATOR, HANDLE_USER_OBJECT,
 };
 void *standin_handle_new(enum handle_kind kind, void *object);
 void *standin_handle_object(enum handle_kind kind, const void *handle); /* NULL if invalid */
@@ -122,6 +123,7 @@ void standin_work_release(struct work *work);
 CUresult standin_find_stream(int device, CUstream handle, struct stream **stream);
 bool standin_same_capture(struct stream *const *streams, size_t count);
 bool standin_is_capturing(struct stream *stream);
+void standin_await_device(int device);
 
 /* Runs `work` after all that is in the streams, and before all that comes later. */
 CUresult standin_launch(struct stream *const *streams, size_t count, struct work *work);

@@ -28,6 +28,7 @@ INTRODUCED = {
     22803: ["ncclAlltoAll", "ncclGather", "ncclScatter"],
     22807: ["ncclCommRevoke"],
     22902: ["ncclWinGetUserPtr"],
+    22907: ["ncclCommSuspend", "ncclCommResume", "ncclCommMemStats"],
 }
 
 

@@ -51,6 +51,7 @@ class Usage(NamedTuple):
     communicators: int
     registrations: int
     reduction_ops: int
+    suspended_communicators: int
     bytes_to_device: int
     bytes_to_host: int
     bytes_within_device: int

@@ -157,6 +157,8 @@ struct CUgraph_st {
     size_t node_count;
     struct stream *lanes[MAX_LANES];
     int lane_count;
+    struct work **objects; /* the user objects that it keeps alive */
+    size_t object_count;
 
     struct CUgraph_st *next; /* the rest matters only during the capture */
     uint64_t id;

@@ -11,6 +11,9 @@ void graph_free(struct CUgraph_st *graph)
 {
     for (size_t index = 0; index < graph->node_count; index++)
         standin_work_release(graph->nodes[index].work);
+    for (size_t index = 0; index < graph->object_count; index++)
+        standin_work_release(graph->objects[index]);
+    free(graph->objects);
     if (graph->handle)
         standin_handle_drop(graph->handle);
     free(graph->nodes);
@@ -52,6 +55,9 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *handle, CUgraph graph_handle,
         if (node.work)
             node.work->references++;
     }
+    copy->objects = standin_calloc(graph->object_count, sizeof *copy->objects);
+    for (; copy->object_count < graph->object_count; copy->object_count++)
+        (copy->objects[copy->object_count] = graph->objects[copy->object_count])->references++;
     for (copy->lane_count = 1; copy->lane_count < graph->lane_count; copy->lane_count++)
         copy->lanes[copy->lane_count] =
             stream_open(context, CU_STREAM_NON_BLOCKING, LEAST_PRIORITY);
@@ -85,6 +91,8 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle)
         marks[index] = enqueue(node.lane ? graph->lanes[node.lane] : stream, after, node.work);
     }
     free(marks);
+    for (size_t index = 0; index < graph->object_count; index++)
+        enqueue(stream, (struct mark){0}, graph->objects[index]);
     executable->last_launch = stream_end(stream);
     return CUDA_SUCCESS;
 }

@@ -46,7 +46,8 @@ static const struct {
 
     CALL(cuStreamBeginCapture), CALL(cuStreamEndCapture), CALL(cuStreamIsCapturing),
     CALL(cuThreadExchangeStreamCaptureMode), CALL(cuGraphInstantiateWithFlags),
-    CALL(cuGraphLaunch), CALL(cuGraphDestroy), CALL(cuGraphExecDestroy),
+    CALL(cuGraphLaunch), CALL(cuGraphDestroy), CALL(cuGraphExecDestroy), CALL(cuUserObjectCreate),
+    CALL(cuGraphRetainUserObject),
 
     SINCE(0, cuDeviceGetUuid, cuDeviceGetUuid_v2),
     SINCE(11030, cuStreamGetCaptureInfo, cuStreamGetCaptureInfo_v2),

@@ -204,7 +204,8 @@ static CUresult allocate(CUdeviceptr *address, size_t bytes, enum memory_kind ki
     return CUDA_SUCCESS;
 }
 
-/* Frees the block if it was made the way `expected` says. It waits for the whole device. */
+/* Frees the block if it was made the way `expected` says. It waits for every device of this
+ * process, as it does on hardware for those with peer access, which NCCL enables. */
 static CUresult release(CUdeviceptr address, struct block expected)
 {
     CUcontext context;
@@ -212,7 +213,8 @@ static CUresult release(CUdeviceptr address, struct block expected)
     TRY(forbid_unsafe_call());
     if (!address)
         return CUDA_SUCCESS;
-    await_context(context);
+    for (int device = 0; device < machine.device_count; device++)
+        await_context(&machine.devices[device]);
 
     struct block *block = block_at(address);
     if (!block || block->address != address || block->from_nccl != expected.from_nccl ||

@@ -48,6 +48,12 @@ void await_context(CUcontext context)
     free(ends);
 }
 
+void standin_await_device(int device)
+{
+    LOCK_DRIVER();
+    await_context(&machine.devices[device]);
+}
+
 /* Mostly short, now and then long, so that streams overtake each other in many ways. */
 static void dawdle(struct stream *stream)
 {

@@ -6,7 +6,7 @@ static struct communicator *registry;
 
 /* The one reference that it starts with is the handle's. */
 ncclResult_t communicator_new(struct communicator **result, ncclUniqueId id, int size, int rank,
-                              int device, bool blocking)
+                              int device, struct settings settings)
 {
     struct device_identity identity;
     CUresult error = standin_adopt_device(device, &identity);
@@ -20,7 +20,8 @@ ncclResult_t communicator_new(struct communicator **result, ncclUniqueId id, int
     comm->rank = rank;
     comm->device = device;
     comm->identity = identity;
-    comm->blocking = blocking;
+    comm->settings = settings;
+    comm->is_neighbor = standin_calloc((size_t)size, sizeof(bool));
     comm->side = engine_create(&id, size, rank);
     comm->data = engine_create(&data_id, size, rank);
     if (!comm->side || !comm->data)
@@ -53,7 +54,11 @@ void communicator_retire(struct communicator *comm)
     pthread_mutex_unlock(&registry_lock);
     if (!first)
         return;
+    if (hash_text(comm->settings.name) != comm->settings.name_hash)
+        standin_violation(0, "commName was freed or changed while its communicator lived");
+    comm->freed = true;
     drop_resources(comm);
+    standin_gauge_add(SUSPENDED_COMMUNICATORS, -comm->suspended);
     standin_gauge_add(COMMUNICATORS, -1);
     communicator_release(comm);
 }
@@ -65,6 +70,7 @@ void communicator_release(struct communicator *comm)
     engine_destroy(comm->data);
     engine_destroy(comm->side);
     free(comm->connected_peers);
+    free(comm->is_neighbor);
     free(comm->shrinks);
     free(comm);
 }
@@ -195,6 +201,19 @@ static void require_solitude(struct communicator *comm, const char *function)
                           function);
 }
 
+/* NCCL's proxy thread serves the other ranks of its machine until they have all left. */
+static void await_neighbors(struct communicator *comm)
+{
+    engine_abort(comm->side); /* by which they see that this one has */
+    for (int rank = 0; rank < comm->size && !reports_remote_errors(); rank++) {
+        struct rank_report report = {.presence = PRESENT};
+        while (comm->is_neighbor[rank] && report.presence == PRESENT) {
+            standin_sleep(200e-6);
+            engine_report_rank(comm->side, rank, &report);
+        }
+    }
+}
+
 ncclResult_t ncclCommDestroy(ncclComm_t handle)
 {
     if (!handle)
@@ -207,7 +226,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle)
         group_open(); /* NCCL forgets to close its own group on this path */
         return state;
     }
-    run_finalize(&(struct job){.comm = comm, .stop = &comm->gone});
+    if (!comm->finalized)
+        run_finalize(&(struct job){.comm = comm, .stop = &comm->gone});
+    await_neighbors(comm);
     communicator_retire(comm);
     return ncclSuccess;
 }
@@ -223,6 +244,8 @@ ncclResult_t ncclCommAbort(ncclComm_t handle)
     comm->gone = true;
     communicator_halt(comm);
     await_zero(&comm->background);
+    if (!comm->finalized) /* a revocation counts as that too, though it waits for no graph */
+        await_zero(&comm->captured);
     communicator_retire(comm);
     return ncclSuccess;
 }

@@ -1,5 +1,6 @@
 /* ncclConfig_t: which fields a version knows, and which values it takes. */
 #include <stdio.h>
+#include <strings.h>
 
 #include "library.h"
 
@@ -83,18 +84,34 @@ static ncclResult_t check_config(const ncclConfig_t *config)
     return ncclSuccess;
 }
 
-/* `blocking` comes in as the default for a NULL config. The environment beats the config. */
-ncclResult_t parse_config(const ncclConfig_t *config, bool *blocking)
+static bool is_set_to(const char *variable, const char *value)
+{
+    return getenv(variable) && !strcasecmp(getenv(variable), value);
+}
+
+/* `settings` come in as the defaults for a NULL config. The environment beats the config. */
+ncclResult_t parse_config(const ncclConfig_t *config, struct settings *settings)
 {
     pthread_mutex_lock(&lock);
+    ncclResult_t result = ncclSuccess;
     last_config[0] = '\0';
-    ncclResult_t result = config ? check_config(config) : ncclSuccess;
+    if (config && !(result = check_config(config))) {
+        settings->blocking = config->blocking != 0;
+        settings->split_share = strstr(last_config, "splitShare=1\n");
+        settings->implicit_order = strstr(last_config, "launchOrderImplicit=1\n");
+        settings->name = strstr(last_config, "commName=") ? config->commName : NULL;
+        settings->name_hash = hash_text(settings->name);
+    }
     pthread_mutex_unlock(&lock);
-    TRY(result);
-    if (config)
-        *blocking = config->blocking != 0;
-    *blocking = standin_setting("NCCL_COMM_BLOCKING", *blocking);
-    return ncclSuccess;
+    settings->blocking = standin_setting("NCCL_COMM_BLOCKING", settings->blocking);
+    settings->implicit_order = library_version >= 22600 &&
+        standin_setting("NCCL_LAUNCH_ORDER_IMPLICIT", settings->implicit_order);
+    settings->multicast = standin_setting("NCCL_NVLS_ENABLE", 2) != 0;
+    settings->checks_globally = is_set_to("NCCL_CHECK_MODE", "DEBUG_GLOBAL");
+    settings->checks_pointers = standin_setting("NCCL_CHECK_POINTERS", 0) ||
+        settings->checks_globally || is_set_to("NCCL_CHECK_MODE", "DEBUG_LOCAL");
+    settings->launch_blocking = standin_setting("CUDA_LAUNCH_BLOCKING", 0);
+    return result;
 }
 
 /* Called from controls.py. */

@@ -57,7 +57,7 @@ static ncclResult_t check_group(const struct group *group)
         if (group->comms[i]->gone)
             return misuse(ncclInvalidUsage,
                           "a communicator was freed while a group held its calls");
-        if (group->comms[i]->blocking != group->comms[0]->blocking)
+        if (group->comms[i]->settings.blocking != group->comms[0]->settings.blocking)
             return refuse(ncclInvalidArgument, "a group mixes blocking and non-blocking calls");
     }
     for (size_t i = 0; i < group->job_count; i++)
@@ -68,17 +68,23 @@ static ncclResult_t check_group(const struct group *group)
 
 static ncclResult_t run_group(struct group *group)
 {
-    TRY(run_jobs(group->jobs, group->job_count));
-    for (size_t i = 0; i < group->comm_count; i++)
-        TRY(launch_calls(group->comms[i], group->calls, group->call_count));
-    return ncclSuccess;
+    size_t launching = group->call_count ? group->comm_count : 0;
+    ncclResult_t result = count_launching(group->comms, launching, +1);
+    if (!result)
+        result = run_jobs(group->jobs, group->job_count);
+    for (size_t i = 0; i < launching && !result; i++)
+        result = launch_calls(group->comms[i], group->calls, group->call_count);
+    count_launching(group->comms, launching, -1);
+    for (size_t i = 0; i < launching && !result; i++)
+        await_launches(group->comms[i]);
+    return result;
 }
 
 /* Only a non-blocking communicator remembers a failure of the host's. */
 static void stick_error(struct group *group, ncclResult_t result)
 {
     for (size_t i = 0; result && i < group->comm_count; i++)
-        if (!group->comms[i]->blocking)
+        if (!group->comms[i]->settings.blocking)
             group->comms[i]->error = result;
 }
 
@@ -127,7 +133,7 @@ static ncclResult_t finish(struct group *group, ncclResult_t result)
         if (job)
             add_job(group, job);
     }
-    if (!group->comms[0]->blocking && (group->job_count || library_version >= 22300))
+    if (!group->comms[0]->settings.blocking && (group->job_count || library_version >= 22300))
         return start_in_background(group);
     return run_group(group);
 }

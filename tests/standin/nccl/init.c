@@ -14,7 +14,7 @@ struct id_header {
 
 #define ID_MAGIC "standin"
 
-static uint64_t hash_text(const char *text)
+uint64_t hash_text(const char *text)
 {
     uint64_t hash = 0;
     while (text && *text)
@@ -77,6 +77,7 @@ struct introduction {
     uint64_t host;
     struct device_identity device;
     int version, may_share_device;
+    pid_t pid;
 };
 
 static ncclResult_t compare_ranks(struct communicator *comm, const struct introduction *all)
@@ -88,6 +89,7 @@ static ncclResult_t compare_ranks(struct communicator *comm, const struct introd
                           all[rank].version, comm->rank, library_version);
         if (all[rank].device.compute_capability < comm->least_compute_capability)
             comm->least_compute_capability = all[rank].device.compute_capability;
+        comm->is_neighbor[rank] = all[rank].host == all[comm->rank].host && all[rank].pid != getpid();
         for (int other = 0; other < rank; other++)
             if (all[rank].host == all[other].host &&
                 all[rank].device.physical == all[other].device.physical &&
@@ -106,6 +108,7 @@ static ncclResult_t join(struct job *job, struct communicator *comm)
         .host = hash_text(getenv("NCCL_HOSTID")),
         .device = comm->identity,
         .version = library_version,
+        .pid = getpid(),
         .may_share_device =
             library_version >= 23003 && standin_setting("NCCL_MULTI_RANK_GPU_ENABLE", 0) == 1,
     };
@@ -133,7 +136,7 @@ static ncclResult_t run_init(struct job *job)
 /* The handle of a non-blocking communicator stays, to be asked for its error and aborted. */
 static void undo_init(struct job *job)
 {
-    if (job->comm->blocking) {
+    if (job->comm->settings.blocking) {
         *((struct init_job *)job)->handle = NULL;
         communicator_retire(job->comm);
     }
@@ -147,10 +150,10 @@ static ncclResult_t start_init(ncclComm_t *handle, int size, ncclUniqueId id, in
     *handle = NULL;
     if (size < 1 || rank < 0 || rank >= size)
         return refuse(ncclInvalidArgument, "there is no rank %d among %d", rank, size);
-    bool blocking = true;
-    TRY(parse_config(config, &blocking));
+    struct settings settings = {.blocking = true};
+    TRY(parse_config(config, &settings));
     struct communicator *comm;
-    TRY(communicator_new(&comm, id, size, rank, device, blocking));
+    TRY(communicator_new(&comm, id, size, rank, device, settings));
     struct init_job *job = job_new(sizeof *job, run_init, comm, &comm->halted);
     job->job.undo = undo_init;
     job->job.makes_communicator = true;
@@ -218,7 +221,8 @@ struct child_job {
     struct job job; /* of the parent */
     ncclComm_t *handle;
     ncclUniqueId id;
-    bool blocking;
+    struct settings settings;
+    bool shares_resources;
     struct choice { int color, key; } choice; /* for a split */
     int size, rank;
 };
@@ -227,7 +231,9 @@ static ncclResult_t make_child(struct child_job *job)
 {
     struct communicator *child;
     TRY(communicator_new(&child, job->id, job->size, job->rank, job->job.comm->device,
-                         job->blocking));
+                         job->settings));
+    if (job->shares_resources)
+        child->shares_resources = job->job.comm->shares_resources = true;
     ncclResult_t result = join(&job->job, child);
     if (result)
         communicator_retire(child);
@@ -280,8 +286,8 @@ static ncclResult_t start_child(struct communicator *parent, ncclResult_t (*run)
     if (!plan.handle)
         return refuse(ncclInvalidArgument, "newcomm argument is NULL");
     *plan.handle = NULL;
-    plan.blocking = parent->blocking;
-    TRY(parse_config(config, &plan.blocking));
+    plan.settings = parent->settings;
+    TRY(parse_config(config, &plan.settings));
     struct child_job *job = job_new(sizeof *job, run, parent, &parent->gone);
     plan.job = job->job;
     plan.job.makes_communicator = true;
@@ -297,7 +303,8 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t *ch
     NCCL_CALL();
     TRY(ensure_ready(comm));
     struct child_job plan = {.handle = child, .id = derive_id(comm->id, ++comm->splits),
-                             .choice = {color, key}};
+                             .choice = {color, key},
+                             .shares_resources = comm->settings.split_share};
     return start_child(comm, run_split, plan, config);
 }
 

@@ -4,10 +4,16 @@
 #include "fold/fold.h"
 #include "library.h"
 
+#define ARGUMENT_BYTES 4096 /* work that fits travels with the kernel */
+#define OPERATION_BYTES 104
+#define FIFO_BYTES (7 << 17) /* 1 MiB, but NCCL learns only by eighths what is free again */
+
 struct launch {
     struct work work;
     struct communicator *comm;
     atomic_int *tally; /* the communicator's count of such launches */
+    struct turn turn;
+    int work_bytes; /* in the FIFO, or in a graph's own memory */
     size_t count;
     struct call calls[];
 };
@@ -86,6 +92,7 @@ static void run_launch(struct work *work)
     struct buffers *buffers = standin_calloc(launch->count, sizeof *buffers);
     struct op *ops = standin_calloc(launch->count, sizeof *ops);
     bool good = true;
+    turn_await(&launch->turn);
     for (size_t i = 0; i < launch->count && good; i++)
         good = translate(&launch->calls[i], &buffers[i], &ops[i]);
     good = good && communicate(launch->comm, ops, launch->count);
@@ -104,8 +111,35 @@ static void run_launch(struct work *work)
 static void destroy_launch(struct work *work)
 {
     struct launch *launch = (struct launch *)work;
+    struct communicator *comm = launch->comm;
+    turn_end(&launch->turn);
+    if (launch->tally == &comm->launches)
+        comm->fifo_bytes -= launch->work_bytes;
+    else if (comm->freed)
+        standin_violation(0, "a graph outlived its communicator, and NCCL would crash");
+    else if (launch->work_bytes)
+        comm->owes_free = true;
     --*launch->tally;
-    communicator_release(launch->comm);
+    communicator_release(comm);
+}
+
+/* All-to-all, gather and scatter are a send or a receive for each rank. */
+static int work_bytes(const struct launch *launch)
+{
+    int operations = 0;
+    for (const struct call *call = launch->calls; call < launch->calls + launch->count; call++)
+        operations += call->kind > ALL_GATHER && !is_transfer(call->kind) ? launch->comm->size : 1;
+    return operations * OPERATION_BYTES > ARGUMENT_BYTES ? operations * OPERATION_BYTES : 0;
+}
+
+void await_launches(struct communicator *comm)
+{
+    while (comm->fifo_bytes > FIFO_BYTES && !comm->halted)
+        standin_sleep(200e-6);
+    if (comm->settings.launch_blocking)
+        await_zero(&comm->launches);
+    if (atomic_exchange(&comm->owes_free, false))
+        standin_await_device(comm->device);
 }
 
 static size_t add_once(struct stream **streams, size_t count, struct stream *stream)
@@ -122,7 +156,14 @@ static ncclResult_t submit(struct launch *launch, struct stream *const *streams,
     struct communicator *comm = launch->comm;
     if (!standin_same_capture(streams, count))
         return refuse(ncclInvalidUsage, "a group's streams are not all in the same capture");
-    launch->tally = standin_is_capturing(streams[0]) ? &comm->captured : &comm->launches;
+    bool captured = standin_is_capturing(streams[0]);
+    if (comm->size > 1) { /* else it is a plain copy */
+        launch->work_bytes = work_bytes(launch);
+        if (!captured)
+            turn_take(&launch->turn, comm);
+    }
+    comm->fifo_bytes += captured ? 0 : launch->work_bytes;
+    launch->tally = captured ? &comm->captured : &comm->launches;
     ++*launch->tally;
     comm->references++;
     launch->work.destroy = destroy_launch;

@@ -64,7 +64,16 @@ struct user_op {
 struct registration {
     struct registration *next;
     void *address;
+    size_t bytes;
     bool window;
+};
+
+/* From the config, and from the environment as it is when the communicator is made. */
+struct settings {
+    bool blocking, split_share, implicit_order;
+    bool multicast, checks_pointers, checks_globally, launch_blocking;
+    const char *name; /* the caller's own string, as in NCCL */
+    uint64_t name_hash;
 };
 
 struct communicator {
@@ -74,7 +83,8 @@ struct communicator {
     int size, rank, device;
     struct device_identity identity;
     int least_compute_capability;
-    bool blocking;
+    struct settings settings;
+    bool *is_neighbor; /* by rank: on this machine, in another process */
 
     struct comm *data; /* runs on streams, under `data_lock` and in the order of `chain` */
     struct comm *side; /* runs on the host, whatever the streams are doing */
@@ -87,10 +97,13 @@ struct communicator {
     atomic_int background; /* non-blocking operations in progress */
     atomic_int launches;   /* queued or running */
     atomic_int captured;   /* launches that graphs hold */
+    atomic_int fifo_bytes; /* taken by launches that are queued or running */
+    atomic_bool owes_free; /* of the work list of a graph that is gone */
     atomic_int error;
     atomic_bool halted; /* by a revocation or an abort */
     atomic_bool gone;   /* destroyed or aborted */
-    bool finalized;
+    atomic_bool freed;  /* and that call has returned */
+    bool finalized, suspended, shares_resources;
 
     uint64_t connected_collectives; /* a bit for each kind and size class */
     unsigned char *connected_peers; /* a bit for each direction */
@@ -101,7 +114,7 @@ struct communicator {
 };
 
 ncclResult_t communicator_new(struct communicator **comm, ncclUniqueId id, int size, int rank,
-                              int device, bool blocking);
+                              int device, struct settings settings);
 void communicator_retire(struct communicator *comm); /* ends its handle */
 void communicator_release(struct communicator *comm);
 void communicator_halt(struct communicator *comm);
@@ -117,7 +130,8 @@ bool reports_remote_errors(void);
 /* ---- init.c and config.c ---- */
 
 ncclUniqueId derive_id(ncclUniqueId id, uint64_t salt);
-ncclResult_t parse_config(const ncclConfig_t *config, bool *blocking);
+uint64_t hash_text(const char *text);
+ncclResult_t parse_config(const ncclConfig_t *config, struct settings *settings);
 
 /* ---- jobs.c: the host's part of an operation, which may wait for peers ---- */
 
@@ -170,12 +184,27 @@ ncclResult_t check_together(const struct call *calls, size_t count);
 /* These take the calls that belong to `comm`. The job is NULL if all are connected. */
 struct job *connection_job(struct communicator *comm, const struct call *calls, size_t count);
 ncclResult_t launch_calls(struct communicator *comm, const struct call *calls, size_t count);
+void await_launches(struct communicator *comm); /* as far as ncclGroupEnd does */
 void sort_like_nccl(struct call *calls, size_t count);
 
 fold_function fold_like_nccl; /* finds its operator in `sequence`, which ranks do not compare */
 bool is_float(int type);
 void reciprocal(int type, int n, void *scalar);
 void premultiply(int type, void *out, const void *in, const void *scalar, size_t count);
+
+/* ---- schedule.c ---- */
+
+/* A kernel's claim to its device. One that was never taken waits for nothing. */
+struct turn {
+    struct turn *next;
+    struct communicator *comm;
+    bool running;
+};
+
+void turn_take(struct turn *turn, struct communicator *comm);
+void turn_await(struct turn *turn);
+void turn_end(struct turn *turn);
+ncclResult_t count_launching(struct communicator *const *comms, size_t count, int change);
 
 /* ---- group.c. Outside a group, adding runs a group of one. ---- */
 
@@ -187,6 +216,9 @@ void group_poison(ncclResult_t code);
 
 /* ---- resources.c ---- */
 
+/* The registration that holds the range, or NULL. */
+const struct registration *registration_of(const struct communicator *comm, const void *address,
+                                           size_t bytes);
 void drop_resources(struct communicator *comm);
 
 #endif

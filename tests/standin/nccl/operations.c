@@ -121,6 +121,18 @@ static ncclResult_t check_buffer(const struct call *call, const void *address, s
     return ncclSuccess;
 }
 
+/* NCCL_CHECK_POINTERS also looks at buffers that are empty, and at most that are unused. */
+static ncclResult_t check_pointers(const struct call *call)
+{
+    bool root = call->comm->rank == call->peer;
+    if (!call->comm->settings.checks_pointers || is_transfer(call->kind))
+        return ncclSuccess;
+    if ((!call->in && (root || call->kind != BROADCAST)) ||
+        (!call->out && (root || call->kind != REDUCE)))
+        return refuse(ncclInvalidArgument, "%s : NULL is not a valid pointer", name_of(call->kind));
+    return ncclSuccess;
+}
+
 static ncclResult_t check_call(struct call *call, cudaStream_t stream)
 {
     struct communicator *comm = call->comm;
@@ -130,6 +142,8 @@ static ncclResult_t check_call(struct call *call, cudaStream_t stream)
     TRY(ensure_ready(comm));
     if (comm->finalized)
         return misuse(ncclInvalidUsage, "%s on a finalized communicator", name);
+    if (comm->suspended)
+        return misuse(ncclInvalidUsage, "%s on a suspended communicator", name);
     if (call->peer < 0 || call->peer >= comm->size)
         return refuse(ncclInvalidArgument, "%s: there is no rank %d among %d",
                       name, call->peer, comm->size);
@@ -139,6 +153,7 @@ static ncclResult_t check_call(struct call *call, cudaStream_t stream)
     if (call->count >> 44)
         return misuse(ncclInvalidArgument, "%s: a count of %zu is absurd", name, call->count);
     measure_buffers(call);
+    TRY(check_pointers(call));
     TRY(check_buffer(call, call->in, call->in_bytes));
     TRY(check_buffer(call, call->out, call->out_bytes));
     if (overlaps_illegally(call))
@@ -157,7 +172,7 @@ static ncclResult_t issue(struct call call, ncclComm_t handle, cudaStream_t stre
     ncclResult_t result = admit(&sites[call.kind], name_of(call.kind));
     if (!result)
         result = check_call(&call, stream);
-    if (result && !comm->blocking)
+    if (result && !comm->settings.blocking)
         comm->error = result;
     TRY(result);
 

@@ -30,12 +30,24 @@ static ncclResult_t check_registrable(struct communicator *comm, const void *add
     return ncclSuccess;
 }
 
-static struct registration *add_registration(struct communicator *comm, void *address, bool window)
+static struct registration *add_registration(struct communicator *comm, void *address, size_t bytes,
+                                             bool window)
 {
     struct registration *registration = standin_calloc(1, sizeof *registration);
-    *registration = (struct registration){comm->registrations, address, window};
+    *registration = (struct registration){comm->registrations, address, bytes, window};
     standin_count_registration(address, +1);
     return comm->registrations = registration;
+}
+
+const struct registration *registration_of(const struct communicator *comm, const void *address,
+                                           size_t bytes)
+{
+    for (const struct registration *each = comm->registrations; each; each = each->next) {
+        size_t offset = (uintptr_t)address - (uintptr_t)each->address;
+        if (offset < each->bytes && bytes <= each->bytes - offset)
+            return each;
+    }
+    return NULL;
 }
 
 static struct registration **find_registration(struct communicator *comm, const void *handle,
@@ -71,7 +83,7 @@ ncclResult_t ncclCommRegister(const ncclComm_t handle, void *address, size_t byt
     ENTER(comm, handle);
     NCCL_CALL();
     TRY(check_registrable(comm, address, bytes, result, __func__));
-    *result = add_registration(comm, address, false);
+    *result = add_registration(comm, address, bytes, false);
     return ncclSuccess;
 }
 
@@ -85,6 +97,7 @@ ncclResult_t ncclCommDeregister(const ncclComm_t handle, void *registration)
 struct window_job {
     struct job job;
     void *address;
+    size_t bytes;
     ncclWindow_t *window;
 };
 
@@ -93,7 +106,7 @@ static ncclResult_t run_window(struct job *job)
 {
     struct window_job *plan = (struct window_job *)job;
     TRY(job_outcome(job, side_barrier(job->comm)));
-    *plan->window = (ncclWindow_t)add_registration(job->comm, plan->address, true);
+    *plan->window = (ncclWindow_t)add_registration(job->comm, plan->address, plan->bytes, true);
     return ncclSuccess;
 }
 
@@ -110,6 +123,7 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t handle, void *address, size_t byt
                       NCCL_WIN_REQUIRED_ALIGNMENT);
     struct window_job *job = job_new(sizeof *job, run_window, comm, &comm->halted);
     job->address = address;
+    job->bytes = bytes;
     job->window = window;
     return group_add_job(&job->job);
 }

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from ._launch.spawn import spawn
     from ._plans.ops import premul_sum
     from ._plans.signature import Record
+    from ._streams.cache import empty_cache
     from ._streams.scope import deterministic
     from ._streams.stream import Event, Stream
 
@@ -62,6 +63,7 @@ __all__ = [
     "deterministic",
     "device_count",
     "empty",
+    "empty_cache",
     "empty_like",
     "from_dlpack",
     "full",
@@ -92,6 +94,7 @@ _MODULES = {
     "_plans.ops": "premul_sum",
     "_plans.signature": "Record",
     "_streams.stream": "Event Stream",
+    "_streams.cache": "empty_cache",
     "_streams.scope": "deterministic",
     "_comm.work": "Work",
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import sys
 import traceback
@@ -29,6 +30,12 @@ leaked: list[object] = []
 
 _abandon_hooks: list[Callable[[], None]] = []
 _mpi_abandoned = False
+_exit_waits: list[Callable[[], None]] = []
+
+
+def before_exit(wait: Callable[[], None]) -> None:
+    """Wait for something that goes on in the background, unless the process ends by an error."""
+    _exit_waits.append(wait)
 
 
 def on_abandon(hook: Callable[[], None]) -> None:
@@ -52,6 +59,9 @@ def _close_all() -> None:
             traceback.print_exc()
             _glue.fail_at_exit()
             crashed = True
+    with contextlib.suppress(KeyboardInterrupt):
+        while _exit_waits and not crashed:
+            _exit_waits.pop()()
     if _mpi_abandoned:
         for hook in _abandon_hooks:
             hook()
@@ -63,6 +73,7 @@ def _disown_all() -> None:
     leaked.append(list(residents))
     residents.clear()
     _abandon_hooks.clear()
+    _exit_waits.clear()
 
 
 os.register_at_fork(after_in_child=_disown_all)

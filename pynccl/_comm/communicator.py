@@ -23,6 +23,7 @@ from .methods.rows import Rows
 from .methods.transfers import Transfers
 from .redistribute import prepare_redistribute
 from .registration import Registration
+from .suspension import suspended
 
 
 class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
@@ -151,6 +152,14 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         `empty(..., registrable=True)`. On the CPU there is nothing to do.
         """
         return Registration(self._member, x, symmetric=symmetric)
+
+    def suspended(self) -> AbstractContextManager[None]:
+        """Give NCCL's GPU buffers back until the `with` block ends, and take no calls meanwhile.
+
+        Every rank enters and leaves the block, and both wait for the others. It needs NCCL 2.29.7.
+        On the CPU there is nothing to give back.
+        """
+        return suspended(self._member)
 
     def history(self) -> list[Record]:
         """The latest calls, oldest first, as named tuples.

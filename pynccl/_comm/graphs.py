@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import numpy as np
 
 from .._arrays.claims import operands
 from .._devices.cuda import LEGACY_STREAM, PER_THREAD_STREAM
+from .._engines.nccl import NcclEngine
 from .._glue import Buffer, Call, Task
 from .._plans.overlap import is_strided
 from .._streams.queue import Queue, Stamp, foreign_queue
@@ -50,20 +51,21 @@ def order_replays(task: Task) -> None:
             if not writes:
                 allocation.refuse_garbage(buffer)
             ahead |= {other.queue for other in (allocation.uses if writes else allocation.writers)}
-    runtime = task.queue.runtime
+    runtime, held = task.queue.runtime, task.member.engine.held_by_graph(task.queue.stream)
     for other in ahead - {None, task.queue}:
         # A stream known by its handle alone may be gone, and the default one cannot be touched.
         if (other.owned or other.keeper is not None) and other.usable():
             stamp = Stamp(runtime, runtime.stamp(other.stream))
-            task.member.captured[stamp] = stamp
+            held[stamp] = stamp
             runtime.graph_wait(task.queue.stream, stamp.handle)
 
 
 def keep_buffers(member: Member, queue: Queue, calls: Sequence[Call]) -> None:
     """Keep them alive, and order their later use with replays on the likely streams."""
+    held = cast(NcclEngine, member.engine).held_by_graph(queue.stream)
     for _, buffer, _ in operands(calls):
         assert isinstance(buffer, Buffer)
-        member.captured.setdefault((buffer.address, buffer.nbytes), buffer)
+        held.setdefault((buffer.address, buffer.nbytes), buffer)
         if (allocation := buffer.allocation) is not None:
             allocation.reusable = False
             allocation.follow(foreign_queue(queue.runtime, LEGACY_STREAM))

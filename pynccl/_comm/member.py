@@ -18,6 +18,7 @@ from .._glue import Task
 from .._plans.collectives import Plans
 from .._plans.dtypes import NDArray
 from .._plans.plan import Plan
+from .._streams import cache
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.stream import Stream, queue_of
@@ -55,8 +56,7 @@ class Member(_glue.Member):
         self.log, self.sites = [None] * history.LOG, [None] * history.LOG
         self.open, self.closed, self.forked = True, False, False
         self.half_done: Any = None  # an uneven call that must be made again; see envelopes.py
-        self.captured: dict[object, object] = {}  # buffers that a CUDA graph may use at any time
-        self.registered: dict[object, object] = {}
+        self.suspended = False
         # membership.py fills these in.
         self.local_rank = engine.rank
         self.watcher: Watcher | None = None
@@ -102,6 +102,11 @@ class Member(_glue.Member):
             error = self.failure.exception()
             error.add_note(f"{name} was not started: a communicator that has failed stays failed.")
             raise error
+        if self.suspended:
+            raise ValueError(
+                f"{name} on rank {self.rank}: the communicator is suspended; make the call after "
+                "the `with comm.suspended()` block"
+            )
         if self.half_done is not None:
             raise Error(
                 f"{name} on rank {self.rank}: the other ranks are still in {self.half_done.name}, "
@@ -117,6 +122,10 @@ class Member(_glue.Member):
         if task.launching and self.failure is not None:
             raise self.failure.exception()
         self.ensure_ready(task.calls[0].plan.signature.name)
+
+    def tidy(self) -> int:
+        """Much memory has been dropped."""
+        return cache.tidy()
 
     def refuse_nested(self, other: Task) -> NoReturn:
         if other.member is not self:
@@ -357,12 +366,10 @@ class Member(_glue.Member):
         with contextlib.suppress(Error):
             if self.last is not None:
                 wait(self.last, time.monotonic() + 0.25)
-        if self.last is not None and not self.last.done:
-            _process.leaked.append((self.captured, self.registered))
         finish_all()
         if self.tracer is not None:
             self.tracer.flush()
-        self.captured, self.registered, self.scratch, self.half_done = {}, {}, None, None
+        self.scratch = self.half_done = None
         if clean and not _process.residents:
             pool_of(self.runtime).trim()
         else:

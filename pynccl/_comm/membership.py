@@ -71,6 +71,7 @@ def introduce(
         member.facts = facts
         if isinstance(engine, nccl.NcclEngine):  # the oldest GPU decides for all
             engine.capabilities = nccl.capabilities(engine.library.version, int(facts["gpu"].min()))
+            engine.spans_machines = len(set(facts["host"].tolist())) > 1
         member.configure(check=options.check, deterministic=options.deterministic)
         job = f"{facts['job'][0]:x}"
         member.tracer = trace.tracer_from_environment(member, job)
@@ -149,6 +150,8 @@ def split(member: Member, color: Any, key: Any, title: Any = None) -> Member | N
 
 def shrink(member: Member, exclude: Iterable[int]) -> Member:
     member.ensure_open("shrink")
+    if member.suspended and member.ready:
+        member.ensure_ready("shrink")
     try:
         refuse_in_group("it must wait for the other ranks")
         if not isinstance(exclude, Iterable):

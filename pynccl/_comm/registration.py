@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import nccl
-from .._errors import Error, NcclError
+from .._errors import Error
 from .._glue import Buffer
 from .._plans.arguments import flag_argument
 from .._plans.plan import other_device
@@ -34,14 +34,7 @@ class Registration:
             return
 
         def register() -> None:
-            member.registered[self] = buffer  # also if the wait for NCCL is given up
-            try:
-                self._undo = member.engine.register(
-                    buffer.address, buffer.nbytes, symmetric=symmetric
-                )
-            except NcclError:
-                del member.registered[self]
-                raise
+            self._undo = member.engine.register(buffer, symmetric=symmetric)
 
         member.alone("register", register)
 
@@ -57,7 +50,6 @@ class Registration:
             return
         with contextlib.suppress(*([Error] if error else [])):
             member.alone("register", undo)
-            member.registered.pop(self, None)
 
 
 def _buffer_to_register(member: Member, x: Any, *, symmetric: bool) -> Buffer | None:

@@ -78,6 +78,15 @@ class Engine(_glue.Engine, abc.ABC):
     def shrink(self, exclude: Sequence[int], *, failed: bool) -> Engine:
         """Only the ranks that remain call this."""
 
-    def register(self, address: int, nbytes: int, *, symmetric: bool) -> Callable[[], None]:
-        """Register memory, and return the function that undoes it."""
+    def register(self, buffer: _glue.Buffer, *, symmetric: bool) -> Callable[[], None]:
+        """Register memory and keep it alive. Returns the function that undoes both."""
         return lambda: None
+
+    def check_suspendable(self) -> None:
+        """Raise ValueError if `suspend` cannot work."""
+
+    def suspend(self) -> None:
+        """Give the library's GPU buffers back, until `resume`. Every rank calls both."""
+
+    def resume(self) -> None:
+        """Undo `suspend`."""

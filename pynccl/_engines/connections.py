@@ -1,18 +1,31 @@
-"""Which launches cannot block inside NCCL, because it has already connected for them.
+"""Which launches can block inside NCCL, where neither a deadline nor Ctrl-C reaches.
 
 NCCL connects when it first uses an algorithm, or a peer, and then waits for the other ranks. It
 picks algorithms by a call's kind, type, op and size. So a launch is known to be safe only if one
 like it came before, or if its count lies between two that did, in the same power of two.
+
+Some repeats block as well. `Connections.may_block` has them, each with its reason.
 """
 
 from __future__ import annotations
 
+import collections
+import os
 from typing import NamedTuple
 
 from .. import _glue
 from .._plans.steps import Native
 
 _MOST_REMEMBERED = 4096
+
+# A few operations travel in their kernel's arguments. More go through a FIFO of 1 MiB, at about
+# 100 bytes each, and NCCL waits for room in it. Half is left for the launches that are not counted.
+_FEW_OPERATIONS = 16
+_FIFO_OPERATIONS = 4096
+_FOR_EACH_RANK = ("ncclAlltoAll", "ncclGather", "ncclScatter")  # these become sends and recvs
+
+_MULTICAST = ("ncclAllReduce", "ncclReduceScatter", "ncclAllGather")  # these may use NVLS
+_LAUNCHES_UNTIL_RECLAIM = 12  # NCCL looks for destroyed graphs once in 11 launches
 
 
 class Need(NamedTuple):
@@ -22,41 +35,125 @@ class Need(NamedTuple):
     count: int  # type: ignore[assignment]  # elements, if it is one collective; else 0
 
 
+class Profile(NamedTuple):
+    """What matters about a task. All but `placement` is the same for all of its `kind`."""
+
+    needs: list[Need]
+    fifo_operations: int
+    multicast: bool
+    placement: object = None  # its kind and its addresses, if it uses registered memory
+
+
 class Connections:
-    def __init__(self) -> None:
-        self.tasks: set[int] = set()  # the `kind` of each that is safe; src/glue/launch.c asks
+    def __init__(self, version: int, compute_capability: int, size: int) -> None:
+        self.tasks: set[int] = set()  # the `kind` of each that src/glue/launch.c may run unasked
+        self.registered: dict[object, _glue.Buffer] = {}
+        self._size = size
+        self._profiles: dict[int, Profile] = {}  # of those that have connected
         self._counts: dict[object, tuple[int, int]] = {}  # the least and the most of each kind
+        self._placements: set[object] = set()  # of the tasks that have run on registered memory
+        self._in_fifo: collections.deque[tuple[_glue.Task, int]] = collections.deque()
+        self._reclaim_within = 0
+        self._nvls = size > 1 and compute_capability >= 90 and not _is("NCCL_NVLS_ENABLE", "0")
+        self._always_compares = (
+            self._nvls and 21900 <= version < 22400 and not _is("NCCL_LOCAL_REGISTER", "0")
+        )
+        self._debugging = (
+            not _is("CUDA_LAUNCH_BLOCKING", "0", "")
+            or _is("NCCL_CHECK_MODE", "DEBUG_GLOBAL")
+            or _is("NCCL_LAUNCH_MODE", "GROUP")
+        )
 
-    @staticmethod
-    def needs(task: _glue.Task) -> list[Need]:
-        if len(task.calls) == 1:
-            plan = task.calls[0].plan
-            return [_need([(n, plan.repeats) for n in each.natives]) for each in plan.steps.rounds]
-        # NCCL adds up the sizes of a group's calls before it chooses, so only the whole counts.
+    def profile(self, task: _glue.Task) -> Profile:
+        profile = self._profiles.get(task.kind) or self._new_profile(task)
+        return profile._replace(placement=self._placement(task)) if self.registered else profile
+
+    def _new_profile(self, task: _glue.Task) -> Profile:
         plans = [call.plan for call in task.calls]
-        return [_need([(n, p.repeats) for p in plans for r in p.steps.rounds for n in r.natives])]
+        groups = [[(n, p.repeats) for n in each.natives] for p in plans for each in p.steps.rounds]
+        if len(plans) > 1:
+            # NCCL adds up the sizes of a group's calls before it chooses, so only the whole counts.
+            groups = [[call for group in groups for call in group]]
+        operations = [
+            sum(self._size if native.function in _FOR_EACH_RANK else 1 for native, _ in group)
+            for group in groups
+        ]
+        return Profile(
+            [_need(group) for group in groups],
+            sum(count for count in operations if count > _FEW_OPERATIONS),
+            any(native.function in _MULTICAST for group in groups for native, _ in group),
+        )
 
-    def has(self, needs: list[Need]) -> bool:
-        for kind, count in needs:
-            known = self._counts.get(kind)
-            if known is None or not known[0] <= count <= known[1]:
-                return False
-        return True
+    def may_block(self, task: _glue.Task, profile: Profile) -> bool:
+        if self._debugging:  # those settings make every call wait for the other ranks
+            return True
+        if task.capturing:  # NCCL registers the buffers, together with the other ranks
+            return True
+        if self._reclaim_within:  # it frees a graph's memory, which waits for the whole GPU
+            return True
+        if profile.fifo_operations > _FIFO_OPERATIONS:  # the end has to wait for the beginning
+            return True
+        if profile.multicast and self._always_compares:
+            return True
+        if placement := profile.placement:
+            # With NVLS the ranks compare their registrations in every call. And a call on a window
+            # connects other things than the same call elsewhere.
+            return (profile.multicast and self._nvls) or placement not in self._placements
+        return task.kind not in self._profiles and not all(map(self._has, profile.needs))
 
-    def add(self, task: _glue.Task, needs: list[Need]) -> None:
-        if len(self._counts) >= _MOST_REMEMBERED:
-            self._counts.clear()
-        if len(self.tasks) >= _MOST_REMEMBERED:
-            self.tasks.clear()
-        for kind, count in needs:
-            least, most = self._counts.get(kind, (count, count))
-            if not least < count < most:
+    def make_room(self, task: _glue.Task, profile: Profile) -> None:
+        """Wait, under the deadline, until NCCL would not have to wait for room in its FIFO."""
+        if not profile.fifo_operations or task.capturing:
+            return
+        ahead = self._in_fifo
+        while ahead and ahead[0][0].poll():
+            ahead.popleft()
+        if ahead and profile.fifo_operations + sum(count for _, count in ahead) > _FIFO_OPERATIONS:
+            task.queue.catch_up(task)
+            ahead.clear()
+        ahead.append((task, profile.fifo_operations))
+
+    def add(self, task: _glue.Task, profile: Profile) -> bool:
+        """The task has been launched. Returns whether all of its kind can now run unasked."""
+        for known in (self.tasks, self._profiles, self._counts, self._placements):
+            if len(known) >= _MOST_REMEMBERED:
+                known.clear()
+        self._reclaim_within = max(0, self._reclaim_within - 1)
+        if profile.placement:
+            self._placements.add(profile.placement)
+        if profile.placement or task.capturing:
+            return False
+        if task.kind not in self._profiles:
+            for kind, count in profile.needs:
+                least, most = self._counts.get(kind, (count, count))
                 self._counts[kind] = min(least, count), max(most, count)
-        self.tasks.add(task.kind)
+            self._profiles[task.kind] = profile
+        return not (self.registered or profile.fifo_operations or self.may_block(task, profile))
+
+    def graph_has_ended(self) -> None:
+        self._reclaim_within = _LAUNCHES_UNTIL_RECLAIM
+        self.tasks.clear()
 
     def clear(self) -> None:
-        self.tasks.clear()
-        self._counts.clear()
+        for known in (self.tasks, self._profiles, self._counts, self._placements):
+            known.clear()
+
+    def _has(self, need: Need) -> bool:
+        known = self._counts.get(need.kind)
+        return known is not None and known[0] <= need.count <= known[1]
+
+    def _placement(self, task: _glue.Task) -> object:
+        ends = (end for call in task.calls for end in (call.source, call.target))
+        spans = tuple((end.address, end.nbytes) for end in ends if isinstance(end, _glue.Buffer))
+        for registered in list(self.registered.values()):
+            start, stop = registered.address, registered.address + registered.nbytes
+            if any(address < stop and start < address + nbytes for address, nbytes in spans):
+                return task.kind, spans
+        return None
+
+
+def _is(variable: str, *values: str) -> bool:
+    return os.environ.get(variable, "").upper() in values
 
 
 def _need(calls: list[tuple[Native, int]]) -> Need:

@@ -2,7 +2,8 @@
 
 Communicators are blocking unless configured otherwise, because a non-blocking one starts a thread
 for every launch. So whatever can stall inside NCCL runs on a worker while the caller polls: init,
-split, teardown, and the first launch of each kind, which connects. Repeats run inline.
+split, teardown, and the launches that connections.py knows to be at risk, such as the first of each
+kind. Other repeats run inline.
 """
 
 from __future__ import annotations
@@ -14,19 +15,24 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from .. import _glue, nccl
+from .. import _glue, _process, nccl
+from .._devices import cuda_driver
 from .._devices.cuda import CudaRuntime
-from .._errors import CommTimeoutError, Error, PeerLostError
+from .._errors import CommTimeoutError, Error, NcclError, PeerLostError
 from .._plans.dtypes import FLOATS, FP8, Type
 from .._plans.ops import Op
 from .._plans.steps import Capabilities
+from . import gpus
 from .base import Engine, Report, Stalled
+from .captures import Captures, notice_ends
 from .connections import Connections
 from .library import LibraryEngine
-from .worker import Worker
+from .worker import Job, Worker
 
-TEARDOWN_SECONDS = 30.0  # all work is over by then, so giving up loses nothing
 ABORT_SECONDS = 5.0
+CLOSE_SECONDS = 1.0  # NCCL waits for the other ranks to close, and then goes on in the background
+# How long after a close an exit waits for that. Over a network NCCL may still be sending.
+EXIT_SECONDS, EXIT_SECONDS_WITH_NETWORK = 3.0, 30.0
 
 
 def capabilities(version: int, compute_capability: int) -> Capabilities:
@@ -42,7 +48,7 @@ def capabilities(version: int, compute_capability: int) -> Capabilities:
 class _Family:
     """Communicators that share resources. NCCL gives them one abort flag, and no error with it."""
 
-    halted = False
+    halted = shared = False
 
 
 class NcclEngine(LibraryEngine):
@@ -57,8 +63,12 @@ class NcclEngine(LibraryEngine):
         self._starting = False
         self._worker = Worker()
         self._slot = nccl.ncclComm_t()  # a non-blocking split writes the handle here later
-        self._connections = Connections()
+        gpu = cuda_driver.describe(runtime.index)["compute_capability"]
+        self._connections = Connections(self.library.version, gpu, size)
         self.connected = self._connections.tasks
+        self._captures = Captures(runtime, self._connections.graph_has_ended)
+        self._seat: gpus.Seat
+        self.spans_machines = False  # until the ranks have compared
         self._running_on = self._worker  # of its latest launch, which may be another engine's
 
     # Making communicators
@@ -74,6 +84,8 @@ class NcclEngine(LibraryEngine):
         """Initialize these ranks, which one thread drives. `check` may raise to give up."""
         first = engines[0]
         library, identifier = first.library, nccl.ncclUniqueId.from_buffer_copy(unique_id)
+        config = dict(config)
+        order = gpus.choose_order(library.version, config)
 
         def job() -> None:
             settings, result = library.config(**config), 0
@@ -100,6 +112,11 @@ class NcclEngine(LibraryEngine):
                 engine._settle(first._worker)
 
         first._create(name, job, engines, check)
+        for engine in engines:
+            engine._take_seat(order)
+
+    def _take_seat(self, order: gpus.Order) -> None:
+        self._seat = gpus.Seat(self, self.runtime, order, self._captures)
 
     def _create(
         self,
@@ -137,6 +154,8 @@ class NcclEngine(LibraryEngine):
             child._settle(self._worker)
 
         self._create(name, job, [child], self.stop_if_cancelled)
+        if size:
+            child._take_seat(self._seat.order)
         return child
 
     def split(self, color: int | None, members: Sequence[int]) -> Engine | None:
@@ -162,6 +181,8 @@ class NcclEngine(LibraryEngine):
             obstacle = f"it needs NCCL 2.27 or later, and this is {version}"
         elif failed and not self.library.has("ncclCommRevoke"):
             obstacle = f"after a failure it needs NCCL 2.28.7 or later, and this is {version}"
+        elif failed and self._captures.alive():
+            obstacle = "it was aborted, because a CUDA graph still held its calls when it failed"
         elif self._worker.stuck:
             obstacle = "a thread is stuck inside NCCL"
         elif not self.comm or self.async_error():
@@ -186,7 +207,7 @@ class NcclEngine(LibraryEngine):
         return child
 
     def _adopt(self, child: NcclEngine) -> None:
-        child._family = self._family
+        child._family, self._family.shared = self._family, True
         child.troubled = self.troubled = True
 
     def _shares(self, field: str, variable: str) -> bool:
@@ -221,15 +242,25 @@ class NcclEngine(LibraryEngine):
     # Launching
 
     def run(self, tasks: tuple[_glue.Task, ...], check: Callable[[], None]) -> None:
-        ours = [task for task in tasks if isinstance(task.member.engine, NcclEngine)]
-        launches = [(task.member.engine, Connections.needs(task)) for task in ours]
-        if all(each.blocking and each._connections.has(needs) for each, needs in launches):
-            _glue.run(tasks)
+        notice_ends()
+        launches = [
+            (engine, task, engine._connections.profile(task))
+            for task in tasks
+            if isinstance(engine := task.member.engine, NcclEngine)
+        ]
+        may_block = False
+        for engine, task, profile in launches:
+            engine._connections.make_room(task, profile)
+            engine._seat.enter(task)
+            may_block |= not engine.blocking or engine._connections.may_block(task, profile)
+        gpus.await_frees(self.timeout, check)
+        if may_block:
+            self._run_on_worker(tasks, [engine for engine, _, _ in launches], check)
         else:
-            self._run_on_worker(tasks, [engine for engine, _ in launches], check)
-        for task, (engine, needs) in zip(ours, launches, strict=True):
-            if engine.blocking:
-                engine._connections.add(task, needs)
+            _glue.run(tasks)
+        for engine, task, profile in launches:
+            if engine.blocking and engine._connections.add(task, profile):
+                engine._seat.allow_repeats(task)
 
     def _run_on_worker(
         self, tasks: tuple[_glue.Task, ...], engines: list[NcclEngine], check: Callable[[], None]
@@ -253,8 +284,22 @@ class NcclEngine(LibraryEngine):
         """The runner calls this after each round on a non-blocking communicator."""
         self._settle(self._running_on)
 
-    def register(self, address: int, nbytes: int, *, symmetric: bool) -> Callable[[], None]:
-        library, handle = self.library, ctypes.c_void_p()
+    def held_by_graph(self, stream: int) -> dict[object, object]:
+        """What is put in here lives as long as the graph that the stream is capturing."""
+        return self._captures.held_by(stream)
+
+    # Memory
+
+    def _call_on_worker(self, call: Callable[[], object]) -> None:
+        def job() -> None:
+            with self._alone():
+                call()
+            self._settle(self._worker)
+
+        self._worker.run(job, self.timeout, self.stop_if_cancelled)
+
+    def register(self, buffer: _glue.Buffer, *, symmetric: bool) -> Callable[[], None]:
+        library, handle, token = self.library, ctypes.c_void_p(), object()
         add, remove, flags = (
             (
                 library.ncclCommWindowRegister,
@@ -264,18 +309,35 @@ class NcclEngine(LibraryEngine):
             if symmetric
             else (library.ncclCommRegister, library.ncclCommDeregister, ())
         )
+        connections, span = self._connections, (buffer.address, buffer.nbytes)
 
-        def run(call: Callable[[], object]) -> None:
-            def job() -> None:
-                with self._alone():
-                    call()
-                self._settle(self._worker)
+        def undo() -> None:
+            self._call_on_worker(lambda: handle.value and remove(self.comm, handle.value))
+            connections.registered.pop(token, None)
+            connections.clear()
 
-            self._connections.clear()  # NCCL may now choose other algorithms, and connect for them
-            self._worker.run(job, self.timeout, self.stop_if_cancelled)
+        connections.registered[token] = buffer  # it stays if the wait for NCCL is given up
+        connections.clear()  # NCCL may now choose other algorithms, and connect for them
+        try:
+            self._call_on_worker(lambda: add(self.comm, *span, ctypes.byref(handle), *flags))
+        except NcclError:
+            del connections.registered[token]
+            raise
+        return undo
 
-        run(lambda: add(self.comm, address, nbytes, ctypes.byref(handle), *flags))
-        return lambda: run(lambda: handle.value and remove(self.comm, handle.value))
+    def check_suspendable(self) -> None:
+        if self._family.shared:
+            raise ValueError(
+                "NCCL cannot suspend communicators that share their resources; make them without "
+                "splitShare and shrinkShare"
+            )
+
+    def suspend(self) -> None:
+        suspend = self.library.ncclCommSuspend
+        self._call_on_worker(lambda: suspend(self.comm, nccl.NCCL_SUSPEND_MEM))
+
+    def resume(self) -> None:
+        self._call_on_worker(lambda: self.library.ncclCommResume(self.comm))
 
     # Failing and closing
 
@@ -311,8 +373,10 @@ class NcclEngine(LibraryEngine):
             while launching():
                 time.sleep(1e-3)
             # Revoking keeps the handle, which shrink needs. But it waits for a launch in progress,
-            # and NCCL never forgets an error that the network has reported.
-            if self.library.has("ncclCommRevoke") and self.comm and not self.async_error():
+            # and NCCL never forgets an error that the network has reported. An abort that follows
+            # it would not wait for CUDA graphs, and destroying one would then crash.
+            revocable = self.library.has("ncclCommRevoke") and not self._captures.alive()
+            if revocable and self.comm and not self.async_error():
                 with contextlib.suppress(Error):
                     with self._alone():
                         self.library.ncclCommRevoke(self.comm, 0)
@@ -325,7 +389,7 @@ class NcclEngine(LibraryEngine):
 
     def await_halt(self) -> None:
         """Give a halt the time to get the kernels off the GPU."""
-        if not self._worker.stuck:
+        if not (self._worker.stuck or self._captures.alive()):
             with contextlib.suppress(Stalled):
                 self._worker.run(lambda: None, min(self.timeout, ABORT_SECONDS))
 
@@ -343,28 +407,49 @@ class NcclEngine(LibraryEngine):
                 self._family.halted = True
                 self._abort()
 
-    def close(self, *, clean: bool) -> None:
-        seconds = min(self.timeout, TEARDOWN_SECONDS if clean else ABORT_SECONDS)
-        self._family.halted |= not clean
+    def _free(self, *, clean: bool) -> None:
+        """The worker's last job. It keeps what NCCL and the graphs may use until they are done."""
         try:
-            if self._worker.stuck:
-                self._worker.submit(self._abort)
-            else:
-                self._worker.run(self._destroy if clean else self._abort, seconds)
-        except Stalled:
-            self._worker.submit(self._abort)
-            warnings.warn(
-                f"rank {self.rank}: NCCL had not freed the communicator after {seconds:g} s, so it "
-                "was left behind. NCCL waits for the other ranks to close, and for CUDA graphs "
-                "that use the communicator to be destroyed.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        except Error as error:  # no result depends on it, and it must not hide why we are closing
-            text = f"rank {self.rank}: NCCL could not free the communicator. {error}"
-            warnings.warn(text, RuntimeWarning, stacklevel=2)
+            if not clean:
+                self._abort()
+            while self._captures.alive():  # outside NCCL, so that the process can exit meanwhile
+                time.sleep(0.02)
+            if clean:
+                self._destroy()
         finally:
+            self._connections.registered.clear()
+
+    def close(self, *, clean: bool) -> None:
+        self._seat.leave()
+        self._family.halted |= not clean
+        stuck, began = self._worker.stuck, time.monotonic()
+        job = self._worker.submit(lambda: self._free(clean=clean and not stuck))
+        try:
+            if stuck or self._captures.alive():
+                return
+            seconds = min(self.timeout, CLOSE_SECONDS if clean else ABORT_SECONDS)
+            if job.finished.wait(seconds):
+                if job.error is not None:  # no result depends on it; it must not hide why we close
+                    self._warn(f"NCCL could not free the communicator. {job.error}")
+            elif not clean:
+                self._warn(
+                    f"NCCL had not freed the communicator after {seconds:g} s, so it was left "
+                    "behind. NCCL may be waiting for the other ranks of this machine to stop."
+                )
+        finally:
+            if clean and not job.finished.is_set():
+                _process.before_exit(lambda: self._linger(job, began))
             self._worker.stop()
+
+    def _warn(self, text: str) -> None:
+        warnings.warn(f"rank {self.rank}: {text}", RuntimeWarning, stacklevel=3)
+
+    def _linger(self, job: Job, closed_at: float) -> None:
+        # With NCCL_HOSTID, ranks of one machine talk over the network too.
+        network = self.spans_machines or "NCCL_HOSTID" in os.environ
+        seconds = min(self.timeout, EXIT_SECONDS_WITH_NETWORK if network else EXIT_SECONDS)
+        if not self._captures.alive():
+            job.finished.wait(closed_at + seconds - time.monotonic())
 
 
 def _asks_non_blocking(config: Mapping[str, object]) -> bool:

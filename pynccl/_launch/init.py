@@ -51,7 +51,8 @@ def init(
     Args:
         backend: "nccl", "host" or "mpi". Default: PYNCCL_BACKEND, else "nccl" where a GPU is
             visible, else "host" on one machine and "mpi" on several.
-        device: Default: the GPU that goes with the local rank, or the CPU.
+        device: Default: the GPU that goes with the local rank, or the CPU. A GPU becomes this
+            thread's current one, also for other libraries.
         timeout: Seconds without progress after which any wait fails, this one too. `math.inf`
             sets no deadline. Default: PYNCCL_TIMEOUT, else 600.
         check: Compare each call across ranks before it runs. Default: PYNCCL_CHECK, else False.

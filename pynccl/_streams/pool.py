@@ -13,7 +13,9 @@ import collections
 import contextlib
 import gc
 import math
+import os
 import time
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -21,6 +23,7 @@ import numpy as np
 from .. import _glue
 from .._devices.base import MemoryKind, Runtime
 from .._devices.cuda import LEGACY_STREAM, OUT_OF_MEMORY, CudaRuntime
+from .._engines import gpus
 from .._errors import CudaError
 from .._glue import Buffer
 from .._plans.dtypes import DType, Shape
@@ -111,8 +114,8 @@ class Pool:
         if self._dropped:
             self._release_idle()
 
-    def trim(self) -> None:
-        """Return cached memory to the system, if that cannot block."""
+    def trim(self, patience: float = 0.0) -> None:
+        """Return cached memory to the system, if that cannot block, now or within `patience`."""
         self.sweep()
 
 
@@ -123,6 +126,7 @@ class GpuPool(Pool):
         super().__init__(runtime)
         self._shelves: dict[tuple[MemoryKind, int], Shelf] = {}
         self._unfit: Shelf = collections.deque()  # to be freed rather than reused
+        gpu_pools.append(self)
 
     def allocate(
         self, shape: Shape, dtype: DType, queue: Queue | None = None, kind: MemoryKind = "device"
@@ -171,7 +175,7 @@ class GpuPool(Pool):
                 self._catch_up(kind, math.inf)
             if found := self._reuse(shelf, queue):
                 return found
-            if sum(each.size for each in self.shelved()) > CACHE_BYTES:
+            if self.cached_bytes() > CACHE_BYTES and not gpus.has_graphs_beside(self.runtime):
                 self.trim()
         address = self.runtime.allocate(size, kind)
         for attempt in range(_ATTEMPTS):
@@ -179,10 +183,8 @@ class GpuPool(Pool):
                 break
             if attempt == 1:
                 gc.collect()  # arrays may be caught in reference cycles
-            for busy in self.runtime.busy.copy():
-                for task in busy.tasks[-1:]:
-                    wait(task)
-            self.trim()
+            self.drain()
+            self.trim(patience=0.25)
             address = self.runtime.allocate(size, kind)
         if address is None:
             raise CudaError(
@@ -192,15 +194,43 @@ class GpuPool(Pool):
             )
         return Allocation(address, size, kind)
 
-    def trim(self) -> None:
+    def cached_bytes(self) -> int:
+        return sum(each.size for each in self.shelved())
+
+    def drain(self) -> None:
+        """Wait for the work that is on this GPU now. What has failed may never leave it."""
+        for busy in self.runtime.busy.copy():
+            for task in busy.tasks[-1:]:
+                if task.failure is None:
+                    wait(task)
+
+    def trim(self, patience: float = 0.0) -> None:
+        # A free waits for every GPU, and another rank's kernel may be waiting for this thread.
+        def idle() -> bool:
+            return self.runtime.poll() and gpus.all_idle()
+
         self.sweep()
+        deadline = time.monotonic() + patience
+        while self.cached_bytes():
+            if idle():
+                with gpus.launches_paused():
+                    self._free_shelves(idle)
+            if time.monotonic() >= deadline:
+                return
+            time.sleep(1e-3)
+
+    def _free_shelves(self, idle: Callable[[], bool]) -> None:
         for shelf in [*self._shelves.values(), self._unfit]:
             with contextlib.suppress(IndexError):
-                while not self.runtime.busy:
+                while shelf and idle() and not self.runtime.busy:
                     # An interruption here may lose an allocation, but never frees one in use.
                     allocation = shelf.pop()
                     assert allocation.kind is not None
                     self.runtime.free(allocation.address, allocation.kind)
+
+
+gpu_pools: list[GpuPool] = []
+os.register_at_fork(after_in_child=gpu_pools.clear)
 
 
 def pool_of(runtime: Runtime) -> Pool:

@@ -12,6 +12,8 @@ from ._types import _PREAMBLE, NCCL_CONFIG_INITIALIZER, ncclConfig_t
 from ._versions import release_text, since, version_text
 
 _OPTIONS = {field[0]: field[1] for field in ncclConfig_t._fields_[len(_PREAMBLE) :]}
+# NCCL keeps the pointer to commName, and hands it on to every split. So no text is ever freed.
+_texts: dict[bytes, bytes] = {}
 
 
 def make_config(version: int, fields: Mapping[str, object]) -> ncclConfig_t:
@@ -31,6 +33,13 @@ def make_config(version: int, fields: Mapping[str, object]) -> ncclConfig_t:
         convert = _text if _OPTIONS[name] is ctypes.c_char_p else _integer
         if value is not None:
             setattr(config, name, convert(name, value))
+    if fields.get("minCTAs") is not None:
+        if fields.get("maxCTAs") is None:
+            config.maxCTAs = 2**31 - 1  # NCCL refuses minCTAs alone, and lowers this to its limit
+        elif config.minCTAs > config.maxCTAs:
+            raise ValueError(
+                f"config: minCTAs is {config.minCTAs}, which is more than maxCTAs, {config.maxCTAs}"
+            )
     return config
 
 
@@ -40,7 +49,7 @@ def _text(name: str, value: object) -> bytes:
         raise TypeError(f"config: {name} must be a str or bytes, not {value!r}")
     if b"\0" in data:
         raise ValueError(f"config: {name} is a C string, so it cannot hold a NUL: {value!r}")
-    return data
+    return _texts.setdefault(data, data)
 
 
 def _integer(name: str, value: object) -> int:

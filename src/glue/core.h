@@ -62,6 +62,7 @@ typedef struct {
     void *comm;          /* NULL once it is destroyed */
     char troubled;       /* only Python can tell whether it has failed */
     char blocking;       /* a call has reached its stream when it returns */
+    char stepwise;       /* each kernel is launched only once it can start: see _engines/gpus.py */
     int (*ncclAllReduce)(BUFFERS, int op, WHERE);
     int (*ncclReduce)(BUFFERS, int op, int root, WHERE);
     int (*ncclReduceScatter)(BUFFERS, int op, WHERE);
@@ -247,7 +248,7 @@ struct Task {
     Py_ssize_t sequence; /* the number of its last call */
     Py_ssize_t cost;
     Py_ssize_t leaves; /* how many of its calls are leaves */
-    uint64_t kind; /* equal for tasks with the same plans */
+    uint64_t kind; /* equal for one thread's tasks with the same plans */
     int state;
     char here;      /* it runs on the caller's thread, and not on the stream */
     char capturing; /* into a CUDA graph */
@@ -343,6 +344,12 @@ bool note_on_buffers(Task *task);
 
 /* strided.c */
 bool copy_boxes(const struct step *step, Task *task, Py_ssize_t index, void *stream);
+
+/* notices.c */
+extern Py_ssize_t launches_until_tidy;
+extern struct ended_graph *_Atomic ended_graphs;
+void note_cached(Py_ssize_t nbytes);
+bool tidy_if_due(Member *member);
 
 /* run.c */
 bool run_steps(PyObject *tasks);

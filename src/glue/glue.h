@@ -54,6 +54,6 @@ PyObject *count_up(PyObject *module, PyObject *address);
 bool look_around(void);
 extern PyMethodDef submit_functions[], recall_functions[];
 extern PyMethodDef call_functions[], launch_functions[], envelope_functions[];
-extern PyMethodDef dlpack_functions[], leaf_functions[];
+extern PyMethodDef dlpack_functions[], notice_functions[], leaf_functions[];
 
 #endif

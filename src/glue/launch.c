@@ -26,6 +26,8 @@ static bool admit(Task *task, bool may_run_here)
         return check(queue->runtime, "", -1);
     if (task->capturing || task->here)
         return true;
+    if (launches_until_tidy && member && !tidy_if_due(member))
+        return false;
     if (may_run_here && member && is_set(member->last) && poll_task(member->last) < 0)
         return false;
     /* Borrowed memory should go back soon. Other tasks are retired when their room is needed. */
@@ -203,6 +205,8 @@ static bool needs_escort(Task *task)
     PyObject *connected = task->member->engine->connected;
     if (is_set(task->member->tracer) || !is_set(connected))
         return is_set(task->member->tracer);
+    if (task->capturing || ended_graphs)
+        return true;
     PyObject *kind = PyLong_FromUnsignedLongLong(task->kind);
     bool known = kind && PySet_Contains(connected, kind) > 0;
     Py_XDECREF(kind);

@@ -157,6 +157,7 @@ PyMODINIT_FUNC PyInit__glue(void)
                    PyModule_AddFunctions(module, dlpack_functions) ||
                    PyModule_AddFunctions(module, leaf_functions) ||
                    PyModule_AddFunctions(module, launch_functions) ||
+                   PyModule_AddFunctions(module, notice_functions) ||
                    PyModule_AddFunctions(module, envelope_functions) ||
                    PyModule_AddIntConstant(module, "SIGNAL_HOOK", (long)run_signal_handlers)))
         Py_CLEAR(module);

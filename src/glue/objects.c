@@ -106,7 +106,7 @@ static PyObject *address_of_comm(PyObject *self, PyObject *unused)
 
 #define SELF Engine
 BASE_TYPE(Engine, connected, , METHODS({"address_of_comm", address_of_comm, METH_NOARGS, NULL}),
-          FIELDS(OBJECT(connected), ADDRESS(comm), FLAG(troubled), FLAG(blocking),
+          FIELDS(OBJECT(connected), ADDRESS(comm), FLAG(troubled), FLAG(blocking), FLAG(stepwise),
                  ADDRESS(ncclAllReduce), ADDRESS(ncclReduce), ADDRESS(ncclReduceScatter),
                  ADDRESS(ncclBroadcast), ADDRESS(ncclAllGather), ADDRESS(ncclGather),
                  ADDRESS(ncclScatter), ADDRESS(ncclAlltoAll), ADDRESS(ncclSend), ADDRESS(ncclRecv),
@@ -222,6 +222,8 @@ static PyObject *allocation_lease(PyObject *object, PyObject *const *args, Py_ss
 static void give_back(Lease *self)
 {
     bool wanted = self->cached;
+    if (self->cached)
+        note_cached(self->allocation->nbytes);
     EACH(task, self->allocation->uses)
         wanted |= task->state != DONE;
     PyObject *type, *value, *traceback;

@@ -40,14 +40,17 @@ static int call_nccl(struct item *item)
 
     if (engine->pyncclHostLabel)
         engine->pyncclHostLabel(comm, item->label, (uint64_t)item->sequence);
+    else if (!count && step->kind < SEND) /* NCCL drops it too, but may first refuse its NULLs */
+        return 0;
     switch (step->kind) {
     case ALL_REDUCE: return engine->ncclAllReduce(in, out, count, type, op, comm, stream);
     case REDUCE: return engine->ncclReduce(in, out, count, type, op, peer, comm, stream);
     case REDUCE_SCATTER: return engine->ncclReduceScatter(in, out, count, type, op, comm, stream);
     case BROADCAST: return engine->ncclBroadcast(in, out, count, type, peer, comm, stream);
     case ALL_GATHER: return engine->ncclAllGather(in, out, count, type, comm, stream);
-    case GATHER: return engine->ncclGather(in, out, count, type, peer, comm, stream);
-    case SCATTER: return engine->ncclScatter(in, out, count, type, peer, comm, stream);
+    /* Off the root one buffer is unused, but NCCL_CHECK_POINTERS refuses NULL for it. */
+    case GATHER: return engine->ncclGather(in, out ? out : in, count, type, peer, comm, stream);
+    case SCATTER: return engine->ncclScatter(in ? in : out, out, count, type, peer, comm, stream);
     case ALL_TO_ALL: return engine->ncclAlltoAll(in, out, count, type, comm, stream);
     case SEND: return engine->ncclSend(in, count, type, peer, comm, stream);
     default: return engine->ncclRecv(out, count, type, peer, comm, stream);
@@ -235,9 +238,10 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
         /* A launch that is more than its queue's budget waits for its own beginning. */
         bool exhausted = spent >= BUDGET;
         spent = (exhausted ? 0 : spent) + LAUNCH_COST + (end - first - 1);
-        for (Py_ssize_t i = 0; exhausted && i < PyTuple_Size(tasks); i++) {
+        bool stepwise = first->engine && first->engine->stepwise;
+        for (Py_ssize_t i = 0; (exhausted || stepwise) && i < PyTuple_Size(tasks); i++) {
             Task *task = TASK_OF(tasks, i);
-            if (task->event && task->cost > BUDGET && !ask(task->queue, "catch_up", task, NULL))
+            if (task->event && (stepwise || task->cost > BUDGET) && !ask(task->queue, "catch_up", task, NULL))
                 return false;
         }
         /* Another thread may have aborted a communicator, and its handle is then off limits. */

@@ -106,6 +106,7 @@ static bool take_calls(Task *task, PyObject *calls)
         return PyErr_Format(PyExc_TypeError, "expected a tuple of calls");
     assign(&task->calls, calls);
     task->cost = LAUNCH_COST;
+    task->kind = PyThread_get_thread_ident();
     for (Py_ssize_t i = 0, count = PyTuple_Size(calls); i < count; i++) {
         Call *call = CALL_OF(task, i);
         const Plan *plan = call->plan;

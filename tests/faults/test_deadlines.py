@@ -176,11 +176,15 @@ def test_a_stall_inside_nccl_meets_the_deadline_and_is_cleaned_up_if_it_ends(job
 
 @on(gpus(), non_blocking())
 @pytest.mark.parametrize("function", ["ncclCommRevoke", "ncclCommAbort", "ncclCommDestroy"])
-def test_a_stall_in_teardown_is_left_behind_with_a_warning(job, function):
+def test_a_stall_in_teardown_is_left_behind(job, function):
     comm = job.init(timeout=SHORT)
     job.gpu.plan(Fault(function, stall_ms=None))
-    with within(4), pytest.warns(RuntimeWarning, match="left behind"):
-        comm.close() if function == "ncclCommDestroy" else comm.abort()
+    if function == "ncclCommDestroy":  # it may only be waiting for the other ranks
+        with within(4), warnings.catch_warnings(action="error"):
+            comm.close()
+    else:
+        with within(4), pytest.warns(RuntimeWarning, match="left behind"):
+            comm.abort()
     assert job.gpu.stalled_threads() == 1
     job.expect_status(0)  # and the process can exit
 

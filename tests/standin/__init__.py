@@ -1,8 +1,8 @@
 """A stand-in GPU: a `libcuda.so.1` and a `libnccl.so.2` that run on CPUs, for tests only.
 
-The product cannot tell them from the real ones, and they are harsher than hardware: whatever CUDA
-or NCCL is allowed to do to a careless program, they do every time. They execute no PTX and say
-nothing about speed.
+The product cannot tell them from the real ones, and they are harsher than hardware: what CUDA or
+NCCL may do to a careless program, they do every time, but for the leniencies below. They execute no
+PTX and say nothing about speed.
 
     subprocess.run(command, env=os.environ | standin.environment(devices=2))   # in the parent
     gpu = standin.Controls()                                                   # in the child
@@ -15,7 +15,8 @@ The driver (cuda/):
   its memory gone breaks the context.
 - Creating, queueing and freeing need the right current context. Querying, waiting for and
   destroying a stream or an event need none, as on hardware.
-- Frees and module loads wait for the whole device, and pageable copies wait for their stream.
+- A free waits for every device of the process, a module load for its own, and a pageable copy for
+  its stream.
 - A capture is invalidated as on hardware, and each branch of a graph runs on its own stream.
 - A forked child cannot use it.
 
@@ -24,14 +25,38 @@ NCCL (nccl/), which is the host backend's engine behind address translation:
 - Work reaches the stream at the outermost `ncclGroupEnd`; a one-rank collective, at once.
 - The first use of a collective in a size class (count times item size: below 64 KiB, below 4 MiB,
   the rest), and of a peer in a direction, blocks the calling thread until the peers come.
+- With compute capability 90, as with NVLS, every all-reduce, reduce-scatter and all-gather blocks
+  so if it is captured or on registered memory; from 2.19 to 2.23, on any memory. A float sum or an
+  all-gather on windows does not, and connects nothing for other memory.
+- The end of a group blocks while the work FIFO is full, at about 8,800 operations of large groups.
+  The first after a large graph is destroyed waits for the device.
+- CUDA_LAUNCH_BLOCKING, NCCL_CHECK_MODE and NCCL_CHECK_POINTERS block and refuse as they really do.
 - A group's collectives are sorted by size and binned by kind, before its sends and receives.
+- A device runs one communicator's kernels at a time, whichever is ready first. With the implicit
+  launch order they start in that order, and two threads must not launch at once.
 - A dead peer or a mismatch gives silence until an abort or a revocation, and then garbage. Calls
   that differ only in their operator give wrong numbers at once.
-- Floats round at each hop, in an order of ranks that depends on the size.
+- Destroy waits for the other processes of the machine. It and abort wait for captured graphs, but
+  not after a revocation: destroying the graph is then a violation, where NCCL crashes.
+- `commName` is kept by pointer. Floats round at each hop, in an order that depends on the size.
 - Non-blocking communicators launch late, from another thread.
-- It lacks the one-sided, device, grow, suspend, parameter and per-call config functions.
+- It lacks the one-sided, device, grow, parameter and per-call config functions.
 
-One leniency: every collective waits for all ranks, whereas a real root may finish early.
+Leniencies, where hardware can hurt and the stand-in does not:
+
+- Every collective waits for all ranks, and a send for its receive. A real root or sender may finish
+  early, and its data may still be on the way when it exits.
+- Calls that differ in kind, count or type hang. Real ones may also crash or give wrong numbers.
+- All-to-all, gather and scatter never meet the program's own sends, as they can in NCCL.
+- Kernels in the implicit order always have room to run together, and those of graphs are neither
+  ordered nor short of room. Streams never share a hardware queue.
+- Abort and revoke do not wait for other ranks, nor abort for kernels that have yet to start. Every
+  wait inside NCCL hears an abort, which the real one for NVLS does not.
+- NCCL allocates and frees no GPU memory of its own, so connecting and destroying never wait for
+  the device. Nor does allocating.
+- The driver does not block under CUDA_LAUNCH_BLOCKING, and NCCL_LAUNCH_MODE=GROUP does nothing.
+- A size always gets the same algorithm, which a tuner plugin need not do.
+- Variables are read anew for each communicator. NCCL reads most of them once for the process.
 
 A *violation* is a mistake that hardware might let pass. The call fails where it can, a line goes
 to stderr, and `Controls.take_violations` returns it.

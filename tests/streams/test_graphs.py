@@ -21,6 +21,7 @@ import pynccl
 
 on_two = pytest.mark.worlds("nccl", sizes=(2,))
 HARMLESS = {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuCtxGetCurrent", "cuStreamIsCapturing"}
+HARMLESS |= {"cuStreamGetCaptureInfo", "cuUserObjectCreate", "cuGraphRetainUserObject"}
 
 
 def calls_of(comm, x, stream):

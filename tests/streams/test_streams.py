@@ -116,8 +116,9 @@ def test_the_current_stream_belongs_to_the_thread(comm):
     in_threads(visitor, resident)
 
 
-@holdable(sizes=(2, 3))
+@pytest.mark.worlds("host", sizes=(2, 3))
 def test_two_communicators_overlap(comm):
+    """On a GPU they start in order, so test_two_communicators.py has another form of this."""
     slow, quick = (pynccl.full(64, comm.rank + 1, "f4") for _ in range(2))
     with comm.split(0) as second:
         warm(comm, slow), warm(second, quick)

@@ -1,0 +1,192 @@
+"""What the communicators of one process must agree on, because they share its GPUs.
+
+An NCCL kernel holds its part of the GPU until the other ranks' kernels have run. That can deadlock
+in two ways. Two communicators' kernels may start in different orders on two GPUs, neither of which
+has room for both. And a free waits for every GPU, also for a kernel that waits for the very thread
+that is freeing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+
+from .. import _glue
+from .._devices import cuda_driver
+from .._devices.base import Runtime
+from .._stopwatch import Stopwatch
+from .base import Engine, Stalled
+from .captures import Captures
+
+_MOST_REMEMBERED = 4096
+
+
+class Order(enum.Enum):
+    """How a communicator's kernels are ordered with those of others on its GPU."""
+
+    NONE = enum.auto()
+    IMPLICIT = enum.auto()  # NCCL starts them as they were launched, and they can overlap
+    SERIAL = enum.auto()  # pynccl makes each collective wait for the end of the one before
+
+
+def choose_order(version: int, config: dict[str, object]) -> Order:
+    """Also puts into `config` what NCCL has to know."""
+    variable = os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT")
+    asked = int(variable) if variable in ("0", "1") else config.get("launchOrderImplicit")
+    if asked is None:
+        # Ranks that share a GPU in one process must run together, whichever was launched first.
+        if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+            return Order.NONE
+        # Before 2.31 there is only the variable, which would also hold for other libraries'
+        # communicators, and is not read again. Before CUDA 12.3 it would serialize all threads.
+        if version < 23100 or (cuda_driver.driver_version() or 0) < 12030:
+            return Order.SERIAL
+        config["launchOrderImplicit"] = 1
+    elif not asked:
+        return Order.NONE
+    elif version < 22600:
+        return Order.SERIAL
+    # NCCL would fail a launch that overlaps another thread's. `Seat.enter` makes that harmless.
+    os.environ.setdefault("NCCL_LAUNCH_RACE_FATAL", "0")
+    return Order.IMPLICIT
+
+
+class Seat:
+    """One communicator on its GPU."""
+
+    def __init__(self, engine: Engine, runtime: Runtime, order: Order, captures: Captures) -> None:
+        self.engine, self.runtime, self.captures = engine, runtime, captures
+        self.order = order if engine.size > 1 else Order.NONE  # one rank waits for nobody
+        self.thread = threading.current_thread()  # the last to launch on it
+        self.member: Callable[[], _glue.Member | None] = lambda: None
+        self.unasked = False  # whether its repeats may skip `enter`
+        self._transfers: set[int] = set()  # the kinds of task that only send and receive
+        _seats[self] = None
+        _ask_all_again()
+
+    def leave(self) -> None:
+        _seats.pop(self, None)
+
+    def ask_again(self) -> None:
+        self.unasked = False
+        if self.engine.connected:
+            self.engine.connected.clear()
+
+    def enter(self, task: _glue.Task) -> None:
+        """Order a launch after those of the other communicators."""
+        thread, self.member = threading.current_thread(), weakref.ref(task.member)
+        changed, self.thread = thread is not self.thread, thread
+        self.unasked, self.engine.stepwise = True, False
+        if self.order is Order.NONE or task.capturing:
+            return
+        # These are left out of the serial order, or a recv that is posted early would stop it all.
+        transfer = all(call.plan.transfer for call in task.calls)
+        if transfer:
+            if len(self._transfers) >= _MOST_REMEMBERED:
+                self._transfers = {each.kind for each in self._in_flight()} & self._transfers
+                self.ask_again()
+            self._transfers.add(task.kind)
+        for other in list(_seats):
+            if other is self or other.runtime is not self.runtime or other.order is Order.NONE:
+                continue
+            if changed:
+                self.ask_again()
+                other.ask_again()
+            if self.order is other.order is Order.IMPLICIT:
+                # Threads reach NCCL in different orders on different ranks. So none may launch a
+                # kernel that has to wait, since it would hold up those of the other threads.
+                if other.is_another_threads():
+                    self.unasked, self.engine.stepwise = False, True
+            elif other.thread is thread and not transfer:
+                other.ask_again()
+                if (member := other.member()) and member.inside:
+                    self.unasked = False  # it is in the same group, so a repeat must follow it
+                if (latest := other.latest_collective()) is not None:
+                    _glue.mark(task.queue, (latest,))
+
+    def latest_collective(self) -> _glue.Task | None:
+        """Its last task with a collective in it, if that is in flight and has not failed."""
+        member = self.member()
+        if member is None or member.failure is not None or member.last is None or member.last.done:
+            return None
+        if member.last.kind not in self._transfers:
+            return member.last
+        collectives = (task for task in self._in_flight() if task.kind not in self._transfers)
+        return max(collectives, key=lambda task: task.serial, default=None)
+
+    def _in_flight(self) -> list[_glue.Task]:
+        member, queues = self.member(), self.runtime.busy.copy()
+        return [task for queue in queues for task in queue.tasks if task.member is member]
+
+    def is_another_threads(self) -> bool:
+        return self.thread is not threading.current_thread() and self.thread.is_alive()
+
+    def allow_repeats(self, task: _glue.Task) -> None:
+        """Let its kind skip `enter` from now on, if nothing speaks against that."""
+        if self.unasked and self.engine.connected is not None:
+            self.engine.connected.add(task.kind)
+            if not self.unasked:  # another thread has just objected
+                self.ask_again()
+
+
+_seats: dict[Seat, None] = {}  # an ordered set
+_freeing: dict[object, threading.Thread] = {}
+
+
+def _ask_all_again() -> None:
+    for seat in list(_seats):
+        seat.ask_again()
+
+
+def all_idle() -> bool:
+    """Whether no GPU with a communicator has work of pynccl's, or is just being given some."""
+    return all(
+        not ((member := seat.member()) and member.inside) and seat.runtime.poll()
+        for seat in list(_seats)
+    )
+
+
+def is_another_threads(runtime: Runtime) -> bool:
+    return any(seat.runtime is runtime and seat.is_another_threads() for seat in list(_seats))
+
+
+def has_graphs_beside(runtime: Runtime) -> bool:
+    """Whether another GPU of this process may be replaying calls, which pynccl would not see."""
+    return any(seat.runtime is not runtime and seat.captures.alive() for seat in list(_seats))
+
+
+@contextlib.contextmanager
+def launches_paused() -> Iterator[None]:
+    """No other thread begins to launch on NCCL inside the block. Some may have begun before."""
+    token = object()
+    try:
+        _freeing[token] = threading.current_thread()
+        _ask_all_again()
+        yield
+    finally:
+        _freeing.pop(token, None)
+
+
+def await_frees(seconds: float, check: Callable[[], None]) -> None:
+    """The other side of `launches_paused`."""
+    if not _freeing:
+        return
+    stopwatch = Stopwatch()
+    while set(_freeing.copy().values()) - {threading.current_thread()}:
+        check()
+        if stopwatch.read() > seconds:
+            raise Stalled
+        time.sleep(1e-4)
+
+
+def _forget_all() -> None:
+    _seats.clear()
+    _freeing.clear()
+
+
+os.register_at_fork(after_in_child=_forget_all)

@@ -15,7 +15,6 @@ import gc
 import math
 import os
 import time
-from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -35,6 +34,7 @@ Shelf: TypeAlias = collections.deque[Allocation]
 
 CACHE_BYTES = 1 << 30  # beyond this, unused GPU memory is returned once the device is idle
 BACKLOG_BYTES = 256 << 20  # of dropped memory in use; beyond it, the streams catch up first
+_UNFIT_BATCH = 16  # how many allocations it takes to be worth a wait for the whole GPU
 _ALIGNMENT = 64
 _ATTEMPTS = 8  # to find the GPU idle and empty the cache, while other threads may keep it busy
 
@@ -125,7 +125,8 @@ class GpuPool(Pool):
     def __init__(self, runtime: CudaRuntime) -> None:
         super().__init__(runtime)
         self._shelves: dict[tuple[MemoryKind, int], Shelf] = {}
-        self._unfit: Shelf = collections.deque()  # to be freed rather than reused
+        # Those that streams which pynccl cannot see may still be using.
+        self._unfit: dict[tuple[MemoryKind | None, int], Shelf] = {}
         gpu_pools.append(self)
 
     def allocate(
@@ -145,7 +146,10 @@ class GpuPool(Pool):
         )
 
     def shelved(self) -> list[Allocation]:
-        return [each for shelf in [*self._shelves.values(), self._unfit] for each in list(shelf)]
+        return [each for shelf in self._all_shelves() for each in list(shelf)]
+
+    def _all_shelves(self) -> list[Shelf]:
+        return [*self._shelves.values(), *self._unfit.values()]
 
     def _reuse(self, shelf: Shelf, queue: Queue | None) -> Allocation | None:
         # The newest is the likeliest to be on the same stream, and the oldest to be finished.
@@ -155,7 +159,7 @@ class GpuPool(Pool):
             except IndexError:
                 return None
             if not allocation.reusable:
-                self._unfit.append(allocation)
+                self._set_aside(allocation, shelf)
                 continue
             if allocation.followed:  # another library may still have work on it queued
                 allocation.followed = None
@@ -167,6 +171,32 @@ class GpuPool(Pool):
             if attempt >= len(shelf):
                 return None
         return None
+
+    def _set_aside(self, allocation: Allocation, shelf: Shelf) -> None:
+        """Keep an unfit allocation from the shelf, until the whole GPU is known to be past it.
+
+        The stream that a consumer named will not do: JAX computes on another one, and lets go of
+        an array as soon as that work is queued. But a free waits for all streams, and unlike a
+        synchronization it spoils no capture. So freeing one of a batch clears the others.
+        """
+        unfit = self._unfit.setdefault((allocation.kind, allocation.size), collections.deque())
+        unfit.append(allocation)
+        enough = max(2, min(_UNFIT_BATCH, BACKLOG_BYTES // allocation.size))
+        if shelf or len(unfit) < enough or allocation.kind != "device":
+            return
+        if not self._may_free() or gpus.has_graphs_beside(self.runtime):
+            return
+        with gpus.launches_paused(), contextlib.suppress(IndexError):  # another thread was faster
+            if self._may_free():
+                first, *others = [unfit.pop() for _ in range(max(1, len(unfit)))]
+                self.runtime.free(first.address, "device")
+                for each in others:
+                    each.reusable, each.followed = True, None
+                shelf += others
+
+    def _may_free(self) -> bool:
+        # A free waits for every GPU, and another rank's kernel may be waiting for this thread.
+        return self.runtime.poll() and gpus.all_idle() and not self.runtime.busy
 
     def _obtain(self, shelf: Shelf, queue: Queue | None, kind: MemoryKind, size: int) -> Allocation:
         self.sweep()
@@ -205,24 +235,20 @@ class GpuPool(Pool):
                     wait(task)
 
     def trim(self, patience: float = 0.0) -> None:
-        # A free waits for every GPU, and another rank's kernel may be waiting for this thread.
-        def idle() -> bool:
-            return self.runtime.poll() and gpus.all_idle()
-
         self.sweep()
         deadline = time.monotonic() + patience
         while self.cached_bytes():
-            if idle():
+            if self._may_free():
                 with gpus.launches_paused():
-                    self._free_shelves(idle)
+                    self._free_shelves()
             if time.monotonic() >= deadline:
                 return
             time.sleep(1e-3)
 
-    def _free_shelves(self, idle: Callable[[], bool]) -> None:
-        for shelf in [*self._shelves.values(), self._unfit]:
+    def _free_shelves(self) -> None:
+        for shelf in self._all_shelves():
             with contextlib.suppress(IndexError):
-                while shelf and idle() and not self.runtime.busy:
+                while shelf and self._may_free():
                     # An interruption here may lose an allocation, but never frees one in use.
                     allocation = shelf.pop()
                     assert allocation.kind is not None

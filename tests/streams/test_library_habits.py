@@ -9,7 +9,7 @@ from streams.producers import (
     foreign,
     protocols,
 )
-from streams.support import Graph, controls, cuda, on_gpus, peek, raw_stream
+from streams.support import Graph, controls, cuda, on_gpus, peek, raw_stream, standin_only
 
 import pynccl
 
@@ -124,3 +124,29 @@ def test_a_named_stream_joins_the_capture_of_a_dlpack_producer(comm, protocol):
             x.read()
         cuda("cuEventDestroy", joined)
         assert out.tolist() == [6] * 4
+
+
+@standin_only(sizes=(1,))
+@pytest.mark.parametrize("nbytes", [3000, 1 << 20])
+def test_results_that_are_exported_on_a_side_stream_are_reused(comm, nbytes):
+    x = pynccl.ones(nbytes, "u1")
+    with raw_stream() as stream, controls().counting() as calls:
+        for _ in range(300):
+            comm.all_reduce(x).wait().__dlpack__(stream=stream)
+    assert calls["cuMemAlloc"] < 40 and calls["cuMemFree"] < 20
+    pynccl.empty_cache()
+
+
+@one_rank
+def test_but_not_while_a_consumer_that_has_let_go_reads_them_on_yet_another_stream(comm):
+    """JAX names one stream and computes on another, and drops an input once the work is queued."""
+    x, seen = pynccl.empty(555, "i4"), pynccl.zeros((40, 555), "i4").wait()
+    with raw_stream() as named, raw_stream() as compute:
+        controls().hold(compute, ms=200)
+        for step, row in enumerate(seen):
+            x.fill(step)
+            result = comm.all_reduce(x).wait()
+            result.__dlpack__(stream=named)
+            cuda("cuMemcpyAsync", row._buffer.address, result._buffer.address, x.nbytes, compute)
+    assert seen.numpy()[:, 0].tolist() == list(range(40))
+    pynccl.empty_cache()

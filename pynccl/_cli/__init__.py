@@ -16,7 +16,7 @@ COMMANDS = {
     "doctor": "show what was found and which backend would be chosen, and run a self-test",
     "bench": "time a collective, with nccl-tests' flags and table",
     "explain": "show an algorithm step by step",
-    "log": "read what NCCL chose from its NCCL_DEBUG=INFO output",
+    "log": "say why a job failed and what NCCL chose, from its output",
 }
 
 

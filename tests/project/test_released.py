@@ -1,0 +1,55 @@
+"""What was written against a release, or stored with it, keeps working. released/ has both."""
+
+import pickle
+import pickletools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness.worlds import ON_GPU
+from project.surface import surface
+
+import pynccl
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.mark.skipif(ON_GPU, reason="the list was made without a GPU")
+def test_no_name_argument_flag_or_json_key_is_gone():
+    promised = {line for path in RELEASED.glob("*.txt") for line in path.read_text().splitlines()}
+    assert len(promised) > 600
+    assert sorted(promised - surface()) == []
+
+
+def check(stored):
+    arrays = {
+        "floats": np.array([[1.5, -2], [0, 4]], "f4"),
+        "flags": np.array([True, False]),
+        "bfloat16": np.array([1, 2], stored["bfloat16"].dtype),
+        "records": np.array([(1, 2.5)], "i2,f8"),
+    }
+    for name, expected in arrays.items():
+        assert type(stored[name]) is pynccl.Array and stored[name].dtype == expected.dtype
+        assert stored[name].tolist() == expected.tolist()
+    assert stored["bfloat16"].dtype.name == "bfloat16"
+    assert bytes(stored["id"]) == b"pynccl-host\0" + bytes(range(116))
+    assert (stored["device"], stored["op"]) == (pynccl.Device("cpu"), pynccl.premul_sum(0.25))
+    assert stored["history"] == [
+        (1, "all_reduce", (2, 3), np.dtype("f4"), "max", "done"),
+        (2, "barrier", None, None, None, "done"),
+    ]
+    assert [(each.name, each.site) for each in stored["history"]][1] == ("barrier", None)
+    assert stored["schedule"] == pynccl.algorithms.schedule("all_reduce", "ring", 3)
+    assert all(type(error) is getattr(pynccl, type(error).__name__) for error in stored["errors"])
+    assert stored["group result"].tolist() == [0, 1, 2]
+
+
+def test_the_pickles_of_0_2_0_load_whole():
+    check(pickle.loads((RELEASED / "0.2.0.pickle").read_bytes()))
+
+
+def test_new_pickles_name_only_public_paths():
+    data = pickle.dumps(pickle.loads((RELEASED / "0.2.0.pickle").read_bytes()))
+    check(pickle.loads(data))
+    texts = [text for _, text, _ in pickletools.genops(data) if isinstance(text, str)]
+    assert {text for text in texts if text.startswith("pynccl")} == {"pynccl", "pynccl.algorithms"}

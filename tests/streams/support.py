@@ -97,6 +97,13 @@ def total(comm):
     return comm.size * (comm.size + 1) // 2
 
 
+def meet(comm):
+    """A barrier with a time limit, so that ranks which wait for this one see no deadlock."""
+    with pynccl.group(wait=False) as work:
+        comm.barrier()
+    work.wait(50)
+
+
 def in_threads(*functions):
     with ThreadPoolExecutor(len(functions)) as pool:
         return [future.result() for future in [pool.submit(each) for each in functions]]

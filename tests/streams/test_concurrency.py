@@ -83,10 +83,10 @@ def programs(comm, seeds):
         made = [
             Program([stack.enter_context(comm.split(0))], seed, delays=not ON_GPU) for seed in seeds
         ]
-        for column in zip(*(program.pairs for program in made), strict=True):
-            shared = pynccl.asarray(np.stack([pair.array.numpy() for pair in column]))
-            for program, pair, row in zip(made, column, shared, strict=True):
-                program.pairs[program.pairs.index(pair)] = pair._replace(array=row)
+        for index in range(len(made[0].pairs)):
+            shared = pynccl.asarray(np.stack([each.pairs[index].array.numpy() for each in made]))
+            for program, row in zip(made, shared, strict=True):
+                program.pairs[index] = program.pairs[index]._replace(array=row)
         yield made
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness.worlds import Place
-from streams.support import held, holdable, run_script, warm
+from streams.support import held, holdable, meet, run_script, warm
 
 import pynccl
 
@@ -63,11 +63,12 @@ def test_a_deadline_ends_a_call_that_is_running_on_the_gpu(comm):
     for _ in range(3):
         other.all_reduce(x, out=x)
     x.wait()
+    meet(comm)
     other._member.timeout = 0.5  # only now, because connecting may take longer
     if comm.rank == 0:
         other.all_reduce(x, out=x)
         with pytest.raises(pynccl.CommTimeoutError, match="call 4, all_reduce"):
             x.numpy()
-    comm.barrier()
+    meet(comm)
     other.abort()
     assert comm.all_reduce(1) == 2

@@ -16,6 +16,9 @@ _TRANSFERS = ("ncclSend", "ncclRecv")
 TRANSFER_PIECE_BYTES = 1 << 30  # MPI before 4.0 counts in a C int
 COLLECTIVE_PIECE_BYTES = 16 << 20
 _MOST_REMEMBERED = 256
+_PAIRWISE_BYTES = range(128 << 10, 4 << 20)  # of one block, which then stays in a cache
+_PAIRWISE_RANKS = 16
+_PAIRWISE_TAG = 2  # a user's sends have tag 0, and those of a plan 1
 
 _OPS = {Op.SUM: "SUM", Op.PROD: "PROD", Op.MAX: "MAX", Op.MIN: "MIN"}
 _OPS |= {Op.AND: "BAND", Op.OR: "BOR", Op.XOR: "BXOR"}
@@ -97,8 +100,35 @@ class Requests:
                 length = min(COLLECTIVE_PIECE_BYTES, nbytes - offset)
                 addresses = source and source + offset, target and target + offset
                 yield self._stretch(native, *addresses, length)
+        elif (
+            native.function == "ncclAllGather"
+            and nbytes in _PAIRWISE_BYTES
+            and 1 < self._size <= _PAIRWISE_RANKS
+        ):
+            yield from self._gather_pairwise(native, source, target, nbytes)
         elif nbytes:
             yield self._blocks(native, source, target, nbytes)
+
+    def _gather_pairwise(
+        self, native: Native, source: int, target: int, block: int
+    ) -> Iterator[Piece]:
+        """An all-gather that sends from the input.
+
+        MPI's non-blocking one first copies the input into the result and sends from there, which
+        is up to three times slower, since those bytes are then in this processor's cache alone.
+        The pieces count as no bytes in flight, so that nothing waits before all are started.
+        """
+        rank, size, comm = self._rank, self._size, self._comm
+        x, mine = self._message(native, source, block), target + rank * block
+        for distance in range(1, size):
+            yield Piece(comm.Isend, (x, (rank + distance) % size, _PAIRWISE_TAG), 0)
+        copy = None if source == mine else partial(ctypes.memmove, mine, source, block)
+        for distance in range(1, size):
+            sender = (rank - distance) % size
+            out = self._message(native, target + sender * block, block)
+            yield Piece(
+                comm.Irecv, (out, sender, _PAIRWISE_TAG), 0, copy if distance == 1 else None
+            )
 
     def _stretch(self, native: Native, source: int, target: int, nbytes: int) -> Piece:
         comm, in_place = self._comm, source == target

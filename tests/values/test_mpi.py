@@ -180,3 +180,18 @@ def test_the_conformance_suite_on_mpich_and_intel_mpi(environment):
 
 if __name__ == "__main__":
     with_few_threads()
+
+
+@pytest.mark.worlds("mpi", sizes=(2, 3))
+def test_long_all_gathers_go_pairwise_and_meet_no_other_message(comm):
+    rank, size = comm.rank, comm.size
+    xs = np.arange(size * 20_000.0).reshape(size, -1)
+    apart, in_place, received = np.zeros_like(xs), np.zeros_like(xs), np.zeros_like(xs[0])
+    in_place[rank] = -xs[rank]
+    with pynccl.group():
+        comm.send(2 * xs[rank], (rank + 1) % size)
+        comm.all_gather(xs[rank], out=apart)
+        comm.all_gather(in_place[rank], out=in_place)
+        comm.recv(received, (rank - 1) % size)
+    np.testing.assert_array_equal([apart, -in_place], [xs, xs])
+    np.testing.assert_array_equal(received, 2 * xs[rank - 1])

@@ -65,13 +65,14 @@ def _cannot_pickle(member: Member, name: str, ranks: list[int], why: object) -> 
 
 
 @contextlib.contextmanager
-def _final(member: Member, kind: type[BaseException] = BaseException) -> Iterator[None]:
+def final(member: Member, kind: type[BaseException] = BaseException) -> Iterator[None]:
     """The other ranks go on, so after such an error it is no use to make the call again."""
     try:
         yield
     except kind as error:
-        member.give_up(error)
-        member.failure.reported = True
+        if member.ready:
+            member.give_up(error)
+            member.failure.reported = True
         raise
 
 
@@ -190,7 +191,7 @@ def collect(
             objects.append(each)
             failed = failed or type(each) is _Unpicklable
     except MemoryError:
-        with _final(member):
+        with final(member):
             raise
     if failed:
         ranks = [index for index, each in enumerate(objects) if type(each) is _Unpicklable]
@@ -224,10 +225,10 @@ def scatter(member: Member, objs: Any, root: Any) -> Any:
     (told,) = collect(member, name, "broadcast", root, notice)
     if type(told[rank]) is bytes:
         return pickle.loads(told[rank])
-    with _final(member):
+    with final(member):
         plan_for = _planner(member, "scatter_v", root, Signature(name, peer=root))
         (arrival,) = _stream(member, queue, told, plan_for, streams, [rank])
-    with _final(member, MemoryError):
+    with final(member, MemoryError):
         return arrival.load()
 
 
@@ -260,7 +261,7 @@ def send(member: Member, obj: object, peer: Any) -> None:
     letter = (len(stream).to_bytes(8) + (enclosed or b"")).ljust(_LETTER_BYTES, b"\0")
     shown = _letter(member, queue, "send", peer, np.frombuffer(bytearray(letter), _BYTE))
     if enclosed is None:
-        with _final(member):
+        with final(member):
             plan_for = _planner(member, "send", peer, shown)
             _stream(member, queue, [len(stream)], plan_for, {0: stream}, [])
 
@@ -274,9 +275,9 @@ def recv(member: Member, peer: Any) -> Any:
     nbytes = int.from_bytes(letter.data[:8])
     if nbytes <= _LETTER_BYTES - 8:
         return pickle.loads(letter.data[8 : 8 + nbytes])
-    with _final(member):
+    with final(member):
         (arrival,) = _stream(
             member, queue, [nbytes], _planner(member, "recv", peer, shown), {}, [0]
         )
-    with _final(member, MemoryError):
+    with final(member, MemoryError):
         return arrival.load()

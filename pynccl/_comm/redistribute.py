@@ -35,12 +35,8 @@ def redistribute(
     member: Member, x: Any, shape: Any, have: Any, want: Any, out: Any, stream: Any
 ) -> Any:
     move = _agree(member, x, shape, have, want, out, stream)
-    try:
+    with objects.final(member):
         return move(x, out=out, stream=stream)
-    except MemoryError as error:  # the others have gone on, so making the call again is no use
-        member.give_up(error)
-        member.failure.reported = True
-        raise
 
 
 def prepare_redistribute(

@@ -55,6 +55,15 @@ def given(comm, random, x, kinds=("numpy", "layout", "Array", "view")):
     return GpuView(lay_out(x, random.choice(LAYOUTS[:5])))
 
 
+def call_somehow(comm, random, name, x, options):
+    """Plainly, in a group or prepared, which may differ between ranks."""
+    how = random.choice(["plain", "group", "prepared"])
+    if how == "prepared":
+        return comm.prepare(name, x, **options)()
+    with pynccl.group() if how == "group" else contextlib.nullcontext():
+        return getattr(comm, name)(x, **options)
+
+
 def assert_same(got, expected):
     got = got.numpy() if hasattr(got, "numpy") else np.asarray(got)
     np.testing.assert_array_equal(got.astype(got.dtype.newbyteorder("=")), expected, strict=True)

@@ -4,7 +4,16 @@ import itertools
 
 import numpy as np
 import pytest
-from shapes.support import DTYPES, NUMBERS, assert_same, cases, given, nothing_sent, values
+from shapes.support import (
+    DTYPES,
+    NUMBERS,
+    assert_same,
+    call_somehow,
+    cases,
+    given,
+    nothing_sent,
+    values,
+)
 
 import pynccl
 from pynccl._engines import host, mpi, nccl
@@ -42,19 +51,11 @@ def problem(name, random, n, rank):
 def test_any_axis_gives_what_numpy_gives(comm, name):
     for shared, own in cases(comm, 15):
         xs, options, expected = problem(name, shared, comm.size, comm.rank)
-        x, how = given(comm, own, xs[comm.rank]), own.choice(["plain", "group", "prepared"])
+        x = given(comm, own, xs[comm.rank])
         if expected is not None and own.integers(2):
             options["out"] = given(comm, own, np.zeros_like(expected))
             x = None if name == "scatter" and options["root"] != comm.rank else x
-        if how == "group":
-            with pynccl.group():
-                got = getattr(comm, name)(x, **options)
-        else:
-            got = (
-                getattr(comm, name)(x, **options)
-                if how == "plain"
-                else comm.prepare(name, x, **options)()
-            )
+        got = call_somehow(comm, own, name, x, options)
         if expected is None:
             assert got is None
         else:

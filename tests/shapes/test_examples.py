@@ -1,9 +1,7 @@
 """The heat solver and the 3-D FFT, against serial answers worked out here."""
 
 import ast
-import os
 import runpy
-import subprocess
 
 import numpy as np
 import pytest
@@ -30,16 +28,6 @@ def test_fft(comm, shape):
     example, whole = runpy.run_path(EXAMPLES / "fft_3d.py"), np.random.default_rng(0).random(shape)
     rows, columns = (example["slab"](length, comm.rank, comm.size) for length in shape[:2])
     assert np.allclose(example["fft"](comm, whole[rows], shape), np.fft.fftn(whole)[:, columns])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("script", ["heat_2d.py", "fft_3d.py"])
-def test_the_script_agrees_with_its_serial_run(script):
-    place = worlds.Place("host", 3)
-    command, environment = [*place.launcher(), EXAMPLES / script], os.environ | place.environment()
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "agrees with the serial" in done.stdout
 
 
 @pytest.mark.parametrize(("script", "name"), [("heat_2d.py", "solve"), ("fft_3d.py", "transpose")])

@@ -5,7 +5,16 @@ import types
 
 import numpy as np
 import pytest
-from shapes.support import DTYPES, NUMBERS, assert_same, cases, given, nothing_sent, values
+from shapes.support import (
+    DTYPES,
+    NUMBERS,
+    assert_same,
+    call_somehow,
+    cases,
+    given,
+    nothing_sent,
+    values,
+)
 
 import pynccl
 
@@ -77,16 +86,7 @@ def test_random_trees_give_what_their_leaves_give(comm, name):
         if where != "new":
             other = mapped(lambda y, own=own: given(comm, own, np.zeros_like(y)), expected, own)
             options["out"] = x if where == "in place" else other
-        how = own.choice(["plain", "group", "prepared"])
-        if how == "group":
-            with pynccl.group():
-                got = getattr(comm, name)(x, **options)
-        else:
-            got = (
-                getattr(comm, name)(x, **options)
-                if how == "plain"
-                else comm.prepare(name, x, **options)()
-            )
+        got = call_somehow(comm, own, name, x, options)
         if name == "reduce" and comm.rank != root:
             assert got is None
         else:

@@ -35,7 +35,9 @@ def test_breadth_first_search(comm):
     assert distances.tolist() == [0, 1, 2, 2, 1, 2, -1, -1, -1]
 
 
-@pytest.mark.parametrize("script", ["sample_sort.py", "breadth_first_search.py"])
+@pytest.mark.parametrize(
+    "script", ["sample_sort.py", "breadth_first_search.py", "heat_2d.py", "fft_3d.py"]
+)
 def test_the_script_agrees_with_its_serial_run(script):
     place = worlds.Place("host", 3)
     command, environment = [*place.launcher(), EXAMPLES / script], os.environ | place.environment()

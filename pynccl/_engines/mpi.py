@@ -26,6 +26,7 @@ WINDOW_BYTES = 64 << 20  # of collectives in flight, for each of which MPI alloc
 
 _TESTS_BEFORE_THE_CLOCK = 32
 _LOOK_SECONDS = 0.05
+_SLOW_YIELD_SECONDS, _SECONDS_WITHOUT_YIELD = 1e-3, 0.1
 
 _WIDE = (Type.INT32, Type.UINT32, Type.INT64, Type.UINT64)
 
@@ -65,7 +66,7 @@ class MpiEngine(Engine):
         self.runtime, self.timeout = runtime, timeout
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._failure: Report | None = None
-        self._halted = False
+        self._halted, self._no_yield_until = False, 0.0
         self._threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         if duplicate:  # our messages can then never match the user's
             comm, request = comm.Idup()
@@ -190,10 +191,20 @@ class MpiEngine(Engine):
                 raise _Halted
             if waited > seconds:
                 raise Stalled
-            if waited > 0.5:  # MPI moves data only while it is polled, so never sleep long
-                time.sleep(5e-5)
-            else:
-                os.sched_yield()
+            self._pause(waited)
+
+    def _pause(self, waited: float) -> None:
+        """Let others run. MPI moves data only while it is polled, so never for long.
+
+        On a busy machine each yield gives away a whole time slice, and a short sleep does not.
+        """
+        began = time.monotonic()
+        if waited > 0.5 or began < self._no_yield_until:
+            time.sleep(5e-5)
+            return
+        os.sched_yield()
+        if (now := time.monotonic()) - began > _SLOW_YIELD_SECONDS:
+            self._no_yield_until = now + _SECONDS_WITHOUT_YIELD
 
     def failure(self) -> Report | None:
         return self._failure

@@ -8,7 +8,10 @@
 #include <sched.h>
 #include <time.h>
 
+#define SPIN_SECONDS 200e-6
 #define AWAKE_SECONDS 10e-3
+#define SLOW_YIELD_SECONDS 1e-3
+#define SECONDS_WITHOUT_YIELD 0.1
 #define NAPS_PER_WAIT 128
 #define LONGEST_NAP 500e-6
 
@@ -22,10 +25,20 @@ static double now(void)
 /* Returns false if a signal has come. */
 static bool pause_after(double waited)
 {
-    if (waited < AWAKE_SECONDS)
-        return !sched_yield(); /* NCCL's own threads may need this processor */
+    static _Thread_local double no_yield_until;
+    if (waited < SPIN_SECONDS)
+        return true;
+    /* NCCL's own threads may need this processor. But a busy program would get a whole time slice
+     * at each yield, and then a nap ends sooner. */
+    double time = now();
+    if (waited < AWAKE_SECONDS && time > no_yield_until) {
+        sched_yield();
+        if (now() - time > SLOW_YIELD_SECONDS)
+            no_yield_until = now() + SECONDS_WITHOUT_YIELD;
+        return true;
+    }
     double nap = waited / NAPS_PER_WAIT < LONGEST_NAP ? waited / NAPS_PER_WAIT : LONGEST_NAP;
-    return !nanosleep(&(struct timespec){.tv_nsec = (long)(1e9 * nap)}, NULL);
+    return !nanosleep(&(struct timespec){.tv_nsec = 1 + (long)(1e9 * nap)}, NULL);
 }
 
 /* Runtime.await_event(event, seconds, waited): see `wait_event` in pynccl/_devices/base.py. */

@@ -153,6 +153,8 @@ def measure(case: Case, comm: pynccl.Communicator, peer: Any, effort: timing.Eff
     if case.variant == "prepared":
         names["prepared"], ours = comm.prepare("all_reduce", x, out=y), "prepared()"
     statements = {"pynccl": ours, **peer.ways(case, comm.rank, names)}
+    if case.part == "busy":  # a turn must span many time slices
+        effort = effort._replace(seconds=6 * effort.seconds)
     times = timing.turn_about(statements, names, peer.team, effort)
     for way, statement in statements.items():  # afterwards, so that it is the hot path's result
         in_place = way == "in place" or case.variant == "in_place" or case.call == "broadcast"

@@ -268,8 +268,9 @@ class NcclEngine(LibraryEngine):
         def job() -> None:
             with contextlib.ExitStack() as guards:
                 for engine in engines:
-                    engine._running_on = self._worker
-                    guards.enter_context(engine._alone())
+                    if not engine.blocking:
+                        engine._running_on = self._worker
+                        guards.enter_context(engine._alone())
                 _glue.run(tasks)
 
         try:
@@ -428,7 +429,7 @@ class NcclEngine(LibraryEngine):
             if stuck or self._captures.alive():
                 return
             seconds = min(self.timeout, CLOSE_SECONDS if clean else ABORT_SECONDS)
-            if job.finished.wait(seconds):
+            if job.wait(seconds):
                 if job.error is not None:  # no result depends on it; it must not hide why we close
                     self._warn(f"NCCL could not free the communicator. {job.error}")
             elif not clean:
@@ -437,7 +438,7 @@ class NcclEngine(LibraryEngine):
                     "behind. NCCL may be waiting for the other ranks of this machine to stop."
                 )
         finally:
-            if clean and not job.finished.is_set():
+            if clean and not job.finished:
                 _process.before_exit(lambda: self._linger(job, began))
             self._worker.stop()
 
@@ -449,7 +450,7 @@ class NcclEngine(LibraryEngine):
         network = self.spans_machines or "NCCL_HOSTID" in os.environ
         seconds = min(self.timeout, EXIT_SECONDS_WITH_NETWORK if network else EXIT_SECONDS)
         if not self._captures.alive():
-            job.finished.wait(closed_at + seconds - time.monotonic())
+            job.wait(closed_at + seconds - time.monotonic())
 
 
 def _asks_non_blocking(config: Mapping[str, object]) -> bool:

@@ -15,8 +15,20 @@ _POLL_SECONDS = 0.05
 class Job:
     def __init__(self, function: Callable[[], object]) -> None:
         self.function = function
-        self.finished = threading.Event()
         self.error: BaseException | None = None
+        self.finished = False
+        self._running = threading.Lock()  # an Event would double the cost of a short job
+        self._running.acquire()
+
+    def finish(self) -> None:
+        self.finished = True
+        self._running.release()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it finishes in that time. Of several waiters, one is woken at once."""
+        if not self.finished:
+            self._running.acquire(timeout=max(0.0, seconds))
+        return self.finished
 
 
 class Worker:
@@ -36,13 +48,13 @@ class Worker:
                 job.function()
             except BaseException as error:
                 job.error = error
-            job.finished.set()
+            job.finish()
             del job
 
     @property
     def stuck(self) -> bool:
         """Whether a job that was given up on has still not returned."""
-        return self._given_up is not None and not self._given_up.finished.wait(0.1)
+        return self._given_up is not None and not self._given_up.wait(0.1)
 
     def submit(self, function: Callable[[], object]) -> Job:
         job = Job(function)
@@ -58,7 +70,7 @@ class Worker:
         """Run a job and raise what it raised, or `Stalled`, or whatever `check` raises."""
         job, stopwatch = self.submit(function), Stopwatch()
         try:
-            while not job.finished.wait(_POLL_SECONDS):
+            while not job.wait(_POLL_SECONDS):
                 if check is not None:
                     check()
                 if stopwatch.read() > seconds:
@@ -71,8 +83,13 @@ class Worker:
 
     def wait_for(self, other: Worker) -> None:
         """Run nothing more until the job that `other` gave up on has returned."""
-        if other._given_up is not None:
-            self._given_up = self.submit(other._given_up.finished.wait)
+
+        def wait() -> None:
+            while job is not None and not job.wait(_POLL_SECONDS):
+                pass
+
+        if (job := other._given_up) is not None:
+            self._given_up = self.submit(wait)
 
     def stop(self) -> None:
         """The thread ends once its jobs have."""

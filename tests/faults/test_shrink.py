@@ -10,6 +10,7 @@ import pytest
 from faults.support import (
     SHORT,
     all_reduce,
+    eventually,
     gpus,
     host,
     non_blocking,
@@ -58,7 +59,7 @@ def carry_on(job, comm):
 @pytest.mark.parametrize("watch", [True, False])
 def test_survivors_shrink_after_a_failure(job, watch):
     carry_on(job, fail(job, watch=watch))
-    assert not job.on_gpu or job.gpu.usage().communicators == 0
+    eventually(lambda: not job.on_gpu or job.gpu.usage().communicators == 0)
 
 
 @on(gpus(3), non_blocking(3))

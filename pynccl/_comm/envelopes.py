@@ -76,7 +76,7 @@ class Envelopes:
             # Zeros, so that no leftovers of this process's memory go to other ranks.
             outbox, inbox = np.zeros(self.shape, _WORD), np.empty(self.plan.out_shape, _WORD)
             _glue.fill_envelopes(outbox, self.digest, room, counts, row_bytes, data)
-            submit(member, queue, (Call(self.plan, outbox, inbox),), scope)
+            submit(member, queue, (Call(self.plan, outbox, inbox),), scope, 3)
         else:
             inbox = self._resume(member, counts)
         received = np.empty(self.senders, _WORD)

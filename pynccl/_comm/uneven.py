@@ -207,5 +207,8 @@ def _room(source: Operand, target: Operand) -> int:
     if target.shape[1:] != source.shape[1:]:
         raise ValueError(f"out has shape {target.shape}, but x has rows of {source.shape[1:]}")
     if overlap(source, target):
-        raise ValueError("x and out overlap; pass a copy of x, or to work in place, recv_counts=")
+        raise ValueError(
+            "x and out overlap, and a call that exchanges counts has no in-place form; pass a copy "
+            "of x, or give a gather its recv_counts="
+        )
     return _rows("out", target)

@@ -17,6 +17,7 @@ from _pytest.assertion.rewrite import rewrite_asserts
 import pynccl
 from harness.holds import kernel_holds
 from harness.worlds import ON_GPU
+from pynccl.nccl._library import MissingFunctionError
 
 
 @functools.cache
@@ -69,8 +70,10 @@ def main():
             answer = "passed", ""
         except pytest.skip.Exception as skip:
             answer = "skipped", str(skip)
-        except BaseException:
+        except BaseException as error:
             answer = "failed", traceback.format_exc()
+            if ON_GPU and isinstance(error, MissingFunctionError):  # this machine's NCCL is older
+                answer = "skipped", str(error).partition(", but")[0]
         connection.send((rank, *answer))
     for comm in comms.values():
         comm.close()

@@ -8,7 +8,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-from streams.support import alone, held, holdable, standin_only
+from streams.support import alone, held, holdable
 
 import pynccl
 from pynccl._arrays.indexing import locate
@@ -95,7 +95,7 @@ def test_copies_are_independent(comm):
     assert {each.device for each in copies[:5]} == {comm.device}
 
 
-@standin_only(sizes=(1,))
+@pytest.mark.worlds("nccl", sizes=(1,), gpus=2)
 def test_arrays_move_between_devices_only_when_asked(comm):
     x = pynccl.arange(3)
     for device in ("cuda:1", "cpu"):

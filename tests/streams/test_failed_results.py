@@ -59,16 +59,18 @@ def test_a_script_that_never_waits_or_closes_exits_with_0(backend):
 def test_a_deadline_ends_a_call_that_is_running_on_the_gpu(comm):
     """It needs no control over the stand-in, so that it meets the real NCCL too."""
     other = pynccl.init(timeout=600)
+    beside = comm.split(0)  # after what other tests did to `comm`, its launches may block
     x = pynccl.ones(1024, "float32")
     for _ in range(3):
         other.all_reduce(x, out=x)
     x.wait()
-    meet(comm)
+    meet(beside)
     other._member.timeout = 0.5  # only now, because connecting may take longer
     if comm.rank == 0:
         other.all_reduce(x, out=x)
         with pytest.raises(pynccl.CommTimeoutError, match="call 4, all_reduce"):
             x.numpy()
-    meet(comm)
+    meet(beside)
     other.abort()
+    beside.close()
     assert comm.all_reduce(1) == 2

@@ -43,7 +43,7 @@ def test_a_large_array_goes_back_while_calls_go_on(comm):
         assert not is_allocated(address)
 
 
-@standin_only(sizes=(1,))
+@on_one
 def test_it_goes_back_later_if_the_gpu_is_busy_at_first(comm):
     x = pynccl.ones(4).wait()
     warm(comm, x)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from harness.worlds import ON_GPU
 from streams.support import (
     alone,
     controls,
@@ -264,7 +265,7 @@ def test_a_communicator_that_moves_to_another_stream_makes_it_wait(comm):
         comm.all_reduce(first, "xor", out=first, stream=slow)
         with pynccl.Stream() as quick, pynccl.deterministic():
             comm.all_reduce(scaled, pynccl.premul_sum(2), out=scaled)
-            if comm.backend == "nccl":
+            if comm.backend == "nccl" and not ON_GPU:
                 with controls().counting() as calls:
                     comm.all_reduce(second, "xor", out=second, stream=pynccl.Stream())
                 assert calls["cuStreamWaitEvent"] == 1

@@ -94,7 +94,7 @@ def test_a_thread_for_each_needs_no_common_order(comm, op):
         assert found == [16 if op == "sum" else 1] * 2
 
 
-@standin_only(sizes=(2,))
+@pytest.mark.worlds("nccl", sizes=(2,))
 def test_calls_return_at_once_again_when_the_other_thread_has_ended(comm):
     with two_more(comm) as (first, second, x, y):
         in_threads(lambda: second.all_reduce(y, out=y).wait())

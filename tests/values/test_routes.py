@@ -135,8 +135,10 @@ def test_a_long_fold_stays_on_the_gpu_in_bounded_scratch(comm):
     assert (x.numpy() == 3).all()
 
 
-@standin
+@pytest.mark.worlds("nccl", sizes=(2,))
 def test_native_fp8_saturates_and_the_fold_overflows(comm):
+    if comm.device.compute_capability < 90 or pynccl.nccl.load().version < 22400:
+        pytest.skip("needs sm_90 and NCCL 2.24")
     for dtype, largest, beyond in [("float8_e4m3fn", 448, np.nan), ("float8_e5m2", 57344, np.inf)]:
         x = np.array([largest], dtype)
         oracle.assert_same(comm.all_reduce(x), x)

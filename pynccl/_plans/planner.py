@@ -70,8 +70,9 @@ class Planner:
 
     def steps(self) -> Steps:
         rounds = self.rounds
-        if self.route in ("ordered", "transfers", "strided", "halo") and self.can.compares_calls:
+        if self.route in ("ordered", "transfers", "strided") and self.can.compares_calls:
             # Sends and recvs are compared only in pairs. An empty collective compares all ranks.
+            # A halo goes without: its pairs link the whole grid, and no rank waits for a far one.
             rounds = [Round(natives=[Native("ncclAllGather", None, None, 0, Type.UINT8)]), *rounds]
         return Steps(rounds, self.scratch_bytes, self.route)
 

@@ -154,6 +154,14 @@ def test_blocks_that_do_not_fit_together_are_a_mismatch(comm):
         grid.exchange(np.zeros((4, 4 + comm.rank)))
 
 
+@pytest.mark.worlds(sizes=(2,))
+def test_a_skipped_exchange_is_a_mismatch(comm):
+    with comm.grid(2) as grid, pytest.raises(pynccl.MismatchError, match="exchange"):
+        if comm.rank:
+            grid.exchange(np.zeros(4))
+        comm.all_reduce(1.0)
+
+
 @pytest.mark.worlds("host", sizes=(4,))
 def test_nodes_are_numbered_by_their_lowest_ranks(comm):
     assert (comm.node, comm.local_size) == (0, 4)

@@ -33,7 +33,7 @@ struct cursor {
 
 /* The running totals of one packet, for each type. The operation is looked at once for the whole
  * packet, and all threads take the same branch. A loop for every type and operation would spare
- * even that, but it makes ten times the code, which the driver has to compile at `init`. */
+ * even that, but the driver would take ten times as long to compile it at `init`. */
 #define COMBINE_PACKET(T, OP)                                                                 \
     case OP: EACH_LANE of[lane] = T##_combine(OP, of[lane], terms[lane]); break;
 

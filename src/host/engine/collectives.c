@@ -138,7 +138,8 @@ static enum failure reduce_long(struct comm *comm, const struct op *op, size_t b
     const size_t part = scatter ? bytes : (bytes / (size_t)n + 64) / 64 * 64;
     const size_t total = scatter ? bytes * (size_t)n : bytes;
     const size_t rounds = rounds_for(part, piece), last = scatter ? rounds : rounds + 1;
-    const size_t written = op->in == op->out ? 0 : total; /* in place, `out` is in the cache */
+    /* In place, `out` is in the cache. Otherwise the input crowds it out, so count that too. */
+    const size_t written = op->in == op->out ? 0 : 2 * total;
 
     for (size_t round = 0;; round++) {
         char *slot = post_of(comm, me, comm->step + 1)->data;
@@ -226,8 +227,10 @@ static enum failure move_through_slots(struct comm *comm, const struct op *op, s
                 ? op->in + (personal ? me * bytes : 0) + start
                 : post_of(comm, source, comm->step)->data + (personal ? me * piece : 0);
             char *to = op->out + i * bytes + start;
+            /* This rank will next post a piece for that one, or for all. */
+            uintptr_t soon = (uintptr_t)op->in + (personal ? source * bytes : 0) + start + 2 * piece;
             if (to != from)
-                copy_out(to, from, length, role.sources * bytes, 0);
+                copy_out(to, from, length, role.sources * bytes, role.posts && source != me ? soon : 0);
         }
         if (round == rounds)
             return FAILURE_NONE;

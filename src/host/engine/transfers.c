@@ -28,6 +28,7 @@ struct batch {
     size_t count;
     enum liking liking; /* for direct reads */
     bool direct;        /* it has made one */
+    uintptr_t soon;     /* what a send will read next, or 0 */
 };
 
 static uint64_t hash_of(const struct op *op)
@@ -79,7 +80,7 @@ static bool end_loan(struct transfer *t)
     return true;
 }
 
-static bool advance_send(struct comm *comm, const struct batch *batch, struct transfer *t)
+static bool advance_send(struct comm *comm, struct batch *batch, struct transfer *t)
 {
     struct peer *peer = &comm->peers[t->op->peer];
     const struct request *request = request_of(comm, t->op->peer, comm->rank);
@@ -112,6 +113,7 @@ static bool advance_send(struct comm *comm, const struct batch *batch, struct tr
         ring_if_asleep(comm, t->op->peer);
         peer->sends += t->stage == QUEUED;
         t->done += length;
+        batch->soon = t->done < t->bytes && length ? (uintptr_t)t->op->in + t->done : 0;
         t->loan = parcel;
         t->stage = refuse ? REFUSED : lend ? LENT : t->done == t->bytes ? FINISHED : BEGUN;
         return true;
@@ -155,7 +157,8 @@ static bool advance_recv(struct comm *comm, struct batch *batch, struct transfer
             batch->direct = true;
             length = parcel->declined ? 0 : t->bytes;
         } else if (length) {
-            copy_out(t->op->out + t->done, parcel_data(comm, sender, index), length, t->bytes, 0);
+            copy_out(t->op->out + t->done, parcel_data(comm, sender, index), length, t->bytes,
+                     batch->soon);
         }
         peer->parcels_in++;
         STORE(parcel->addressee, 0);

@@ -33,6 +33,7 @@ class Runtime:
 
 class Engine:
     connected: set[int] | None
+    brackets: Any
     comm: int
     troubled: bool
     blocking: bool
@@ -133,6 +134,19 @@ class Call:
     snapshot: bool
     def __init__(self, plan: Plan, x: object, out: object, /) -> None: ...
 
+class Group:
+    entries: list[Any]
+    reads: Spans
+    writes: Spans
+    open: bool
+
+class Scope:
+    queues: tuple[Any, ...]
+    deterministic: bool | None
+    outside: Any
+    group: Any
+    thread: int
+
 class Desk:
     memory: object
     progress: int
@@ -152,6 +166,7 @@ class Desk:
 
 class Member:
     engine: Any
+    queue: Any
     recalled: dict[int, object]
     log: list[Any]
     sites: list[bytes | None]
@@ -213,9 +228,16 @@ def launch(tasks: tuple[Task, ...], results: object, will_wait: bool, joins: obj
     `joins` has the further streams that a communicator's calls were given, or is None.
     """
 
-def use_launcher(
-    defer: object, chores: type, conclude: object, unfinished: list[Any], site_of: object, /
-) -> None: ...
+def call(
+    member: Member, name: str, op: Any, peer: Any, flag: Any, x: Any, out: Any, stream: Any, /
+) -> Any:
+    """Every call of fixed size on one array. `flag` is its `tiled` or `exclusive`."""
+
+def repeat(member: Member, name: str, calls: tuple[Call, ...], stream: Any, /) -> None: ...
+def locate(member: Member, name: str, stream: Any, /) -> tuple[Any, Any]:
+    """The current scope, and the queue for a call. Raises if the communicator has stopped."""
+
+def use_python(*functions: object) -> None: ...
 def steps_in_order(tasks: tuple[Task, ...], /) -> list[tuple[int, Call, Any]]: ...
 def look_around() -> None: ...
 def count_up(address: int, /) -> int: ...

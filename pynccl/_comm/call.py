@@ -1,4 +1,7 @@
-"""From a call's arguments to its launch: recognize the buffers, find the plan, make the result."""
+"""From a call's arguments to its launch: recognize the buffers, find the plan, make the result.
+
+`call` in src/glue/submit.c takes those steps in turn, and asks the functions here for each.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,8 @@ from .._arrays.array import Array
 from .._arrays.pending import guarded
 from .._arrays.trees import is_tree, unmarked
 from .._errors import Error
-from .._glue import Buffer, Call, may_overlap, recall, unwrap, wrap
+from .._glue import Buffer, Call, locate, may_overlap, recall, unwrap, use_python, wrap
+from .._glue import call as call
 from .._glue import submit as submit
 from .._plans.arguments import rank_argument
 from .._plans.axes import Axes
@@ -21,41 +25,19 @@ from .._plans.plan import Plan
 from .._plans.signature import Signature
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
-from .._streams.scope import PLAIN, Scope, current_scope, inherited_scope
+from .._streams.scope import Scope, current_scope, inherited_scope
 from .._streams.stream import queue_of
 from .._streams.task import Failure
-from . import graphs, group  # noqa: F401  (the second tells `submit` how to launch)
+from . import graphs
+from .chores import Chores
+from .group import defer
+from .launch import conclude
 from .member import Member
+from .sites import site_of
+from .work import unfinished
 
 _NEVER_LAUNCHED = Failure(Error("the group that was to write this array has not been launched"))
 _NUMBERS = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
-
-
-def call(
-    member: Member, name: str, op: Any, peer: Any, flag: Any, x: Any, out: Any, stream: Any
-) -> Any:
-    """Every call of fixed size on one array. `flag` is its `tiled` or `exclusive`."""
-    scope, queue = inherited_scope(), member.queue
-    try:
-        if scope is not PLAIN or stream is not None or not member.open:
-            queue = begin(member, name, stream, scope := current_scope())
-        source = unwrap(x)
-        if source is None:
-            source = convert(x, queue, stream, writing=x is out)
-        plan = recall(_plan, member, source, name, op, peer, flag, scope.deterministic)
-        if out is None:
-            target, result = new_result(plan, x, source, queue, scope)
-        else:
-            target, result = source if out is x else unwrap(out), out if plan.writes else None
-            if target is None:
-                target = convert(out, queue, stream, writing=True)
-        submit(member, queue, (Call(plan, source, target),), scope, 2)
-    except (TypeError, ValueError) as error:
-        blame(error, name, member)
-        raise
-    if out is None and not plan.out_shape:
-        return as_given(result, x, scope)
-    return result
 
 
 def _plan(
@@ -81,7 +63,7 @@ def blame(error: Exception, name: str, member: Member) -> None:
         error.args = (prefix + str(error),)
 
 
-def convert(value: Any, queue: Queue, stream: Any, *, writing: bool) -> Operand:
+def convert(value: Any, queue: Queue, stream: Any, writing: bool) -> Operand:
     """Anything but an `Array` or a plain NumPy array, as a buffer or a NumPy array."""
     if type(value) in _NUMBERS and not writing:
         return np.asarray(value)
@@ -133,18 +115,15 @@ def as_given(result: Any, x: Any, scope: Scope) -> Any:
     return result[()] if scalar and result is not None and scope.group is None else result
 
 
-def barrier(member: Member) -> None:
-    scope, queue = inherited_scope(), member.queue
+def barrier_of(member: Member) -> tuple[Call]:
+    """The one call that all the communicator's barriers repeat."""
     try:
-        if scope is not PLAIN or not member.open:
-            queue = begin(member, "barrier", None, scope := current_scope())
-        calls = member.plans.known.get("barrier")
-        if calls is None:
-            calls = member.plans.remember("barrier", (Call(member.plans.barrier(), None, None),))
-        submit(member, queue, calls, scope, 2)
-    except (TypeError, ValueError) as error:
+        member.ensure_ready("barrier")
+        member.barrier = calls = (Call(member.plans.barrier(), None, None),)
+    except ValueError as error:
         blame(error, "barrier", member)
         raise
+    return calls
 
 
 def scatter_into(member: Member, root: Any, tiled: Any, out: Any, stream: Any) -> Any:
@@ -170,10 +149,8 @@ def scatter_into(member: Member, root: Any, tiled: Any, out: Any, stream: Any) -
 
 def send_recv(member: Member, x: Any, dest: Any, source: Any, out: Any, stream: Any) -> Any:
     """Two calls that are launched together, of which either may be missing."""
-    scope, queue = inherited_scope(), member.queue
     try:
-        if scope is not PLAIN or stream is not None or not member.open:
-            queue = begin(member, "send_recv", stream, scope := current_scope())
+        scope, queue = locate(member, "send_recv", stream)
         sent = unwrap(x)
         if sent is None and (x is not None or dest is not None or out is None):
             sent = convert(x, queue, stream, writing=False)
@@ -226,3 +203,9 @@ def gather_own(member: Member, mine: Any, shown: Signature) -> Any:
     table = np.empty(plan.out_shape, mine.dtype)
     submit(member, queue, (Call(plan, mine, table),), scope)
     return table
+
+
+use_python(
+    *(inherited_scope, current_scope, begin, convert, _plan, new_result, as_given, blame),
+    *(defer, Chores, conclude, unfinished, site_of),
+)

@@ -139,9 +139,6 @@ def checked(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
 
     Those that are checked go one call at a time, so that ranks may group their calls differently.
     """
-    if not any(member.exchanges_checks for member, _, _ in entries):
-        yield from [entries] if entries else []
-        return
     collectives: dict[Member, list[_Part]] = {}
     waiting: dict[tuple[Member, int], _Halves] = {}
     unchecked = []

@@ -97,6 +97,8 @@ class Chores:
             source = records.contiguous(x, plan.dtype)
         updates = plan.steps.route == "halo"  # it writes only a part of `out`, which is `x`
         if call.target_doubts & _glue.STAGED and on_gpu:
+            # The copy of x is pynccl's own, so a call that has an in-place form may overwrite it.
+            updates |= source is not x and not plan.in_place and plan.shape == plan.out_shape
             target = source if updates else allocate(plan.out_shape, plan.dtype, queue)
             (self._strided if type(out) is Buffer else self._staged).append((out, target, queue))
         elif call.target_doubts & _glue.STAGED:
@@ -112,7 +114,8 @@ class Chores:
         return staged
 
     def follow_up(self) -> None:
-        self.downloads += [copies.restride(*each) for each in self._strided]
+        for each in self._strided:
+            self.downloads.append(copies.restride(*each))
         for job in self._after:
             job()
         for out, target, queue in self._staged:

@@ -4,41 +4,44 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
+from .. import _glue
 from .._arrays.claims import Claims, operands
-from .._glue import Buffer, Call, Task, launch, use_launcher
+from .._glue import Buffer, Call, Task, launch
 from .._plans.arguments import flag_argument
 from .._plans.overlap import Operand
 from .._streams.queue import Queue
 from .._streams.scope import current_scope, set_group
 from . import graphs
 from .check import checked
-from .chores import Chores
-from .launch import Entry, block_on, conclude, launch_entries
+from .launch import Entry, block_on, launch_entries
 from .member import Member
-from .sites import site_of
 from .work import Results, Work, results_of, unfinished
 
+_member, _queue, _checks = itemgetter(0), itemgetter(1), attrgetter("exchanges_checks")
 
-class Group:
-    """What the outermost `with` block has recorded."""
 
-    __slots__ = ("captured", "claims", "entries", "open", "results")
+class Group(_glue.Group):
+    """What the outermost `with` block has recorded. src/glue/submit.c adds the entries."""
+
+    __slots__ = ("captured", "claims", "results")
+    entries: list[Entry]
 
     def __init__(self, results: Results) -> None:
-        self.open = True
-        self.entries: list[Entry] = []
+        self.open, self.entries = True, []
         self.captured: list[int] = []  # the entries that were made during a CUDA graph capture
-        self.claims = Claims()
         self.results = results  # of the innermost block
+        self.claims = claims = Claims()
+        self.reads, self.writes = claims.reads, claims.writes
 
     def roll_back(self, length: int) -> None:
         del self.entries[length:]
         self.captured = [index for index in self.captured if index < length]
-        self.claims = Claims()
+        self.claims = claims = Claims()
+        self.reads, self.writes = claims.reads, claims.writes
         for _, _, calls in self.entries:
-            self.claims.take(calls)
+            claims.take(calls)
 
     def refuse_conflict(self, operand: Operand, *, writes: bool) -> None:
         self.claims.refuse_conflict(operand, writes=writes)
@@ -47,7 +50,7 @@ class Group:
         return any(entry[1] is queue for entry in self.entries)
 
     def refuse_partial_capture(self) -> None:
-        queues = set(map(itemgetter(1), self.entries))
+        queues = set(map(_queue, self.entries))
         capturing = any(map(Queue.capturing, queues))
         if len(queues) > 1 and capturing and self.captured:
             raise ValueError("group: a group that is captured into a CUDA graph needs one stream")
@@ -61,13 +64,11 @@ class Group:
 def defer(
     member: Member, queue: Queue, calls: tuple[Call, ...], group: Group | None, capturing: bool
 ) -> None:
-    """`submit` calls this for a call that is in a group, is captured, or must be checked first."""
+    """`submit` calls this for a call that is captured, must be checked, or may race in its group."""
     if capturing:
         graphs.refuse_uncapturable(member, queue, calls)
     if group is not None:
-        claims = group.claims
-        if not claims.writes.claim(claims.reads, calls):
-            claims.take(calls)
+        group.claims.take(calls)
         if capturing:
             group.captured.append(len(group.entries))
         group.entries.append((member, queue, calls))
@@ -75,9 +76,6 @@ def defer(
         launch((Task(member, queue, calls),), None, True, None)
     else:
         launch_recorded([(member, queue, calls)], Results(), wait=True)
-
-
-use_launcher(defer, Chores, conclude, unfinished, site_of)
 
 
 @contextlib.contextmanager
@@ -129,8 +127,11 @@ def _nested(outer: Group, work: Work) -> Iterator[Work]:
 def launch_recorded(entries: Sequence[Entry], results: Results, *, wait: bool) -> None:
     """Launch the calls, and wait for them if both they and the caller want that."""
     try:
-        for batch in checked(entries):
-            launch_entries(batch, results, will_wait=wait)
+        if any(map(_checks, set(map(_member, entries)))):
+            for batch in checked(entries):
+                launch_entries(batch, results, will_wait=wait)
+        elif entries:
+            launch_entries(entries, results, will_wait=wait)
     except BaseException:
         results.drop()
         raise

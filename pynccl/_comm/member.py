@@ -37,6 +37,7 @@ class Member(_glue.Member):
     """
 
     engine: Engine
+    queue: Queue
 
     def __init__(
         self, engine: Engine, runtime: Runtime, options: Options, names: Names | None = None
@@ -47,7 +48,7 @@ class Member(_glue.Member):
         except BaseException:
             engine.close(clean=False)
             raise
-        self.queue: Queue = queue_of(self.stream, runtime)  # of calls that name no stream
+        self.queue = queue_of(self.stream, runtime)
         self.queue.implicit = True
         self.engine, self.runtime, self.options = engine, runtime, options
         self.rank, self.size, self.timeout = engine.rank, engine.size, engine.timeout
@@ -71,6 +72,7 @@ class Member(_glue.Member):
         self.plans = Plans(can, self.rank, self.size, self.runtime, check)
         self.plans.only_plain = not self.options.handshake and self.size > 1
         self.deterministic, self.recalled = deterministic, {}
+        self.barrier: tuple[_glue.Call] | None = None
         self.exchanges_checks = check and not can.compares_calls
 
     def keep_watch(self, watcher: Watcher) -> None:

@@ -11,9 +11,8 @@ import numpy as np
 from .._arrays.claims import operands
 from .._arrays.recognize import SCALARS
 from .._arrays.trees import flatten, is_tree
-from .._glue import unguard, unwrap
-from .._streams.scope import PLAIN, current_scope, deterministic, inherited_scope, set_group
-from .call import begin, submit
+from .._glue import repeat, unguard, unwrap
+from .._streams.scope import current_scope, deterministic, inherited_scope, set_group
 from .group import Group
 from .work import Results
 
@@ -76,12 +75,9 @@ def prepare(
 
     def prepared() -> Any:
         """Repeat the prepared call, and return its result."""
-        scope, queue = inherited_scope(), member.queue
-        if scope is not PLAIN or stream is not None or not member.open:
-            if (scope := current_scope()).deterministic is not None and mode is None:
-                return remake()  # the plan may be another one
-            queue = begin(member, name, stream, scope)
-        submit(member, queue, calls, scope, 1)
+        if inherited_scope().deterministic is not None and mode is None:
+            return remake()  # the plan may be another one
+        repeat(member, name, calls, stream)
         return result
 
     def prepared_unless_changed() -> Any:

@@ -6,8 +6,8 @@ import contextlib
 import math
 import numbers
 import os
-import threading
 import time
+from _thread import RLock
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -36,7 +36,7 @@ class Results:
         self.guarded: list[NDArray] = []  # the new ones among those
         self.claims: Claims | None = None  # while it is in `unfinished`
         self.outer: Results | None = None  # a nested group's calls belong to this one
-        self.lock = threading.RLock()  # held while delivering
+        self.lock = RLock()  # held while delivering
 
     def drop(self) -> None:
         self.state, self.guarded = "dropped", []
@@ -57,9 +57,10 @@ class Results:
         """Block until the results are delivered, or return False at `deadline`."""
         if self.outer is not None:
             return self.outer.wait(deadline)
-        self.require_launched()
+        if self.state != "launched":
+            self.require_launched()
         for task in self.tasks:
-            if not wait(task, deadline):
+            if not (task.poll() or wait(task, deadline)):
                 return False
         self.deliver()
         return True
@@ -71,7 +72,8 @@ class Results:
         with self.lock:
             try:
                 for task in self.tasks:
-                    raise_if_failed(task)
+                    if task.failure is not None:
+                        raise task.failure.exception()
                 while self.deliveries:
                     self.deliveries[-1]()
                     self.deliveries.pop()
@@ -81,9 +83,9 @@ class Results:
             for array in self.guarded:
                 unguard(array)
             self.forget()
-        while self.runtimes:
-            with contextlib.suppress(KeyError):  # another thread was faster
-                pool_of(self.runtimes.pop()).sweep()
+            runtimes, self.runtimes = self.runtimes, set()
+        for runtime in runtimes:
+            pool_of(runtime).sweep()
 
     def forget(self) -> None:
         self.guarded = []

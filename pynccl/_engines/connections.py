@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import collections
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import _glue
 from .._plans.steps import Native
@@ -47,6 +47,8 @@ class Profile(NamedTuple):
 class Connections:
     def __init__(self, version: int, compute_capability: int, size: int) -> None:
         self.tasks: set[int] = set()  # the `kind` of each that src/glue/launch.c may run unasked
+        # For one collective: the counts, in each power of two, that are as safe as one such kind.
+        self.brackets: dict[object, dict[object, tuple[int, int, int]]] = {}
         self.registered: dict[object, _glue.Buffer] = {}
         self._size = size
         self._profiles: dict[int, Profile] = {}  # of those that have connected
@@ -115,7 +117,7 @@ class Connections:
 
     def add(self, task: _glue.Task, profile: Profile) -> bool:
         """The task has been launched. Returns whether all of its kind can now run unasked."""
-        for known in (self.tasks, self._profiles, self._counts, self._placements):
+        for known in self._tables():
             if len(known) >= _MOST_REMEMBERED:
                 known.clear()
         self._reclaim_within = max(0, self._reclaim_within - 1)
@@ -128,14 +130,25 @@ class Connections:
                 least, most = self._counts.get(kind, (count, count))
                 self._counts[kind] = min(least, count), max(most, count)
             self._profiles[task.kind] = profile
+            self._bracket(task, profile)
         return not (self.registered or profile.fifo_operations or self.may_block(task, profile))
+
+    def _bracket(self, task: _glue.Task, profile: Profile) -> None:
+        steps = task.calls[0].plan.steps
+        if len(task.calls) == 1 and steps.fusable and (need := profile.needs[0]).count:
+            unit, (least, most) = steps.rounds[0].natives[0].elements, self._counts[need.kind]
+            bracket = -(-least // unit), most // unit, task.kind
+            self.brackets.setdefault(steps, {})[need.kind] = bracket
+
+    def _tables(self) -> tuple[set[Any] | dict[Any, Any], ...]:
+        return self.tasks, self.brackets, self._profiles, self._counts, self._placements
 
     def graph_has_ended(self) -> None:
         self._reclaim_within = _LAUNCHES_UNTIL_RECLAIM
         self.tasks.clear()
 
     def clear(self) -> None:
-        for known in (self.tasks, self._profiles, self._counts, self._placements):
+        for known in self._tables():
             known.clear()
 
     def _has(self, need: Need) -> bool:

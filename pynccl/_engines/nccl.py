@@ -65,7 +65,7 @@ class NcclEngine(LibraryEngine):
         self._slot = nccl.ncclComm_t()  # a non-blocking split writes the handle here later
         gpu = cuda_driver.describe(runtime.index)["compute_capability"]
         self._connections = Connections(self.library.version, gpu, size)
-        self.connected = self._connections.tasks
+        self.connected, self.brackets = self._connections.tasks, self._connections.brackets
         self._captures = Captures(runtime, self._connections.graph_has_ended)
         self._seat: gpus.Seat
         self.spans_machines = False  # until the ranks have compared

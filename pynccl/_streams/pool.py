@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import gc
 import math
 import os
@@ -36,6 +37,7 @@ CACHE_BYTES = 1 << 30  # beyond this, unused GPU memory is returned once the dev
 BACKLOG_BYTES = 256 << 20  # of dropped memory in use; beyond it, the streams catch up first
 _UNFIT_BATCH = 16  # how many allocations it takes to be worth a wait for the whole GPU
 _ALIGNMENT = 64
+_LOOKS = tuple(range(9))  # at allocations on a shelf, for one that is free
 _ATTEMPTS = 8  # to find the GPU idle and empty the cache, while other threads may keep it busy
 
 
@@ -127,6 +129,7 @@ class GpuPool(Pool):
         self._shelves: dict[tuple[MemoryKind, int], Shelf] = {}
         # Those that streams which pynccl cannot see may still be using.
         self._unfit: dict[tuple[MemoryKind | None, int], Shelf] = {}
+        self._shelf_of = functools.lru_cache(1024)(self._find_shelf)
         gpu_pools.append(self)
 
     def allocate(
@@ -135,11 +138,10 @@ class GpuPool(Pool):
         nbytes = math.prod(shape) * dtype.itemsize
         if not nbytes:
             return Buffer(self.runtime, 0, 0, shape, dtype, None, Allocation(0, 0), False)
-        key = kind, size_class(nbytes)
-        shelf = self._shelves.get(key)
-        if shelf is None:
-            shelf = self._shelves.setdefault(key, collections.deque())
-        allocation = self._reuse(shelf, queue) or self._obtain(shelf, queue, *key)
+        shelf = self._shelf_of(kind, nbytes)
+        allocation = self._reuse(shelf, queue) or self._obtain(
+            shelf, queue, kind, size_class(nbytes)
+        )
         lease = allocation.lease(nbytes, shelf, True)
         return Buffer(
             self.runtime, allocation.address, nbytes, shape, dtype, lease, allocation, False
@@ -148,12 +150,15 @@ class GpuPool(Pool):
     def shelved(self) -> list[Allocation]:
         return [each for shelf in self._all_shelves() for each in list(shelf)]
 
+    def _find_shelf(self, kind: MemoryKind, nbytes: int) -> Shelf:
+        return self._shelves.setdefault((kind, size_class(nbytes)), collections.deque())
+
     def _all_shelves(self) -> list[Shelf]:
         return [*self._shelves.values(), *self._unfit.values()]
 
     def _reuse(self, shelf: Shelf, queue: Queue | None) -> Allocation | None:
         # The newest is the likeliest to be on the same stream, and the oldest to be finished.
-        for attempt in range(9):
+        for attempt in _LOOKS:
             try:
                 allocation = shelf.popleft() if attempt else shelf.pop()
             except IndexError:

@@ -29,18 +29,18 @@ class OpenGroup(Protocol):
     def has_calls_for(self, queue: _glue.Queue) -> bool: ...
 
 
-class Scope:
+class Scope(_glue.Scope):
     """It never changes. Entering or leaving a block makes a new one."""
 
-    __slots__ = ("deterministic", "group", "outside", "queues", "task", "thread")
+    __slots__ = ("task",)
 
     def __init__(self, queues: tuple[Any, ...], deterministic: bool | None, group: Any) -> None:
         self.queues = queues  # of the current streams, innermost last
         self.deterministic = deterministic  # None: as the communicator says
         self.group = group  # an OpenGroup, or None
         self.thread = get_ident()
-        self.task: object = None  # the asyncio task that it belongs to
-        self.outside: Scope | None = None  # what the thread had before that task added to it
+        # The asyncio task that it belongs to. `outside` is then what the thread had before.
+        self.task: object = None
 
     def queue_on(self, runtime: _glue.Runtime) -> Any:
         """The queue of that device's current stream, or None."""
@@ -51,6 +51,7 @@ class Scope:
 
 
 PLAIN = Scope((), None, None)
+PLAIN.thread = 0
 _scope = ContextVar("pynccl", default=PLAIN)
 inherited_scope = _scope.get  # if this is PLAIN, so is `current_scope()`, which takes longer
 

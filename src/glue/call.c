@@ -75,14 +75,8 @@ static bool makes_caller_wait(PyObject *object)
     return Py_TYPE(object) == BufferType ? ((Buffer *)object)->blocks : object != Py_None;
 }
 
-/* Call(plan, x, out) */
-PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords)
+PyObject *bind_buffers(PyTypeObject *type, Plan *plan, PyObject *x, PyObject *out)
 {
-    (void)keywords;
-    if (!expect(PyTuple_Size(args), 3))
-        return NULL;
-    Plan *plan = (Plan *)PyTuple_GetItem(args, 0);
-    PyObject *x = PyTuple_GetItem(args, 1), *out = PyTuple_GetItem(args, 2);
     if (!is_buffer(x) || !is_buffer(out))
         return PyErr_Format(PyExc_TypeError, "expected a Buffer, a NumPy array or None");
     Call *self = NEW_OBJECT(type, Call, target);
@@ -123,6 +117,15 @@ PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords)
     return (PyObject *)self;
 }
 
+/* Call(plan, x, out) */
+PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    (void)keywords;
+    if (!expect(PyTuple_Size(args), 3))
+        return NULL;
+    return bind_buffers(type, (Plan *)PyTuple_GetItem(args, 0), PyTuple_GetItem(args, 1), PyTuple_GetItem(args, 2));
+}
+
 static bool unchanged(PyObject *object, const struct side *before, const Plan *plan, bool written)
 {
     if (Py_TYPE(object) != NumpyType)
@@ -142,7 +145,7 @@ bool look_again(Call *call)
 }
 
 /* unwrap(x): an Array's buffer, a plain NumPy array itself, or else None. */
-static PyObject *unwrap(PyObject *module, PyObject *x)
+PyObject *unwrap(PyObject *module, PyObject *x)
 {
     (void)module;
     if (Py_TYPE(x) == NumpyType)

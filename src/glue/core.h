@@ -59,6 +59,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *connected; /* the kinds of task that cannot block in the library; None: all */
+    PyObject *brackets;  /* by Steps: a dict of (least, most, kind), counts that are as safe as kind */
     void *comm;          /* NULL once it is destroyed */
     char troubled;       /* only Python can tell whether it has failed */
     char blocking;       /* a call has reached its stream when it returns */
@@ -191,6 +192,21 @@ enum {
     STAGED = 64, /* an array that the engine cannot use as it is */
 };
 
+/* The calls that a `with group()` block has recorded, and the memory that they read and write. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *entries, *reads, *writes;
+    char open;
+} Group;
+
+/* What the open `with` blocks have chosen (_streams/scope.py). */
+typedef struct {
+    PyObject_HEAD
+    PyObject *queues, *deterministic, *outside;
+    Group *group;
+    unsigned long thread; /* that it belongs to; 0 if nothing has been chosen */
+} Scope;
+
 /* A rank's part of the memory through which the ranks of a machine watch each other (watch.c). */
 enum { ENTRIES = 8192, TEXTS = 1024 };
 #define CHANGING UINT64_MAX
@@ -214,6 +230,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Engine *engine;
+    PyObject *queue;       /* of calls that name no stream */
     PyObject *recalled;    /* a dict of plans (recall.c) */
     PyObject *log, *sites; /* rings of the latest calls' plans and sites */
     Desk *desk;
@@ -258,7 +275,7 @@ struct Task {
 };
 
 extern PyTypeObject *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType, *LeaseType,
-    *HandleType, *StepsType, *PlanType, *CallType, *DeskType, *MemberType, *TaskType;
+    *HandleType, *StepsType, *PlanType, *CallType, *GroupType, *ScopeType, *DeskType, *MemberType, *TaskType;
 
 typedef struct {
     PyObject_HEAD
@@ -305,12 +322,18 @@ PyObject *await_event(PyObject *runtime, PyObject *args);
 
 /* call.c */
 PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords);
+PyObject *bind_buffers(PyTypeObject *type, Plan *plan, PyObject *x, PyObject *out);
+PyObject *unwrap(PyObject *module, PyObject *x);
 bool look_again(Call *call);
 bool has_shape(const NumpyArray *array, PyObject *shape);
 
 /* recall.c */
-bool use_sites(PyObject *site_of);
-PyObject *find_site(PyObject *depth);
+PyObject *recall(FAST_ARGUMENTS);
+bool prepare_sites(void);
+PyObject *find_site(PyObject *site_of, PyObject *depth);
+
+/* spans.c */
+int claim_spans(PyObject *reads, PyObject *writes, PyObject *calls); /* 1, 0, or -1 with an exception */
 
 /* launch.c */
 bool commit(PyObject *tasks, bool will_wait, PyObject *job);

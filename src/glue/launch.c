@@ -197,6 +197,19 @@ static bool run(PyObject *tasks)
     return ok || give_up(tasks, RUNNING);
 }
 
+/* Whether it is one call with a new count, between two for which NCCL has connected. */
+static bool is_bracketed(Task *task)
+{
+    const Engine *engine = task->member->engine;
+    const Plan *plan = PyTuple_Size(task->calls) == 1 ? CALL_OF(task, 0)->plan : NULL;
+    PyObject *brackets = plan ? PyDict_GetItem(engine->brackets, (PyObject *)plan->steps) : NULL, *bracket;
+    for (Py_ssize_t at = 0; brackets && PyDict_Next(brackets, &at, NULL, &bracket);)
+        if (PyLong_AsSsize_t(PyTuple_GetItem(bracket, 0)) <= plan->repeats &&
+            plan->repeats <= PyLong_AsSsize_t(PyTuple_GetItem(bracket, 1)))
+            return PySet_Contains(engine->connected, PyTuple_GetItem(bracket, 2)) > 0;
+    return false;
+}
+
 /* Whether Python wants to stand around `run`: to trace it, or to keep a deadline while it blocks. */
 static bool needs_escort(Task *task)
 {
@@ -211,7 +224,7 @@ static bool needs_escort(Task *task)
     bool known = kind && PySet_Contains(connected, kind) > 0;
     Py_XDECREF(kind);
     PyErr_Clear();
-    return !known;
+    return !known && !is_bracketed(task);
 }
 
 static Py_ssize_t serials;

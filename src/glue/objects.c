@@ -2,7 +2,7 @@
 #include "core.h"
 
 PyTypeObject *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType, *LeaseType,
-    *HandleType, *StepsType, *PlanType, *CallType, *DeskType, *MemberType;
+    *HandleType, *StepsType, *PlanType, *CallType, *GroupType, *ScopeType, *DeskType, *MemberType;
 
 bool succeeded(PyObject *result)
 {
@@ -105,8 +105,8 @@ static PyObject *address_of_comm(PyObject *self, PyObject *unused)
 }
 
 #define SELF Engine
-BASE_TYPE(Engine, connected, , METHODS({"address_of_comm", address_of_comm, METH_NOARGS, NULL}),
-          FIELDS(OBJECT(connected), ADDRESS(comm), FLAG(troubled), FLAG(blocking), FLAG(stepwise),
+BASE_TYPE(Engine, brackets, , METHODS({"address_of_comm", address_of_comm, METH_NOARGS, NULL}),
+          FIELDS(OBJECT(connected), OBJECT(brackets), ADDRESS(comm), FLAG(troubled), FLAG(blocking), FLAG(stepwise),
                  ADDRESS(ncclAllReduce), ADDRESS(ncclReduce), ADDRESS(ncclReduceScatter),
                  ADDRESS(ncclBroadcast), ADDRESS(ncclAllGather), ADDRESS(ncclGather),
                  ADDRESS(ncclScatter), ADDRESS(ncclAlltoAll), ADDRESS(ncclSend), ADDRESS(ncclRecv),
@@ -278,7 +278,7 @@ TYPE(Buffer, producer, , {Py_tp_new, new_buffer},
 
 TYPE(Handle, buffer, , FIELDS({"_buffer", T_OBJECT_EX, offsetof(Handle, buffer), READONLY, NULL}));
 
-/* ---- Steps, Plan, Call, Desk and Member ---- */
+/* ---- The rest have only fields ---- */
 
 #define SELF Steps
 BASE_TYPE(Steps, flat, ,
@@ -302,6 +302,15 @@ TYPE(Call, target, Py_XDECREF(self->in.dtype); Py_XDECREF(self->out.dtype), {Py_
             {"target_doubts", T_INT, offsetof(Call, out.doubts), READONLY, NULL}));
 #undef SELF
 
+#define SELF Group
+BASE_TYPE(Group, writes, , FIELDS(OBJECT(entries), OBJECT(reads), OBJECT(writes), FLAG(open)));
+#undef SELF
+
+#define SELF Scope
+BASE_TYPE(Scope, group, ,
+          FIELDS(OBJECT(queues), OBJECT(deterministic), OBJECT(outside), OBJECT(group), FIELD(T_ULONG, thread)));
+#undef SELF
+
 #define SELF Desk
 BASE_TYPE(Desk, memory, ,
           FIELDS(OBJECT(memory), ADDRESS(progress), ADDRESS(lanes), ADDRESS(entries), ADDRESS(texts),
@@ -312,7 +321,7 @@ BASE_TYPE(Desk, memory, ,
 
 #define SELF Member
 BASE_TYPE(Member, last, ,
-          FIELDS(OBJECT(engine), OBJECT(recalled), OBJECT(log), OBJECT(sites), OBJECT(desk),
+          FIELDS(OBJECT(engine), OBJECT(queue), OBJECT(recalled), OBJECT(log), OBJECT(sites), OBJECT(desk),
                  FLAG(exchanges_checks), OBJECT(failure), OBJECT(tracer), OBJECT(scratch),
                  OBJECT(holder), OBJECT(last), NUMBER(issued), NUMBER(good), NUMBER(hidden),
                  NUMBER(inside), FLAG(open)));
@@ -323,7 +332,7 @@ bool add_objects(PyObject *module)
 #define ADD(Name) add_type(module, &Name##_spec, &Name##Type)
 #define CONSTANT(name) !PyModule_AddIntConstant(module, #name, name)
     return ADD(Runtime) && ADD(Engine) && ADD(Queue) && ADD(Allocation) && ADD(Lease) &&
-           ADD(Buffer) && ADD(Handle) && ADD(Steps) && ADD(Plan) && ADD(Call) && ADD(Desk) &&
+           ADD(Buffer) && ADD(Handle) && ADD(Steps) && ADD(Plan) && ADD(Call) && ADD(Group) && ADD(Scope) && ADD(Desk) &&
            ADD(Member) && CONSTANT(ENTRIES) && CONSTANT(TEXTS) &&
            CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) && CONSTANT(OTHER_DEVICE) &&
            CONSTANT(OTHER_SHAPE) && CONSTANT(OTHER_DTYPE) && CONSTANT(READ_ONLY) &&

@@ -59,7 +59,7 @@ static PyObject *new_entry(PyObject *const *args, Py_ssize_t n, PyObject *dtype)
 
 /* recall(maker, member, like, *arguments): maker(member, like, *arguments), or what that gave
  * before for equal arguments and an array of the same shape and dtype. */
-static PyObject *recall(FAST_ARGUMENTS)
+PyObject *recall(FAST_ARGUMENTS)
 {
     if (n < 3 || (Py_TYPE(args[2]) != BufferType && Py_TYPE(args[2]) != NumpyType))
         return PyErr_Format(PyExc_TypeError, "expected a function, a member and an array");
@@ -97,7 +97,9 @@ PyMethodDef recall_functions[] = {{"recall", FAST(recall), NULL}, {0}};
 
 /* ---- Call sites ---- */
 
-static PyObject *site_of, *getframe, *F_LASTI, *F_BACK;
+static PyObject *getframe, *F_BACK;
+static PyObject *F_LASTI; /* the descriptor of that attribute, which saves looking it up */
+static descrgetfunc get_lasti;
 
 /* What `site_of` said of an instruction of some code: a site, or None for pynccl's own. */
 static struct {
@@ -105,16 +107,22 @@ static struct {
     long instruction;
 } sites[1024];
 
-bool use_sites(PyObject *function)
+bool prepare_sites(void)
 {
-    assign(&site_of, function);
     assign(&getframe, PySys_GetObject("_getframe"));
-    return (F_LASTI = PyUnicode_InternFromString("f_lasti")) && (F_BACK = PyUnicode_InternFromString("f_back"));
+    PyObject *types = PyImport_ImportModule("types");
+    PyObject *type = types ? PyObject_GetAttrString(types, "FrameType") : NULL;
+    F_LASTI = type ? PyObject_GetAttrString(type, "f_lasti") : NULL;
+    Py_XDECREF(type);
+    Py_XDECREF(types);
+    if (F_LASTI)
+        get_lasti = (descrgetfunc)PyType_GetSlot(Py_TYPE(F_LASTI), Py_tp_descr_get);
+    return F_LASTI && (F_BACK = PyUnicode_InternFromString("f_back"));
 }
 
-static PyObject *site_in(PyObject *frame)
+static PyObject *site_in(PyObject *site_of, PyObject *frame)
 {
-    PyObject *lasti = PyObject_GetAttr(frame, F_LASTI);
+    PyObject *lasti = get_lasti(F_LASTI, frame, NULL);
     if (!lasti)
         return NULL;
     PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame), *site;
@@ -135,7 +143,7 @@ static PyObject *site_in(PyObject *frame)
 
 /* The user's line, or None. Python makes an object of each frame that is visited, so it pays to
  * skip `depth` of them. That is a Python integer, or NULL. */
-PyObject *find_site(PyObject *depth)
+PyObject *find_site(PyObject *site_of, PyObject *depth)
 {
     PyObject *frame = PyObject_CallFunctionObjArgs(getframe, depth, NULL);
     if (!frame && !PyErr_ExceptionMatches(PyExc_ValueError))
@@ -143,7 +151,7 @@ PyObject *find_site(PyObject *depth)
     if (!frame) /* C has called pynccl, as atexit does */
         PyErr_Clear();
     while (is_set(frame)) {
-        PyObject *site = site_in(frame), *caller = site == Py_None ? PyObject_GetAttr(frame, F_BACK) : NULL;
+        PyObject *site = site_in(site_of, frame), *caller = site == Py_None ? PyObject_GetAttr(frame, F_BACK) : NULL;
         Py_DECREF(frame);
         if (site != Py_None)
             return site;

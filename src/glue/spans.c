@@ -103,27 +103,32 @@ static PyObject *spans_find(PyObject *self, PyObject *args)
     return found;
 }
 
-/* writes.claim(reads, calls): if the calls' buffers are contiguous and clear of every range that
- * they could race with, adds them and returns True. */
-static PyObject *spans_claim(PyObject *self, PyObject *const *args, Py_ssize_t n)
+/* If the calls' buffers are contiguous and clear of every range that they could race with, this adds
+ * them and returns 1. */
+int claim_spans(PyObject *read, PyObject *written, PyObject *calls)
 {
-    if (!expect(n, 2))
-        return NULL;
-    Spans *writes = (Spans *)self, *reads = (Spans *)args[0];
-    Py_ssize_t count = PyTuple_Size(args[1]);
+    Spans *writes = (Spans *)written, *reads = (Spans *)read;
+    Py_ssize_t count = PyTuple_Size(calls);
 #define RANGE(side) (uintptr_t)call->side.start, (uintptr_t)call->side.stop
     for (Py_ssize_t i = 0; i < count; i++) {
-        Call *call = (Call *)PyTuple_GetItem(args[1], i);
+        Call *call = (Call *)PyTuple_GetItem(calls, i);
         if (((call->in.doubts | call->out.doubts) & STRIDED) || find(writes->root, RANGE(in), NULL) ||
             find(writes->root, RANGE(out), NULL) || find(reads->root, RANGE(out), NULL))
-            Py_RETURN_FALSE;
+            return 0;
     }
     for (Py_ssize_t i = 0; i < count; i++) {
-        Call *call = (Call *)PyTuple_GetItem(args[1], i);
+        Call *call = (Call *)PyTuple_GetItem(calls, i);
         if (!add(reads, RANGE(in), (PyObject *)call) || !add(writes, RANGE(out), (PyObject *)call))
-            return NULL;
+            return -1;
     }
-    Py_RETURN_TRUE;
+    return 1;
+}
+
+/* writes.claim(reads, calls) */
+static PyObject *spans_claim(PyObject *self, PyObject *const *args, Py_ssize_t n)
+{
+    int claimed = expect(n, 2) ? claim_spans(args[0], self, args[1]) : -1;
+    return claimed < 0 ? NULL : PyBool_FromLong(claimed);
 }
 
 bool add_spans(PyObject *module)

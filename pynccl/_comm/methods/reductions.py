@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from ..._arrays.array import Array
 from ..._arrays.trees import Tree, is_tree
+from ..._glue import repeat
 from ..._plans.axes import Axes
 from ..._plans.ops import OpLike
-from ..call import barrier, call
+from ..call import barrier_of, call
 from ..trees import call_tree
 from .base import FIRST, Methods, Out, Same, SameOrTree, Scalar
 
@@ -212,4 +213,5 @@ class Reductions(Methods):
 
     def barrier(self) -> None:
         """Block until every rank has arrived, and this communicator's earlier calls are over."""
-        barrier(self._member)
+        member = self._member
+        repeat(member, "barrier", member.barrier or barrier_of(member), None)

@@ -39,6 +39,7 @@ class Engine:
     blocking: bool
     stepwise: bool
     pyncclHostLabel: int
+    pyncclHostDependOn: int
     def address_of_comm(self) -> int: ...
 
 class Queue:

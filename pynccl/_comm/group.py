@@ -64,7 +64,7 @@ class Group(_glue.Group):
 def defer(
     member: Member, queue: Queue, calls: tuple[Call, ...], group: Group | None, capturing: bool
 ) -> None:
-    """`submit` calls this for a call that is captured, must be checked, or may race in its group."""
+    """`submit` calls this for a call that is captured, is checked, or may race in a group."""
     if capturing:
         graphs.refuse_uncapturable(member, queue, calls)
     if group is not None:

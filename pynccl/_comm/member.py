@@ -22,7 +22,7 @@ from .._streams import cache
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.stream import Stream, queue_of
-from .._streams.task import GRACE, Failure, block_on, review, spread_failure, upstream, wait
+from .._streams.task import GRACE, Failure, Stall, block_on, review, spread_failure, upstream, wait
 from .._watch.watcher import Pending, Watcher
 from . import history
 from .options import Options
@@ -56,6 +56,7 @@ class Member(_glue.Member):
         self.configure(check=False, deterministic=False)  # until the ranks have compared settings
         self.log, self.sites = [None] * history.LOG, [None] * history.LOG
         self.open, self.closed, self.forked = True, False, False
+        self.stall = Stall()
         self.half_done: Any = None  # an uneven call that must be made again; see envelopes.py
         self.suspended = False
         # membership.py fills these in.
@@ -129,6 +130,9 @@ class Member(_glue.Member):
         """Much memory has been dropped."""
         return cache.tidy()
 
+    def refuse_garbage(self, failure: Failure) -> NoReturn:
+        raise failure.exception()
+
     def refuse_nested(self, other: Task) -> NoReturn:
         if other.member is not self:
             self.queue.refuse_nested(other)
@@ -164,7 +168,9 @@ class Member(_glue.Member):
 
     def look_around(self, tasks: tuple[Task, ...]) -> None:
         """This thread has been inside the library for a while, and stays until they are over."""
-        block_on(review(tasks))
+        members = review(tasks)
+        if len(upstream(tasks)) == len(tasks):  # else it may return before the earlier ones end
+            block_on(members)
 
     def dispute(self) -> NoReturn:
         """Another rank has made another call than the one that is being launched."""
@@ -274,7 +280,13 @@ class Member(_glue.Member):
         self.fail(error if isinstance(error, Error) else Error(f"it was interrupted by {error!r}."))
 
     def fail(
-        self, error: Error, first_bad: int | None = None, *, halt: bool = True, call: str = ""
+        self,
+        error: Error,
+        first_bad: int | None = None,
+        *,
+        halt: bool = True,
+        call: str = "",
+        sends_garbage: bool = False,
     ) -> None:
         """Record the first cause, and stop the work in flight."""
         if self.failure is not None:
@@ -294,9 +306,14 @@ class Member(_glue.Member):
             return
         self.failure, self.open = failure, False
         try:
-            spread_failure(self, self.runtime)
             if self.watcher is not None:
-                self.watcher.announce(cause, aborted=self.engine.cancelled)
+                aborted = self.engine.cancelled
+                self.watcher.announce(cause, aborted=aborted, sends_garbage=sends_garbage)
+            # Before the halt lets them run: their other ranks would take the garbage for good.
+            for other in spread_failure(self, self.runtime):
+                if other.size > 1:
+                    text = f"it was to send on the result of a call that failed: {error}"
+                    other.fail(Error(text), sends_garbage=True)
         finally:
             if halt:  # no launch begins from now on, so the count of those inside only falls
                 self.engine.halt(lambda: self.inside > 0)

@@ -42,7 +42,8 @@ def _file() -> Iterator[int]:
 
 
 def _watcher(member: Member, hall: Hall) -> Watcher:
-    key = int.from_bytes(hashlib.blake2b(repr(member.lineage).encode(), digest_size=8).digest())
+    origin = repr((int(member.facts["job"][0]), member.lineage))
+    key = int.from_bytes(hashlib.blake2b(origin.encode(), digest_size=8).digest())
     patience = Patience(member.options.warn_after, member.timeout)
     return Watcher(hall, key, member.rank, member.facts["space"], member.names, patience)
 

@@ -74,9 +74,10 @@ class Results:
                 for task in self.tasks:
                     if task.failure is not None:
                         raise task.failure.exception()
-                while self.deliveries:
-                    self.deliveries[-1]()
-                    self.deliveries.pop()
+                # Each stays in the list until it is over, and a signal handler may get to it too.
+                while last := self.deliveries[-1:]:
+                    last[0]()
+                    del self.deliveries[-1:]
             except Exception:  # after Ctrl-C the rest is still to be delivered
                 self.forget()
                 raise

@@ -14,7 +14,7 @@ import os
 from typing import Any, NamedTuple
 
 from .. import _glue
-from .._plans.steps import Native
+from .._plans.steps import Native, Steps
 
 _MOST_REMEMBERED = 4096
 
@@ -41,6 +41,7 @@ class Profile(NamedTuple):
     needs: list[Need]
     fifo_operations: int
     multicast: bool
+    steps: Steps | None  # if it is one collective, whose count may vary
     placement: object = None  # its kind and its addresses, if it uses registered memory
 
 
@@ -84,6 +85,7 @@ class Connections:
             [_need(group) for group in groups],
             sum(count for count in operations if count > _FEW_OPERATIONS),
             any(native.function in _MULTICAST for group in groups for native, _ in group),
+            plans[0].steps if len(plans) == 1 and plans[0].steps.fusable else None,
         )
 
     def may_block(self, task: _glue.Task, profile: Profile) -> bool:
@@ -134,8 +136,7 @@ class Connections:
         return not (self.registered or profile.fifo_operations or self.may_block(task, profile))
 
     def _bracket(self, task: _glue.Task, profile: Profile) -> None:
-        steps = task.calls[0].plan.steps
-        if len(task.calls) == 1 and steps.fusable and (need := profile.needs[0]).count:
+        if (steps := profile.steps) is not None and (need := profile.needs[0]).count:
             unit, (least, most) = steps.rounds[0].natives[0].elements, self._counts[need.kind]
             bracket = -(-least // unit), most // unit, task.kind
             self.brackets.setdefault(steps, {})[need.kind] = bracket

@@ -95,6 +95,7 @@ class HostEngine(LibraryEngine):
         self._attempts: Counter[bytes] = Counter()  # to join each derived communicator
         self.obstacle = ""  # why this rank could not join, if no other rank is to blame
         self.pyncclHostLabel = address_of("Label")
+        self.pyncclHostDependOn = address_of("DependOn") if size > 1 else 0
 
     def join(
         self,

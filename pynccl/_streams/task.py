@@ -48,20 +48,25 @@ def raise_if_failed(task: Task) -> None:
         raise task.failure.exception()
 
 
-def spread_failure(member: Any, runtime: _glue.Runtime) -> None:
+def spread_failure(member: Any, runtime: _glue.Runtime) -> list[Any]:
     """Spoil a failed communicator's tasks now, and all that use their results.
 
-    Retiring would do it too, but only after the streams have drained.
+    Retiring would do it too, but only after the streams have drained. Returns the other
+    communicators that have such tasks.
     """
     tasks = [task for queue in runtime.busy.copy() for task in queue.tasks]
     if member.holder is not None:
         tasks.append(member.holder)
+    others = {}
     for task in sorted(tasks, key=attrgetter("serial")):
         if task.member is member and task.sequence > member.good:
             task.spoil(member.failure)
         for each in task.inputs:
             if each.failure is not None:
                 task.spoil(each.failure)
+        if task.failure is member.failure and (other := task.member) not in (None, member):
+            others[other] = None
+    return list(others)
 
 
 def upstream(tasks: Iterable[Task]) -> list[Task]:
@@ -82,8 +87,8 @@ def upstream(tasks: Iterable[Task]) -> list[Task]:
     return sorted(found, key=attrgetter("serial"))
 
 
-def review(tasks: Iterable[Task]) -> list[Any]:
-    """Let the communicators that these tasks wait for notice a failure. Returns them."""
+def review(tasks: Iterable[Task]) -> dict[Any, Task]:
+    """Let the communicators that these tasks wait for notice a failure. Returns `_oldest`."""
     tasks = list(tasks)
     for member in _oldest(tasks):
         member.poll()
@@ -91,7 +96,7 @@ def review(tasks: Iterable[Task]) -> list[Any]:
     for member, task in oldest.items():
         if task.sequence and task.member is member:
             member.look(task)
-    return list(oldest)
+    return oldest
 
 
 def _oldest(tasks: list[Task]) -> dict[Any, Task]:
@@ -103,9 +108,22 @@ def _oldest(tasks: list[Task]) -> dict[Any, Task]:
     return found
 
 
-def block_on(members: list[Any]) -> None:
+def block_on(members: Iterable[Any]) -> None:
     """Tell the other ranks that this thread makes no call before those have made progress."""
     circles.block_on(sorted(each.watcher.name for each in members if each.watcher is not None))
+
+
+class Stall:
+    """How long something has been found in the same state, by those who wait for it."""
+
+    def __init__(self) -> None:
+        self._state: object = None
+        self._stopwatch = Stopwatch()
+
+    def seconds_in(self, state: object) -> float:
+        if state != self._state:
+            self._state, self._stopwatch = state, Stopwatch()
+        return self._stopwatch.read()
 
 
 class Watch:
@@ -116,29 +134,24 @@ class Watch:
 
     def __init__(self, *tasks: Task, endless: bool = True) -> None:
         """`endless`: the thread does nothing else until the tasks are over."""
-        self._tasks, self._endless, self._stopwatch = tasks, endless, Stopwatch()
-        self._seen: dict[object, tuple[object, float]] = {}
-
-    def _stalled_for(self, subject: object, state: object, *, since_start: bool = True) -> float:
-        now = self._stopwatch.read()
-        before, since = self._seen.get(subject, (state, 0.0 if since_start else now))
-        self._seen[subject] = state, since if state == before else now
-        return now - self._seen[subject][1]
+        self._tasks, self._endless, self._stall = tasks, endless, Stall()
 
     def tick(self) -> None:
         members, ahead = review(self._tasks), upstream(self._tasks)
         if self._endless:
             block_on(members)
-        for member in members:
-            alive = member.failure is None
-            seconds = self._stalled_for(member, (member.good, alive), since_start=alive)
+        for member, oldest in members.items():
+            # It is also progress when what the communicator is queued behind moves on.
+            alive, before = member.failure is None, upstream([oldest])
+            seconds = member.stall.seconds_in((member.good, alive, len(before) * alive))
             if alive and seconds > member.timeout:
                 member.expire()
-                self._stopwatch, self._seen = Stopwatch(), {}  # the others were only behind it
+                for other in members:  # they were only behind it
+                    other.stall = Stall()
                 return
             if not alive and seconds > GRACE:
                 raise member.failure.exception()
-        if self._stalled_for(None, len(ahead)) > default_timeout() and ahead and not members:
+        if self._stall.seconds_in(len(ahead)) > default_timeout() and ahead and not members:
             raise CommTimeoutError(
                 f"a stream made no progress for {default_timeout():g} s, and no call of pynccl is "
                 "pending on it; look for a stuck kernel of another library, or raise PYNCCL_TIMEOUT"

@@ -83,12 +83,14 @@ def _read(place: NDArray) -> dict[str, Any]:
     return {}
 
 
-def _process_state(pid: int) -> tuple[str, int]:
+def _process_state(pid: int, started: int = 0) -> tuple[str, int]:
     """Its state's letter, and when it began, which tells it from a later process of that pid."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return "X", 0
+    except OSError:  # such as too many open files, which says nothing of that process
+        return "", started
     return fields[0].decode(), int(fields[19])
 
 
@@ -158,8 +160,8 @@ class Board:
         desk = self._desks[self.seats[rank]]
         # In this order, so that a rank which did its part and then left is seen to have done it.
         presence, pid, started, process = desk["who"].tolist()
-        state, since = _process_state(pid) if presence == PRESENT else ("", started)
-        if state in ("Z", "X") or since != started:
+        state, since = _process_state(pid, started) if presence == PRESENT else ("", started)
+        if state in ("Z", "X") or 0 < started != since:
             presence = desk["who"].tolist()[0]
             presence = DEAD if presence == PRESENT else presence
         issued, good, grouping = desk["progress"][:3].tolist()
@@ -205,14 +207,22 @@ class Board:
                 ring["number"] + query.most > query.number
             )
         sequences = np.sort(ring["sequence"][wanted])[-query.most :].tolist()
-        return [entry for sequence in sequences if (entry := self.entry(rank, sequence))]
+        found = filter(None, (self.entry(rank, sequence) for sequence in sequences))
+        # Its rank may have gone round the ring since they were picked.
+        return [
+            entry
+            for entry in found
+            if entry.lane == query.lane and entry.number <= (query.number or entry.number)
+        ]
 
-    def spans(self, after: int, through: int) -> dict[int, tuple[int, int]] | None:
-        """The first and last number in each lane, of this rank's calls with those sequences."""
-        sequences = np.arange(after + 1, through + 1)
+    def spans(self, after: int, through: int) -> dict[int, tuple[int, int]]:
+        """The first and last number in each lane, of this rank's calls with those sequences.
+
+        Those that the ring no longer holds are left out.
+        """
+        sequences = np.arange(max(after, through - _glue.ENTRIES) + 1, through + 1)
         found = self._own["entries"][sequences % _glue.ENTRIES]
-        if not np.array_equal(found["sequence"], sequences):
-            return None  # there are more than the ring holds
+        found = found[found["sequence"] == sequences]
         lanes, numbers = found["lane"].tolist(), found["number"].tolist()
         first = dict(zip(lanes[::-1], numbers[::-1], strict=True))
         return {lane: (first[lane], last) for lane, last in zip(lanes, numbers, strict=True)}

@@ -9,6 +9,7 @@ any of them might make that call.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from typing import Any, TypeAlias, TypedDict
 
 FRESH_SECONDS = 3.0
 _BEATS = 3
+_PARTLY = "some of "  # marks a process that has other threads too
 
 
 class Wait(TypedDict):
@@ -60,9 +62,28 @@ def own_graph(process: str) -> Graph:
         for name, each in list(table.items()):
             if now - each["time"] > FRESH_SECONDS:
                 table.pop(name, None)  # type: ignore[call-overload]
-    users = [each for each in threading.enumerate() if not each.name.startswith("pynccl-w")]
-    blocked = [_threads.get(thread.ident or 0) for thread in users]
-    return {**waits, process: blocked} if all(blocked) else dict(waits)
+    blocked = [_threads.get(ident) for ident in _users_threads()]
+    if not any(blocked):
+        return dict(waits)
+    return {**waits, ("" if all(blocked) else _PARTLY) + process: list(filter(None, blocked))}
+
+
+def _users_threads() -> list[int]:
+    """All but pynccl's own. A thread that C has started is seen only while it runs Python."""
+    named = {thread.ident: thread.name for thread in threading.enumerate()}
+    found = []
+    for ident, frame in sys._current_frames().items():
+        while frame.f_back is not None:
+            frame = frame.f_back
+        is_callback = frame.f_globals.get("__name__", "").startswith("pynccl._")
+        if not (is_callback or named.get(ident, "").startswith("pynccl-w")):
+            found.append(ident)
+    return found
+
+
+def at_face_value(graph: Graph) -> Graph:
+    """As if the threads that are not blocked would make no call, which is how it has turned out."""
+    return {name.removeprefix(_PARTLY): node for name, node in graph.items()}
 
 
 def _parts(node: Any) -> list[Any]:

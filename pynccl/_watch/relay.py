@@ -24,6 +24,8 @@ _T = TypeVar("_T")
 
 MOST_BYTES = 16 << 20  # of one message
 PATIENCE = 2.0  # seconds for one question and its answer
+_LONGEST_JOB = 15.0
+_MOST_VISITORS = 32  # each takes a descriptor
 _SIGNATURE_BYTES = 32
 _SIOCGIFADDR = 0x8915
 _LAST_RESORT = ("docker", "lo", "virbr")
@@ -50,7 +52,7 @@ def own_address() -> str:
 
 class Relay:
     def __init__(self, host: str, key: bytes, answer: Callable[[Message], Message]) -> None:
-        self._key, self._answer = key, answer
+        self._key, self._answer, self._visitors = key, answer, 0
         self._listener = socket.create_server((host, 0), backlog=1024)
         self.address: Address = self._listener.getsockname()
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
@@ -59,7 +61,8 @@ class Relay:
 
     def _run(self) -> None:
         async def serve() -> None:
-            server = await asyncio.start_server(self._serve, sock=self._listener, backlog=1024)
+            server = await asyncio.start_server(self._serve, sock=self._listener, backlog=8)
+            self._listener.listen(1024)  # asyncio accepts as many at once as its own backlog
             await self._stop.wait()
             server.close()
 
@@ -68,7 +71,8 @@ class Relay:
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._stop.set)
-        self._thread.join(PATIENCE)
+        if not self._is_here():
+            self._thread.join(PATIENCE)
 
     def disown(self) -> None:
         """In a forked child, whose copy of the socket would keep a dead parent's port open."""
@@ -78,9 +82,17 @@ class Relay:
         """Run it on the relay's thread. Returns the function that cancels it."""
         return asyncio.run_coroutine_threadsafe(job, self._loop).cancel
 
-    def run(self, job: Coroutine[Any, Any, _T]) -> _T:
-        """The same, and wait for it. Every question that it asks has a time limit."""
-        return asyncio.run_coroutine_threadsafe(job, self._loop).result()
+    def run(self, job: Coroutine[Any, Any, _T], otherwise: _T) -> _T:
+        """The same, and wait for it, unless it takes too long."""
+        future = asyncio.run_coroutine_threadsafe(job, self._loop)
+        try:
+            return future.result(0 if self._is_here() else _LONGEST_JOB)
+        except TimeoutError:
+            return otherwise
+
+    def _is_here(self) -> bool:
+        """The collector can run a user's finalizer on any thread, and that can close."""
+        return threading.get_ident() == self._thread.ident
 
     def _sign(self, data: bytes) -> bytes:
         return hmac.digest(self._key, data, "sha256")
@@ -105,10 +117,13 @@ class Relay:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Python before 3.12 prints a traceback for a handler that ends by being cancelled.
         ends = OSError, EOFError, asyncio.CancelledError
+        self._visitors += 1
         with contextlib.closing(writer), contextlib.suppress(*ends):
-            async with asyncio.timeout(5 * PATIENCE):
-                writer.write(self._encode(self._answer(await self._receive(reader))))
-                await writer.drain()
+            if self._visitors <= _MOST_VISITORS:
+                async with asyncio.timeout(PATIENCE):
+                    writer.write(self._encode(self._answer(await self._receive(reader))))
+                    await writer.drain()
+        self._visitors -= 1
 
     async def ask(self, address: Address, question: Message, seconds: float = PATIENCE) -> Message:
         """Raises ConnectionRefusedError if nobody listens, and OSError for any other trouble."""

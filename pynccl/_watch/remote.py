@@ -34,7 +34,7 @@ class Remote:
         order, own = list(self._ranks), self._machine_of[board.rank]
         self._others = [machine for machine in order if machine != own]
         self._next = {order[(order.index(own) + step) % len(order)] for step in (-1, 1)}
-        self._refused: dict[int, float] = {}  # since when nobody has listened at a rank's address
+        self._refused: dict[int, list[float]] = {}  # when a rank's address first and last refused
         self._room = asyncio.Semaphore(_AT_ONCE)
         self._heard: dict[int, Status] = {}  # the last that was heard of each
         self.known: dict[int, Status] = {}  # from the latest round
@@ -50,12 +50,15 @@ class Remote:
                 async with self._room:
                     answer = await self._relay.ask(self._addresses[rank], question, PATIENCE / 2)
             except ConnectionRefusedError:
-                self._refused.setdefault(rank, time.monotonic())
+                now = time.monotonic()
+                self._refused.setdefault(rank, [now, now])[1] = now
                 continue
             except OSError as error:
+                self._refused.pop(rank, None)
                 if (silent := silent + isinstance(error, TimeoutError)) == 2:
                     break
                 continue
+            self._refused.pop(rank, None)
             if answer:
                 return {each: Status.from_json(fields) for each, fields in answer["statuses"]}
         return {}
@@ -71,7 +74,7 @@ class Remote:
         for rank in (r for machine in machines for r in self._ranks[machine] if r not in found):
             if farewell := self._board.farewell(rank):
                 found[rank] = farewell
-            elif time.monotonic() - self._refused.get(rank, float("inf")) > PATIENCE / 2:
+            elif (times := self._refused.get(rank)) and times[1] - times[0] > PATIENCE / 2:
                 last = self._heard.get(rank, Status())
                 presence = last.presence if last.presence >= CLOSED else DEAD
                 found[rank] = dataclasses.replace(last, presence=presence)

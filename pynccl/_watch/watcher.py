@@ -99,12 +99,12 @@ class Watcher:
     def ask_around(self) -> None:
         """Bring that up to date."""
         if self.remote is not None and self.hall.relay is not None:
-            self.remote.known = self.hall.relay.run(self.remote.survey())
+            self.remote.known = self.hall.relay.run(self.remote.survey(), {})
 
     def reach_all(self) -> None:
         """Raise OSError unless every other machine answers."""
         if self.remote is not None and self.hall.relay is not None:
-            trouble = self.hall.relay.run(self.remote.reaches_all())
+            trouble = self.hall.relay.run(self.remote.reaches_all(), "no answer in time")
             if trouble:
                 raise OSError(trouble)
 
@@ -139,7 +139,7 @@ class Watcher:
                     break
                 time.sleep(0.005)
         if self.remote is not None and self.hall.relay is not None and lane == COLLECTIVES:
-            far = self.hall.relay.run(self.remote.survey({"query": query}))
+            far = self.hall.relay.run(self.remote.survey({"query": query}), {})
         return MismatchError(words.mismatch(self.names, lane, self._table(lane, number, far)))
 
     async def _compare(self, remote: Remote, statuses: dict[int, Status]) -> None:
@@ -162,14 +162,16 @@ class Watcher:
         while True:
             await self._compare(remote, await remote.next_round(sent))
 
-    def alarm(self) -> MismatchError | None:
-        """The mismatch that some rank has found."""
+    def alarm(self) -> Error | None:
+        """The fault that some rank has found, and that concerns all."""
         rank = self.board.alarm
         if rank is None:
             return None
         status = self.board.status(rank) if rank in self.board.local else self.board.farewell(rank)
         verdict = (status or Status()).note.get("verdict", {})
         text, self._entangled = verdict.get("text"), verdict.get("entangled", [])
+        if verdict.get("kind", "mismatch") != "mismatch":
+            return Error(f"{self.names([rank])} gave up, because {text}.")
         return MismatchError(text or f"{self.names([rank])} has found calls that differ.")
 
     # Waiting
@@ -189,7 +191,7 @@ class Watcher:
     def _survey(self, pending: Pending) -> tuple[dict[int, Status], dict[int, str]]:
         """The ranks that the launch is with, and what each of those that hold it up needs first."""
         needed: dict[int, list[tuple[int, int]]] = {}
-        for lane, (_, last) in (self.board.spans(pending.after, pending.through) or {}).items():
+        for lane, (_, last) in self.board.spans(pending.after, pending.through).items():
             others, query = self._parties(lane, last)
             for rank in others:
                 needed.setdefault(rank, []).append((query.lane, last))
@@ -280,14 +282,14 @@ class Watcher:
             "awaited": name_ranks(self.names.job_ranks[rank] for rank in late) if late else "",
             "needs": pending.behind or sorted(set(late.values()))[:256],
             "needs_all": bool(pending.behind) or (pending.needs_all and len(late) > 0),
-            "unstarted": [(lane, first) for lane, (first, _) in (later or {}).items()],
+            "unstarted": [(lane, first) for lane, (first, _) in later.items()],
         }
         note = {"time": time.monotonic(), "graph": _own_graph()}
         for watcher in list(_watchers):
             watcher.board.post("waits", note)
 
     def _graph(self, statuses: dict[int, Status], *, everyone: bool = False) -> circles.Graph:
-        """The waits that this one depends on, as far as they can be seen."""
+        """The waits that this one depends on. With `everyone` it is only for a message."""
         graph: circles.Graph = {}
         for status in statuses.values():
             graph |= status.note.get("waits", {}).get("graph", {})
@@ -297,11 +299,13 @@ class Watcher:
             for watcher in list(_watchers):
                 for status in watcher.statuses(range(watcher.size)).values():
                     graph = status.note.get("waits", {}).get("graph", {}) | graph
-        return graph
+        return circles.at_face_value(graph) if everyone else graph
 
     def awaited(self, pending: Pending) -> str:
         """Who is holding this rank up, and where they were last."""
         statuses, late = self._survey(pending)
+        if not statuses:
+            return "So many calls have been made since that it is not known who is missing."
         if not late:
             return (
                 "Every rank has made this call, so it is held up by earlier work on a stream, or "
@@ -341,13 +345,15 @@ class Watcher:
             if kind == "mismatch" and watcher.board.alarm is None:
                 watcher.board.raise_alarm(watcher.rank)
 
-    def announce(self, error: Error, *, aborted: bool) -> None:
-        """This rank has stopped. A mismatch stops the others too."""
+    def announce(self, error: Error, *, aborted: bool, sends_garbage: bool) -> None:
+        """This rank has stopped. A mismatch stops the others too, and so does garbage."""
         self._post_verdict(error)
+        if sends_garbage and self.board.alarm is None:
+            self.board.raise_alarm(self.rank)
         self.board.set_presence(ABORTED if aborted else FAILED)
         circles.waits.pop(self.name, None)
 
-    def say_farewell(self) -> MismatchError | None:
+    def say_farewell(self) -> Error | None:
         """Tell the other machines, and compare with them one last time."""
         self.board.set_presence(CLOSED)
         self._stop_comparing()
@@ -360,7 +366,7 @@ class Watcher:
             remote.known = await remote.survey({"from": self.rank, "farewell": status.to_json()})
             await self._compare(remote, remote.known)
 
-        self.hall.relay.run(farewell())
+        self.hall.relay.run(farewell(), None)
         return self.alarm()
 
     def collect(self, topic: str) -> dict[int, Any] | None:

@@ -80,6 +80,7 @@ typedef struct {
     int (*ncclRedOpDestroy)(int op, void *comm);
     int (*ncclCommGetAsyncError)(void *comm, int *error);
     void (*pyncclHostLabel)(void *comm, const void *label, uint64_t sequence);
+    void (*pyncclHostDependOn)(void *comm, void *source, uint64_t sequence);
 } Engine;
 
 /* A stream, and its tasks in flight, oldest first. */

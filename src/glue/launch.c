@@ -52,6 +52,8 @@ static bool look_ahead(Task *task, bool may_run_here)
         return false;
     if (!task->capturing && !find_predecessors(task))
         return false;
+    if (member && task->failure) /* another thread has just found its input to be garbage */
+        return ask(member, "refuse_garbage", task->failure, NULL);
     /* A signal handler would wait for ever for the launch that it has interrupted. */
     if (innermost && first_launching(task))
         return ask(member ? (void *)member : task->queue, "refuse_nested", first_launching(task), NULL);
@@ -128,11 +130,26 @@ static bool take_turn(Task *task)
     return true;
 }
 
+/* The host engine lets a stream go on by itself after a failure, so it has to be told whose results
+ * a task sends. On other engines Member.fail gets there first. */
+static void name_sources(const Task *task, const Engine *engine, int depth)
+{
+    EACH(input, task->inputs) {
+        const Engine *source = input->member ? input->member->engine : NULL;
+        if (!source && depth < BUDGET / LAUNCH_COST)
+            name_sources(input, engine, depth + 1); /* a copy */
+        else if (source && source != engine && source->pyncclHostDependOn && source->comm)
+            engine->pyncclHostDependOn(engine->comm, source->comm, (uint64_t)input->sequence);
+    }
+}
+
 static bool order_stream(Task *task)
 {
     Member *member = task->member;
     if (!task->event)
         return true;
+    if (member && member->engine->pyncclHostDependOn && member->engine->comm)
+        name_sources(task, member->engine, 0);
     /* A communicator runs its calls in order, also when it moves to another stream. */
     if (member && is_set(member->last) && !wait_for(task, member->last))
         return false;

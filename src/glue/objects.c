@@ -112,7 +112,7 @@ BASE_TYPE(Engine, brackets, , METHODS({"address_of_comm", address_of_comm, METH_
                  ADDRESS(ncclScatter), ADDRESS(ncclAlltoAll), ADDRESS(ncclSend), ADDRESS(ncclRecv),
                  ADDRESS(ncclGroupStart), ADDRESS(ncclGroupEnd), ADDRESS(ncclRedOpCreatePreMulSum),
                  ADDRESS(ncclRedOpDestroy), ADDRESS(ncclCommGetAsyncError),
-                 ADDRESS(pyncclHostLabel)));
+                 ADDRESS(pyncclHostLabel), ADDRESS(pyncclHostDependOn)));
 #undef SELF
 
 /* ---- Queue ---- */

@@ -60,17 +60,18 @@ class Requests:
     def __init__(self, mpi: Any, comm: Any) -> None:
         self._mpi, self._comm = mpi, comm
         self._rank, self._size = comm.Get_rank(), comm.Get_size()
-        self._known: dict[object, list[Piece]] = {}  # they hold addresses, and no memory
+        self._known: dict[object, tuple[list[Piece], Native]] = {}  # with addresses, and no memory
 
     def pieces(self, native: Native, source: int, target: int, count: int) -> list[Piece]:
-        key = native, source, target, count
+        key = id(native), source, target, count  # quicker to hash, and its entry keeps it alive
         found = self._known.get(key)
         if found is None:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
             cut = self._transfer if native.function in _TRANSFERS else self._collective
-            found = self._known[key] = list(cut(native, source, target, count * native.type.size))
-        return found
+            pieces = list(cut(native, source, target, count * native.type.size))
+            found = self._known[key] = pieces, native
+        return found[0]
 
     def _message(self, native: Native, address: int, nbytes: int) -> Any:
         """A buffer as mpi4py takes it, or None for one that this rank does not use."""

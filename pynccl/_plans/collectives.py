@@ -203,11 +203,14 @@ class Plans:
         if self.only_plain:
             refuse_unless_plain(plan)
         plan.runtime, plan.shape, plan.out_shape, plan.dtype = self.runtime, shape, out_shape, dtype
-        plan.in_bytes = math.prod(shape) * dtype.itemsize
-        plan.out_bytes = math.prod(out_shape) * dtype.itemsize
-        plan.reads = row.readers == "all" or (row.readers == "root" and is_peer)
-        plan.writes = row.writers == "all" or (row.writers == "root" and is_peer)
-        plan.hidden = signature.internal or signature.continues
+        plan.in_bytes = nbytes = math.prod(shape) * dtype.itemsize
+        plan.out_bytes = nbytes if out_shape is shape else math.prod(out_shape) * dtype.itemsize
+        if row.readers != "all":
+            plan.reads = row.readers == "root" and is_peer
+        if row.writers != "all":
+            plan.writes = row.writers == "root" and is_peer
+        if signature.internal or signature.continues:
+            plan.hidden = True
         if row.peer == "peer":
             plan.transfer, plan.to_self = True, is_peer
         if dtype.names is not None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from .dtypes import DType, Shape, spelling
 
+_LABEL = struct.Struct("q119sx")
 _PEER_WORDS = {"send": "to", "recv": "from"}
 
 
@@ -27,25 +28,30 @@ class Signature(NamedTuple):
     continues: bool = False  # a part of the call before
 
     def __str__(self) -> str:
-        before, between, after = _wording(self.name, *self[2:6], self.detail, self.shape is None)
-        if self.shape is None:
-            return before + between + after
-        return f"{before}{math.prod(self.shape)}{between}{self.shape}{after}"
+        return self._spell(with_shape=False)[1]
 
     def digest(self, *, with_shape: bool) -> int:
         """A 64-bit number that is equal on ranks whose calls belong together."""
-        shape = (-1,) if self.shape is None else self.shape[self.uneven :]
-        shared = (self.name, self.op, self.peer) * (self.transfer is None), self.detail
-        # Python hashes integers alike in every process, which it does not do for text.
-        return hash((_digest(self.dtype, shared), shape if with_shape else math.prod(shape)))
+        return self._spell(with_shape)[0]
 
     def label(self, *, with_shape: bool) -> bytes:
         """What the other ranks see of it: the digest, and then the text."""
-        return struct.pack("q119sx", self.digest(with_shape=with_shape), str(self).encode())
+        digest, text = self._spell(with_shape)
+        return _LABEL.pack(digest, text.encode())
+
+    def _spell(self, with_shape: bool) -> tuple[int, str]:
+        name, shape, dtype, op, peer, transfer, uneven, detail, _, _ = self
+        rest, before, between, after = _form(name, dtype, op, peer, transfer, detail, shape is None)
+        if shape is None:
+            return rest, before + between + after
+        count = math.prod(shape)
+        shared = shape[uneven:] if with_shape else math.prod(shape[1:]) if uneven else count
+        # Python hashes integers alike in every process, which it does not do for text.
+        return hash((rest, shared)), f"{before}{count}{between}{shape}{after}"
 
 
 @functools.lru_cache(1024)
-def _wording(
+def _form(
     name: str,
     dtype: DType | None,
     op: str | None,
@@ -53,22 +59,21 @@ def _wording(
     transfer: str | None,
     detail: str,
     shapeless: bool,
-) -> tuple[str, str, str]:
-    """The text around the count and the shape. The shape and dtype may be cut off, so come last."""
+) -> tuple[int, str, str, str]:
+    """A digest of all but the shape, and the text around the count and the shape.
+
+    The shape and the dtype come last, because they can be long enough to be cut off.
+    """
+    shared = None if dtype is None else spelling(dtype), detail, not transfer and (name, op, peer)
+    digest = int.from_bytes(hashlib.blake2b(repr(shared).encode(), digest_size=7).digest())
     parts = [] if op is None else [f"op={op}"]
     if peer is not None:
         parts.append(f"{_PEER_WORDS.get(transfer or '', 'root')}={peer}")
     if detail:
         parts.append(detail)
     if shapeless:
-        return f"{name}(", ", ".join(parts), ")"
-    return f"{name}(count=", ", ".join(["", *parts, "shape="]), f", dtype={dtype})"
-
-
-@functools.lru_cache(1024)
-def _digest(dtype: DType | None, shared: object) -> int:
-    text = repr((None if dtype is None else spelling(dtype), shared))
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
+        return digest, f"{name}(", ", ".join(parts), ")"
+    return digest, f"{name}(count=", ", ".join(["", *parts, "shape="]), f", dtype={dtype})"
 
 
 class _Fields(NamedTuple):

@@ -57,7 +57,7 @@ def spread_failure(member: Any, runtime: _glue.Runtime) -> list[Any]:
     tasks = [task for queue in runtime.busy.copy() for task in queue.tasks]
     if member.holder is not None:
         tasks.append(member.holder)
-    others = {}
+    others: dict[Any, None] = {}
     for task in sorted(tasks, key=attrgetter("serial")):
         if task.member is member and task.sequence > member.good:
             task.spoil(member.failure)

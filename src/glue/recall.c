@@ -37,10 +37,15 @@ static bool is_entry_for(PyObject *entry, PyObject *maker, PyObject *like, PyObj
                                         : has_shape((NumpyArray *)like, shape));
 }
 
+static PyObject *shape_of(PyObject *like)
+{
+    return Py_TYPE(like) == BufferType ? Py_NewRef(((Buffer *)like)->shape) : PyObject_GetAttrString(like, "shape");
+}
+
 static PyObject *new_entry(PyObject *const *args, Py_ssize_t n, PyObject *dtype)
 {
     PyObject *entry = PyTuple_New(ARGUMENTS + n - 3), *arguments = PyTuple_New(n - 1);
-    PyObject *shape = entry && arguments ? PyObject_GetAttrString(args[2], "shape") : NULL, *value = NULL;
+    PyObject *shape = entry && arguments ? shape_of(args[2]) : NULL, *value = NULL;
     if (shape) {
         PyTuple_SetItem(entry, MAKER, Py_NewRef(args[0]));
         PyTuple_SetItem(entry, SHAPE, shape);

@@ -23,9 +23,17 @@ typedef struct handle {
     struct patience patience; /* for work on the caller's thread; a stream's waiter keeps the time */
     struct label label;       /* of the calls that follow */
     uint64_t sequence;
+    struct source *sources; /* of the next batch on a stream */
     bool occupied;          /* a call is running on the caller's thread */
     _Atomic int references; /* the user, and each batch on a stream */
 } *ncclComm_t;
+
+/* A call of another communicator, whose result a batch is to send on. */
+struct source {
+    struct source *next;
+    ncclComm_t handle;
+    uint64_t sequence;
+};
 
 static int (*_Atomic interrupted)(void);
 
@@ -125,9 +133,25 @@ EXPORT ncclResult_t ncclCommUserRank(ncclComm_t handle, int *rank)
     return ncclSuccess;
 }
 
+/* Frees the list, and returns whether one of those calls has failed. */
+static bool drop_sources(struct source *source)
+{
+    bool spoilt = false;
+    for (struct source *next; source; source = next) {
+        struct failure_report report = {0};
+        engine_report_failure(source->handle->comm, &report);
+        spoilt |= report.failure && report.sequence <= source->sequence;
+        next = source->next;
+        ncclCommDestroy(source->handle);
+        free(source);
+    }
+    return spoilt;
+}
+
 EXPORT ncclResult_t ncclCommDestroy(ncclComm_t handle)
 {
     if (handle && atomic_fetch_sub(&handle->references, 1) == 1) {
+        drop_sources(handle->sources);
         engine_destroy(handle->comm);
         free(handle);
     }
@@ -157,6 +181,19 @@ EXPORT void pyncclHostLabel(ncclComm_t handle, const struct label *label, uint64
     handle->sequence = sequence;
 }
 
+/* If that call fails, this communicator aborts rather than send what it left. */
+EXPORT void pyncclHostDependOn(ncclComm_t handle, ncclComm_t other, uint64_t sequence)
+{
+    struct source *source = malloc(sizeof *source);
+    if (!source) {
+        engine_abort(handle->comm);
+        return;
+    }
+    other->references++;
+    *source = (struct source){handle->sources, other, sequence};
+    handle->sources = source;
+}
+
 EXPORT void pyncclHostNoteLoss(ncclComm_t handle, int rank) { engine_note_loss(handle->comm, rank); }
 
 EXPORT void pyncclHostExcuse(ncclComm_t handle, uint64_t occasion, const char *reason)
@@ -181,6 +218,7 @@ struct batch {
     struct batch *next_in_group;
     ncclComm_t handle;
     struct stream *stream;
+    struct source *sources;
     size_t count, capacity;
     struct op ops[];
 };
@@ -195,6 +233,8 @@ static void run_batch(struct task *task)
 {
     static const struct patience endless = {INFINITY, NULL};
     struct batch *batch = (struct batch *)task;
+    if (drop_sources(batch->sources))
+        engine_abort(batch->handle->comm);
     engine_run(batch->handle->comm, batch->ops, batch->count, &endless);
     ncclCommDestroy(batch->handle);
 }
@@ -214,8 +254,11 @@ static ncclResult_t launch(struct batch *batch)
     ncclResult_t result = ncclSystemError;
     if (batch->stream) {
         handle->references++;
+        batch->sources = handle->sources;
+        handle->sources = NULL;
         if (stream_submit(batch->stream, &batch->task))
             return ncclSuccess;
+        handle->sources = batch->sources;
         handle->references--;
     } else {
         result = run_now(handle, batch->ops, batch->count);

@@ -8,6 +8,7 @@ import contextlib
 import os
 import re
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def until_it_fails(comm):
     """A rank whose own part was over may learn of the fault only in a later call."""
     while True:
         comm.barrier()
+        time.sleep(0.01)
 
 
 DIFFERENT = {

@@ -218,3 +218,22 @@ def test_history_survives_the_end_of_its_ring(comm):
         fresh.barrier()
         assert [record.sequence for record in fresh.history()] == list(range(2438, 2502))
         assert {record.state for record in fresh.history()} == {"done"}
+
+
+@on(host(), gpus(3))
+@pytest.mark.parametrize("copied", [False, True])
+def test_what_a_failed_call_left_is_never_a_result_on_another_communicator(job, copied):
+    world, x = job.init(), ones("array")
+    doomed, other = (world.split(None if job.rank == absent else 0) for absent in (2, 1))
+    for comm in filter(None, (doomed, other)):
+        warm_up(comm, x)
+    if job.rank == 1:
+        job.board.read("queued")
+        job.die()
+    with pytest.raises(pynccl.Error, match=r"rank 0|was killed|aborted"):
+        if job.rank == 0:
+            x = doomed.all_reduce(x).copy() if copied else doomed.all_reduce(x)
+        result = other.all_reduce(x)
+        if job.rank == 0:
+            job.board.post("queued")
+        result.numpy()

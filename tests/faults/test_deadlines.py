@@ -220,3 +220,29 @@ def test_a_teardown_that_fails_only_warns(job, method, function):
     job.gpu.plan(Fault(f"ncclComm{function}", code=2))
     with pytest.warns(RuntimeWarning, match=f"could not free the communicator.*{function}"):
         getattr(comm, method)()
+
+
+@on(host(2), gpus())
+def test_a_call_that_is_queued_behind_another_communicator_does_not_time_out(job):
+    first, x = job.init(timeout=SHORT), ones("array")
+    second = first.split(0)
+    warm_up(first, x), warm_up(second, x)
+    for _ in range(4):
+        time.sleep(0.4 * SHORT * job.last)
+        first.all_reduce(x, "sum", out=x)
+    assert second.all_reduce(x).tolist() == [32] * 8
+
+
+@on(host(2), gpus())
+def test_short_waits_add_up_to_the_deadline(job):
+    comm = job.init(timeout=SHORT)
+    warm_up(comm, ones("numpy"))
+    if not job.last:
+        with pynccl.group(wait=False) as work:
+            comm.all_reduce(ones("numpy"))
+        with raises_at_deadline("without progress"):
+            while comm._member.failure is None:
+                with contextlib.suppress(*[pynccl.CommTimeoutError] * comm._member.ready):
+                    work.wait(0.1)
+            work.wait()
+    job.meet()

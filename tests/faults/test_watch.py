@@ -1,5 +1,6 @@
 """With default settings the ranks name the culprit, on every backend, and raise no false alarm."""
 
+import _thread
 import asyncio
 import contextlib
 import os
@@ -199,7 +200,7 @@ def test_ranks_that_are_slow_or_far_ahead_raise_no_alarm(job, steps):
 
 
 @on(host(2), gpus())
-@pytest.mark.parametrize("by", ["thread", "asyncio", "a wait with a timeout"])
+@pytest.mark.parametrize("by", ["thread", "bare thread", "asyncio", "a wait with a timeout"])
 def test_it_is_no_circle_if_the_process_can_still_make_the_call(job, by):
     first = job.init()
     second, x = first.split(0), pynccl.ones(4)
@@ -216,6 +217,9 @@ def test_it_is_no_circle_if_the_process_can_still_make_the_call(job, by):
 
     if by == "thread":
         soon(first.all_reduce, 1.0, seconds=1.5)
+    elif by == "bare thread":
+        _thread.start_new_thread(lambda: (time.sleep(1.5), first.all_reduce(1.0)), ())
+        time.sleep(0.01)
     elif by == "asyncio":
         asyncio.run(both())
     else:
@@ -223,6 +227,7 @@ def test_it_is_no_circle_if_the_process_can_still_make_the_call(job, by):
             work.wait(1.5)
         first.all_reduce(1.0)
     assert x.tolist() == [2] * 4
+    time.sleep(0.1)  # for the other thread's call to return
 
 
 @on(host(2), gpus(), mpi())
@@ -236,6 +241,59 @@ def test_a_job_that_was_suspended_as_a_whole_goes_on(job, kind):
         ranks = " ".join(map(str, pids))
         subprocess.run(f"kill -STOP {ranks}; sleep {2.5 * SHORT}; kill -CONT {ranks}", shell=True)
     assert comm.all_reduce(x).tolist() == [2] * 8
+
+
+@on(host(), gpus(3))
+def test_communicators_of_two_inits_are_told_apart(job):
+    """Rank 1 is in both, as in a weight sync. It waits for a slow rank 2, and rank 0 for it."""
+    options = [job.init_options() for _ in range(2)]
+    comms = [
+        pynccl.init(**options[first] | {"rank": job.rank - first, "size": 2})
+        for first in (0, 1)
+        if job.rank - first in (0, 1)
+    ]
+    time.sleep(1.5 * job.last)
+    assert [comm.all_reduce(1) for comm in reversed(comms)] == [2] * len(comms)
+
+
+@on(gpus(3))
+def test_a_thread_that_is_connecting_is_not_blocked_on_its_earlier_calls(job):
+    os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "0"  # rank 1 takes the two in another order
+    first, x = job.init(), pynccl.ones(1 << 16)
+    second = first.split(0)
+    for comm in (first, second) if job.rank < 2 else ():
+        (comm.recv(x, 0) if job.rank else comm.send(x, 1)), comm.stream.wait()
+    job.meet()
+    if job.rank == 0:
+        first.send(x, 1), first.send(x, 2), second.send(x, 1)
+    elif job.rank == 1:
+        second.recv(x, 0).wait(), first.recv(x, 0).wait()
+    else:
+        time.sleep(1.5)
+        first.recv(x, 0)
+    assert first.all_reduce(1) == 3
+
+
+@on(gpus())
+def test_with_an_idle_thread_a_circle_shows_at_the_deadline(job):
+    first = job.init()
+    second = first.split(0)
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    first._member.timeout = second._member.timeout = SHORT + job.rank
+    warm_up(first, ones("numpy")), warm_up(second, ones("numpy"))
+    with pytest.raises(pynccl.MismatchError, match="circle"):
+        (second if job.rank else first).all_reduce(ones("numpy"))
+
+
+@on(gpus())
+def test_a_rank_without_file_descriptors_still_waits_for_a_slow_one(job):
+    comm = job.init()
+    comm.barrier()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    time.sleep(0.5 * job.last)
+    assert comm.all_reduce(1) == 2
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 # Setting it up

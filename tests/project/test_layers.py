@@ -95,7 +95,8 @@ def test_no_module_reads_the_private_fields_of_another():
         "_fields",
         "_exit",
         "_name",
-        "_handle", "_current_frames",
+        "_handle",
+        "_current_frames",
         "_get_running_loop",
     }
     found = []

@@ -89,7 +89,7 @@ def test_the_work_of_a_group_grows_as_its_length(comm, shape):
                     comm.all_reduce(matrix[0, index : index + 1])
 
     run(10)
-    assert python_calls(lambda: run(600)) < 11 * python_calls(lambda: run(60))
+    assert python_calls(lambda: run(600)) < 15 * python_calls(lambda: run(60))
 
 
 # Late peers

@@ -92,7 +92,8 @@ def fill(target: Buffer, value: NDArray, queue: Queue) -> None:
 
 def _is_like(array: NDArray, buffer: Buffer) -> bool:
     """Whether the array's bytes are just the buffer's. A record's padding may not be."""
-    same = array.dtype == buffer.dtype and array.dtype.names is None
+    dtype = array.dtype
+    same = (dtype is buffer.dtype or dtype == buffer.dtype) and dtype.names is None
     return same and array.flags.c_contiguous and array.shape == buffer.shape
 
 
@@ -112,16 +113,19 @@ def load(out: NDArray, source: Buffer) -> None:
         records.assign(out, numpy_view(source))
 
 
-def upload(target: Buffer, values: NDArray, queue: Queue) -> None:
-    """Take a snapshot of `values` now, and queue its copy into the buffer."""
+def upload(target: Buffer, values: NDArray, queue: Queue) -> Buffer:
+    """Take a snapshot of `values` now, and queue its copy into the buffer. Returns the snapshot."""
     staging = pool_of(queue.runtime).allocate(target.shape, target.dtype, None, "pinned")
     store(staging, values)
-    copy(target, staging, queue)
+    if target.nbytes:
+        launch_local(_COPY, staging, target, queue)
+    return staging
 
 
-def download(source: Buffer, queue: Queue) -> tuple[Task, Buffer]:
+def download(source: Buffer, queue: Queue, staging: Buffer | None = None) -> tuple[Task, Buffer]:
     """Queue a copy to pinned memory, which can be loaded once the task is done."""
-    staging = pool_of(queue.runtime).allocate(source.shape, source.dtype, None, "pinned")
+    if staging is None:
+        staging = pool_of(queue.runtime).allocate(source.shape, source.dtype, None, "pinned")
     return launch_local(_COPY, source, staging, queue), staging
 
 

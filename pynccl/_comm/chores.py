@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -40,14 +41,15 @@ class Chores:
     ) -> None:
         self.downloads: list[Task] = []
         self.deliveries: list[Callable[[], None]] = []
-        self._staged: list[tuple[NDArray, Buffer, Queue]] = []  # results that will be on a GPU
-        self._strided: list[tuple[Buffer, Buffer, Queue]] = []  # and go on to a strided array there
+        # Results that will be on a GPU, each with pinned memory for its way back if there is some.
+        self._staged: list[tuple[NDArray, Buffer, Queue, Buffer | None]] = []
+        self._strided: list[tuple[Buffer, Buffer, Queue]] = []  # those for a strided array there
         self._after: list[Callable[[], None]] = []
         if unfinished and not tasks[0].capturing:
             _await_unfinished(tasks)
-        self.tasks = tuple(
-            [self._prepare(task, joins.get(task.member, ()) if joins else ()) for task in tasks]
-        )
+        self.tasks: tuple[Task, ...] = ()
+        for task in tasks:
+            self.tasks += (self._prepare(task, joins.get(task.member, ()) if joins else ()),)
 
     def _prepare(self, task: Task, joins: Sequence[Queue]) -> Task:
         member, queue, calls = task.member, task.queue, task.calls
@@ -73,7 +75,7 @@ class Chores:
         if staging:
             for other in joins:  # the copies read what the work on those streams writes
                 _glue.mark(queue, (_glue.mark(other, ()),))
-            calls = tuple([self._stage(call, queue) for call in calls])
+            calls = tuple(map(self._stage, calls, repeat(queue)))
         if staging or queue is not task.queue:
             task = Task(member, queue, calls)
         if task.chores or joins:
@@ -88,11 +90,12 @@ class Chores:
         allocate, on_gpu = pool_of(queue.runtime).allocate, queue.runtime.is_gpu
         source: Any = x
         target: Any = out
+        pinned = None
         if type(x) is Buffer:
             source = copies.duplicate(x, queue) if call.snapshot or x.strides else x
         elif x is not None and on_gpu:
             source = allocate(plan.shape, plan.dtype, queue)
-            copies.upload(source, x, queue)
+            pinned = copies.upload(source, x, queue)
         elif x is not None and (call.snapshot or call.source_doubts):
             source = records.contiguous(x, plan.dtype)
         updates = plan.steps.route == "halo"  # it writes only a part of `out`, which is `x`
@@ -100,7 +103,10 @@ class Chores:
             # The copy of x is pynccl's own, so a call that has an in-place form may overwrite it.
             updates |= source is not x and not plan.in_place and plan.shape == plan.out_shape
             target = source if updates else allocate(plan.out_shape, plan.dtype, queue)
-            (self._strided if type(out) is Buffer else self._staged).append((out, target, queue))
+            if type(out) is Buffer:
+                self._strided.append((out, target, queue))
+            else:
+                self._staged.append((out, target, queue, pinned if updates else None))
         elif call.target_doubts & _glue.STAGED:
             if updates:
                 source = target = records.contiguous(x, plan.dtype) if source is x else source
@@ -118,8 +124,8 @@ class Chores:
             self.downloads.append(copies.restride(*each))
         for job in self._after:
             job()
-        for out, target, queue in self._staged:
-            task, pinned = copies.download(target, queue)
+        for out, target, queue, spare in self._staged:
+            task, pinned = copies.download(target, queue, spare)
             self.downloads.append(task)
             self.deliveries.append(partial(copies.load, out, pinned))
 

@@ -13,6 +13,7 @@ import numpy as np
 from .. import _glue
 from .._plans.dtypes import DType, NDArray
 
+_FEW_BYTES = 4096  # up to this, NumPy has copied them before it has checked a view
 _MOST_RUNS = 8  # each takes a pass over the array; with more, NumPy's way is as good
 _LONGEST_RECORD = 4096  # and so it is for a longer record, whose fields are few for its bytes
 
@@ -41,7 +42,7 @@ def _mark_fields(array: NDArray) -> None:
 def assign(out: NDArray, values: NDArray, *, new: bool = False) -> None:
     """`out[...] = values`, for arrays that do not overlap. `new`: all of out's bytes are free."""
     dtype = out.dtype
-    if dtype.names and dtype.itemsize and dtype == values.dtype:
+    if dtype.names and out.nbytes > _FEW_BYTES and dtype == values.dtype:
         if new or _glue.owns_padding(out):
             raw = np.dtype((np.void, dtype.itemsize))
             out.view(raw)[...] = values.view(raw)

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, NoReturn, Protocol, Self, TypeVar
 import numpy as np
 
 from .._errors import MismatchError, side_by_side
-from .._glue import Call, recall, unwrap
+from .._glue import Call, locate, recall, unwrap
 from .._plans.arguments import axis_argument, flag_argument, integer_argument, shape_argument
 from .._plans.dtypes import Shape, plain
 from .._plans.overlap import Operand
@@ -20,9 +20,8 @@ from .._plans.regions import halo_steps
 from .._plans.signature import Signature
 from .._plans.steps import OUT
 from .._plans.views import View
-from .._streams.scope import PLAIN, current_scope, inherited_scope
 from . import prepared
-from .call import begin, blame, convert, gather_own, submit
+from .call import blame, convert, gather_own, submit
 from .group import refuse_in_group
 from .member import Member
 
@@ -197,13 +196,11 @@ class BaseGrid(Generic[Line]):
             u = np.pad(whole[grid.block(whole.shape)], 1)
             grid.exchange(u)
         """
-        member, scope = self._member, inherited_scope()
+        member = self._member
         try:
             if self._closed:
                 raise ValueError("the grid is closed; make a new one with comm.grid")
-            queue = member.queue
-            if scope is not PLAIN or stream is not None or not member.open:
-                queue = begin(member, "exchange", stream, scope := current_scope())
+            scope, queue = locate(member, "exchange", stream)
             block = unwrap(u)
             if block is None:
                 block = convert(u, queue, stream, writing=True)

@@ -164,8 +164,10 @@ def _adjust_torchrun(job: Job, environment: Environment) -> Job:
     if job.one_machine:
         return job
     # Node 0 may call itself localhost while the others use its name, as PyTorch allows. So that
-    # word means one machine only if nothing says that other agents have ranks too.
-    several_agents = job.master is not None and bool(environment.get("LOCAL_WORLD_SIZE"))
+    # word means one machine only if nothing says that other agents have ranks too. Kubeflow's
+    # older operator gives it to its first pod, and says nothing else of the others.
+    signs = "LOCAL_WORLD_SIZE", "KUBERNETES_SERVICE_HOST"
+    several_agents = job.master is not None and any(map(environment.get, signs))
     job, host = replace(job, starter=""), environment.get("MASTER_ADDR")
     if host not in LOOPBACK or several_agents:
         return job

@@ -180,6 +180,9 @@ def test_torchrun_agents_that_counted_different_restarts_have_one_key():
 def test_localhost_is_not_taken_at_its_word_where_the_job_has_other_agents_or_nodes():
     localhost = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
     assert not detect(TORCHRUN | localhost).one_machine
+    by_hand = {"RANK": "0", "WORLD_SIZE": "2"} | localhost
+    assert detect(by_hand).one_machine
+    assert not detect(by_hand | {"KUBERNETES_SERVICE_HOST": "192.0.2.9"}).one_machine
     assert detect(SRUN | localhost).master == ("gpu07", 29501)
 
 

@@ -126,6 +126,16 @@ def test_a_failure_is_read_with_no_line_of_nccls(line, origin, topic):
     assert (cause["origin"], cause["finding"], cause["line"]) == (origin, topic, 2)
 
 
+def test_the_table_under_an_error_of_a_split_communicator_is_kept():
+    rows = [
+        "rank 2 of the job (0 here): f() at a.py:3",
+        "ranks 4, 6 of the job (1, 2 here): x",
+    ]
+    title = "pynccl.MismatchError: call 1 on rank 0 of 'rows': the ranks made different calls"
+    text = text_of([title, *(f"  {row}" for row in rows)])
+    assert all(row in text for row in rows)
+
+
 def test_libfabrics_warnings_are_shown_but_not_called_fatal():
     report = report_of([FABRIC + "fi_getinfo: provider efa output empty list", FABRIC + "odd"])
     assert report["cause"] is None

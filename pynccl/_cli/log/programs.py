@@ -58,7 +58,10 @@ _QUOTE = re.compile(
     r"|NCCL warning\(error\) log entry \(may be unrelated\) ')(.+)"
 )
 _AFTER_QUOTE = re.compile(r"\. Run with NCCL_DEBUG|Exception raised from |'\.?$|\.$")
-_PYNCCL_DETAIL = re.compile(r"(?:ranks? [0-9][0-9, -]{0,200}|Not arrived|Missing): ")
+_PYNCCL_DETAIL = re.compile(
+    r"(?:ranks? [0-9][0-9, -]{0,200}(?:and [0-9]+ more)?(?: ?of the job \([^()]{0,200}\))?"
+    r"|Not arrived|Missing): "
+)
 # What changes in a prefix from one line of a message to the next: a time, or a line's number
 _CHANGING = re.compile(r"[0-9]{2}:[0-9]{2}:[0-9]{2}[.,]?[0-9]{0,9}|^\[[0-9]{4,9}\]")
 

@@ -82,7 +82,7 @@ def _users_threads() -> list[int]:
 
 
 def at_face_value(graph: Graph) -> Graph:
-    """As if the threads that are not blocked would make no call, which is how it has turned out."""
+    """As if the threads that are not blocked would make no call. It is for messages only."""
     return {name.removeprefix(_PARTLY): node for name, node in graph.items()}
 
 

@@ -289,7 +289,7 @@ class Watcher:
             watcher.board.post("waits", note)
 
     def _graph(self, statuses: dict[int, Status], *, everyone: bool = False) -> circles.Graph:
-        """The waits that this one depends on. With `everyone` it is only for a message."""
+        """The waits that this one depends on, as far as they can be seen."""
         graph: circles.Graph = {}
         for status in statuses.values():
             graph |= status.note.get("waits", {}).get("graph", {})
@@ -299,7 +299,7 @@ class Watcher:
             for watcher in list(_watchers):
                 for status in watcher.statuses(range(watcher.size)).values():
                     graph = status.note.get("waits", {}).get("graph", {}) | graph
-        return circles.at_face_value(graph) if everyone else graph
+        return graph
 
     def awaited(self, pending: Pending) -> str:
         """Who is holding this rank up, and where they were last."""
@@ -313,7 +313,7 @@ class Watcher:
             )
         table = side_by_side({rank: words.whereabouts(statuses[rank]) for rank in late}, self.names)
         text = f"Not arrived: {self.names(late)}. Last call:\n{table}"
-        graph = self._graph(statuses, everyone=True)
+        graph = circles.at_face_value(self._graph(statuses, everyone=True))
         if sum("." in name and name in graph for name in circles.reachable(graph, self.name)) > 1:
             text += f"\nWho waits for whom, by rank in the job:\n{words.waits(graph, self.name)}"
         return text

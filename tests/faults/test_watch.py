@@ -258,16 +258,16 @@ def test_communicators_of_two_inits_are_told_apart(job):
 
 @on(gpus(3))
 def test_a_thread_that_is_connecting_is_not_blocked_on_its_earlier_calls(job):
-    os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "0"  # rank 1 takes the two in another order
     first, x = job.init(), pynccl.ones(1 << 16)
-    second = first.split(0)
-    for comm in (first, second) if job.rank < 2 else ():
-        (comm.recv(x, 0) if job.rank else comm.send(x, 1)), comm.stream.wait()
-    job.meet()
+    identity = first.broadcast_object(pynccl.unique_id("host"))
+    second = pynccl.init(backend="host", rank=job.rank, size=3, unique_id=identity)
+    if job.rank < 2:  # so that these two have connected
+        first.recv(x, 0) if job.rank else first.send(x, 1)
+    first.barrier()
     if job.rank == 0:
-        first.send(x, 1), first.send(x, 2), second.send(x, 1)
+        first.send(x, 1), first.send(x, 2), second.send(1, 1)
     elif job.rank == 1:
-        second.recv(x, 0).wait(), first.recv(x, 0).wait()
+        second.recv(np.empty((), int), 0), first.recv(x, 0).wait()
     else:
         time.sleep(1.5)
         first.recv(x, 0)
@@ -279,10 +279,16 @@ def test_with_an_idle_thread_a_circle_shows_at_the_deadline(job):
     first = job.init()
     second = first.split(0)
     threading.Thread(target=threading.Event().wait, daemon=True).start()
-    first._member.timeout = second._member.timeout = SHORT + job.rank
     warm_up(first, ones("numpy")), warm_up(second, ones("numpy"))
-    with pytest.raises(pynccl.MismatchError, match="circle"):
-        (second if job.rank else first).all_reduce(ones("numpy"))
+    first._member.timeout = SHORT
+    if job.rank == 0:
+        with pytest.raises(pynccl.CommTimeoutError, match="Who waits for whom") as caught:
+            first.all_reduce(ones("numpy"))
+        table = matrix.rows(str(caught.value).partition("Who waits")[2])
+        assert table[0].endswith("waits for rank 1") and table[1].endswith("waits for rank 0")
+    else:
+        with pytest.raises(pynccl.PeerLostError):
+            second.all_reduce(ones("numpy"))
 
 
 @on(gpus())

@@ -152,6 +152,16 @@ class Board:
         word = int(self._shared["alarm"][0])
         return word - 1 if word else None
 
+    def other_processes(self) -> list[int]:
+        """One rank of each of the machine's other processes, if possible one that has not left."""
+        who = self._desks["who"].tolist()
+        ranks: dict[int, int] = {}
+        for rank, (presence, *_, process) in zip(self.local, who, strict=True):
+            if presence == PRESENT or process not in ranks:
+                ranks[process] = rank
+        ranks.pop(this_process(), None)
+        return list(ranks.values())
+
     def farewell(self, rank: int) -> Status | None:
         fields = _read(self._shared["farewells"][rank])
         return Status.from_json(fields) if fields else None

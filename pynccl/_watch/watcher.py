@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from .remote import Remote
 
 _FIRST_LOOK = 0.15  # seconds; a shorter wait costs nothing
+_SHORTEST_INTERVAL = 0.1  # between looks
+_REST_PER_RANK = 0.5e-3  # several times what it costs to read one rank's status
 _FIRST_QUESTION = 1.0  # to other machines
 _STRAGGLERS = 0.25  # how long a mismatch waits for the other ranks' calls, to show them too
 _LAST_TO_CLOSE = 5.0  # how long a summary waits for the other ranks' parts
@@ -69,7 +71,7 @@ class Watcher:
         self.names, (self._warn_after, self._timeout) = names, patience
         self.board = hall.enter(key, rank, np.where(here, here.cumsum() - 1, -1))
         self.name = self._wait_of(rank)
-        self._interval = 0.1 * max(1, len(self.board.local) / 16)
+        self._interval = _SHORTEST_INTERVAL
         self._clock, self._waiting_for, self._looked, self._round = Stopwatch(), 0, 0.0, 0
         self._warned, self._suspicion = False, circles.Graph()
         self._entangled: list[str] = []  # the keys of the communicators that are in its circle
@@ -179,14 +181,25 @@ class Watcher:
     def is_time_to_look(self, pending_sequence: int) -> bool:
         if pending_sequence != self._waiting_for:
             self._clock, self._waiting_for = Stopwatch(), pending_sequence
-            self._looked, self._warned = _FIRST_LOOK - self._interval, False
+            self._looked, self._warned = 0.0, False
         waited = self._clock.read()
         if self.remote is not None and waited > _FIRST_QUESTION:
             self.remote.wanted_until = time.monotonic() + _FIRST_QUESTION
+        if waited < max(_FIRST_LOOK, self._looked + self._interval):
+            return False
+        self._interval = self._choose_interval()
         if waited < self._looked + self._interval:
             return False
         self._looked = waited
         return True
+
+    def _choose_interval(self) -> float:
+        """A look reads every rank of the machine, and all that wait are looking. Where many share
+        a processor, or the GIL as threads, frequent looks would starve the rank they wait for."""
+        near = len(self.board.local)
+        threads = sum(each.key == self.key for each in list(_watchers))
+        crowd = max(1, threads, near / (os.cpu_count() or 1))
+        return max(_SHORTEST_INTERVAL, _REST_PER_RANK * near * crowd)
 
     def _survey(self, pending: Pending) -> tuple[dict[int, Status], dict[int, str]]:
         """The ranks that the launch is with, and what each of those that hold it up needs first."""
@@ -195,9 +208,10 @@ class Watcher:
             others, query = self._parties(lane, last)
             for rank in others:
                 needed.setdefault(rank, []).append((query.lane, last))
-        statuses, late = self.statuses(needed), {}
+        statuses, late, own = self.statuses(needed), {}, _own_graph()
         for rank, status in statuses.items():
-            wait = status.note.get("waits", {}).get("graph", {}).get(self._wait_of(rank))
+            noted = status.note.get("waits", {}).get("graph", {})
+            wait = (own if status.process == this_process() else noted).get(self._wait_of(rank))
             unstarted = dict(wait["unstarted"]) if wait and wait["sequence"] > status.good else None
             for lane, number in needed[rank]:
                 made = status.count(lane) >= number
@@ -286,7 +300,8 @@ class Watcher:
         }
         note = {"time": time.monotonic(), "graph": _own_graph()}
         for watcher in list(_watchers):
-            watcher.board.post("waits", note)
+            if watcher.remote is not None or watcher.board.other_processes():
+                watcher.board.post("waits", note)
 
     def _graph(self, statuses: dict[int, Status], *, everyone: bool = False) -> circles.Graph:
         """The waits that this one depends on, as far as they can be seen."""
@@ -297,7 +312,9 @@ class Watcher:
         # Only a wait that leads to another can be in a circle, so most need no more reading.
         if everyone or any(name in graph for name in circles.reachable(graph, self.name)[1:]):
             for watcher in list(_watchers):
-                for status in watcher.statuses(range(watcher.size)).values():
+                far = watcher.remote.known if watcher.remote else {}
+                # The ranks of one process all post the same note.
+                for status in watcher.statuses([*watcher.board.other_processes(), *far]).values():
                     graph = status.note.get("waits", {}).get("graph", {}) | graph
         return graph
 

@@ -199,6 +199,16 @@ def test_ranks_that_are_slow_or_far_ahead_raise_no_alarm(job, steps):
         random_traffic(comm, steps, steps)
 
 
+def test_hundreds_of_waiting_threads_do_not_starve_the_rank_that_they_wait_for():
+    def work(comm):
+        if comm.rank == 0:
+            for _ in range(500):  # each sleep gives up the GIL
+                time.sleep(0.001)
+        return comm.all_reduce(1)
+
+    assert pynccl.spawn(work, 256, threads=True, backend="host", timeout=30) == [256] * 256
+
+
 @on(host(2), gpus())
 @pytest.mark.parametrize("by", ["thread", "bare thread", "asyncio", "a wait with a timeout"])
 def test_it_is_no_circle_if_the_process_can_still_make_the_call(job, by):

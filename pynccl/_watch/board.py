@@ -67,11 +67,11 @@ def layout(size: int, seats: int) -> DType:
     )
 
 
-def _write(place: NDArray, value: object) -> None:
+def _encode(value: object) -> bytes:
+    """A note with its header, or nothing if it is too long."""
     data = json.dumps(value, separators=(",", ":")).encode()
-    if len(data) <= len(place) - _NOTE_HEADER.size:
-        data = _NOTE_HEADER.pack(len(data), zlib.crc32(data)) + data
-        place[: len(data)] = np.frombuffer(data, np.uint8)
+    data = _NOTE_HEADER.pack(len(data), zlib.crc32(data)) + data
+    return data if len(data) <= NOTE_BYTES else b""
 
 
 def _read(place: NDArray) -> dict[str, Any]:
@@ -105,6 +105,7 @@ class Board:
         self._desks = self._shared["desks"]
         self._own = self._desks[seats[rank]]
         self._note: dict[str, Any] = {}
+        self._latest_post = object()
         self._own["who"] = 0, os.getpid(), _process_state(os.getpid())[1], this_process()
         self.set_presence(PRESENT)
 
@@ -127,15 +128,24 @@ class Board:
             self._own["who"]["presence"] = presence
 
     def post(self, topic: str, value: object) -> None:
+        """Any thread may post, and so may a signal handler, which rules out a lock."""
         self._note[topic] = value
-        _write(self._own["note"], self._note)
+        self._latest_post = object()
+        place = self._own["note"].data  # a memoryview copies with the GIL held, unlike NumPy
+        while True:
+            latest, data = self._latest_post, _encode(self._note)
+            length = len(data)
+            if latest is self._latest_post:  # or else this would overwrite a newer note
+                place[:length] = data
+                return
 
     def raise_alarm(self, rank: int) -> None:
         """That rank's note has a verdict that concerns all."""
         self._shared["alarm"][0] = rank + 1
 
     def keep_farewell(self, rank: int, status: Status) -> None:
-        _write(self._shared["farewells"][rank], status.to_json())
+        data = _encode(status.to_json())
+        self._shared["farewells"][rank].data[: len(data)] = data
 
     def count_up(self, counter: int) -> int:
         return _glue.count_up(self._shared["counters"][counter:].ctypes.data)

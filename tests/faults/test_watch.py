@@ -34,7 +34,7 @@ from launch.support import finish, started
 
 import pynccl
 from pynccl._errors import Names, side_by_side
-from pynccl._watch import circles, words
+from pynccl._watch import board, circles, words
 from pynccl._watch.status import PRESENT, Entry, Status
 
 slow = pytest.mark.slow
@@ -384,6 +384,23 @@ def test_a_call_from_no_python_code_has_no_site():
         atexit.register(comm.barrier)
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "None\n"
+
+
+def test_a_note_that_is_posted_during_another_post_is_not_lost(monkeypatch, tmp_path):
+    with open(tmp_path / "board", "w+b") as file:
+        file.truncate(board.layout(1, 1).itemsize)
+        own = board.Board(file.fileno(), 0, 0, np.zeros(1, np.int64))
+    encode = board._encode
+
+    def interrupted(note):
+        data = encode(note)
+        monkeypatch.undo()
+        own.post("verdict", "second")
+        return data
+
+    monkeypatch.setattr(board, "_encode", interrupted)
+    own.post("summary", "first")
+    assert own.status(0).note == {"summary": "first", "verdict": "second"}
 
 
 def test_messages_stay_short_at_a_thousand_ranks():

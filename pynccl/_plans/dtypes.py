@@ -86,6 +86,12 @@ COMPLEX_PARTS = {Type.COMPLEX64: Type.FLOAT32, Type.COMPLEX128: Type.FLOAT64}
 INTEGERS = frozenset(code for code in Type if "INT" in code.name)
 
 
+def float_limits(dtype: DType) -> Any:
+    """`np.finfo`, also for the types that NumPy does not know."""
+    library = importlib.import_module("ml_dtypes") if TYPES[dtype] in _LATE_SIZES else np
+    return library.finfo(dtype)
+
+
 def plain(dtype: Any) -> DType:
     """`dtype` in this machine's byte order. Raises TypeError if it holds Python objects."""
     given: DType = _named(dtype) if isinstance(dtype, str) else np.dtype(dtype)

@@ -5,13 +5,13 @@ import pytest
 
 from pynccl._cli.bench import values
 
-KINDS = [(name, op) for name, dtype in values.DTYPES.items() for op in values.ops_for(dtype)]
+KINDS = [(name, op) for name, code in values.TYPES.items() for op in values.ops_for(code.dtype)]
 
 
 @pytest.mark.parametrize(("name", "op"), KINDS)
 @pytest.mark.parametrize("ranks", [4, 300])
 def test_rounding_at_every_hop_in_any_order_gives_the_expected_result(name, op, ranks):
-    dtype = values.DTYPES[name]
+    dtype = values.TYPES[name].dtype
     table = terms = values.inputs(dtype, op, ranks, 1)
     if op == "avg":  # as NCCL does it
         terms = table * np.array(1 / ranks).astype(dtype)
@@ -28,7 +28,7 @@ def test_rounding_at_every_hop_in_any_order_gives_the_expected_result(name, op, 
 
 @pytest.mark.parametrize(("name", "op"), KINDS)
 def test_a_rank_whose_input_is_lost_changes_the_result(name, op):
-    table = values.inputs(values.DTYPES[name], op, 20, 1)
+    table = values.inputs(values.TYPES[name].dtype, op, 20, 1)
     right = values.reduced(table, op)
     for lost in range(20):
         doubled = table.copy()

@@ -9,6 +9,9 @@ SCRIPT = """
 import sys
 import numpy as np
 import pynccl
+from pynccl._cli import main
+
+assert not main("bench all_reduce --ranks 1 --backend host -b 8 -e 8".split())
 
 with pynccl.init(backend="host") as comm:
     comm.all_reduce(np.ones(3, "float32"))

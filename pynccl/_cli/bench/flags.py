@@ -13,7 +13,7 @@ from fractions import Fraction
 from . import variables
 from .collectives import COLLECTIVES
 from .settings import Settings
-from .values import DTYPES, OPS, ops_for
+from .values import OPS, TYPES, ops_for
 
 COMPUTATIONS = ("compute", "matmul")
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", "--agg_iters", type=_whole(1), default=1, metavar="N", help="calls per group (1)")
     cycles = "passes over the sizes; 0 for no end (1)"
     add("-N", "--run_cycles", type=_whole(0), default=1, metavar="N", help=cycles)
-    types = f"{', '.join(DTYPES)}, NumPy's names for them, or all (float)"
+    types = f"{', '.join(TYPES)}, NumPy's names for them, or all (float)"
     add("-d", "--datatype", type=_type, default="float", metavar="TYPE", help=types)
     ops = f"{', '.join(OPS)} or all (sum)"
     add("-o", "--op", type=_name(*OPS, "all"), default="sum", metavar="OP", help=ops)
@@ -139,14 +139,14 @@ def read(args: argparse.Namespace) -> Settings:
 
 
 def _kinds(args: argparse.Namespace) -> tuple[tuple[str, str], ...]:
-    types = list(DTYPES) if args.datatype == "all" else [args.datatype]
+    types = list(TYPES) if args.datatype == "all" else [args.datatype]
     names = (args.collective, args.pair)
     if not any(each.reduces for each in COLLECTIVES.values() if each.name in names):
         return tuple((name, "sum") for name in types)
     possible = [
         (name, op)
         for name in types
-        for op in ops_for(DTYPES[name])
+        for op in ops_for(TYPES[name].dtype)
         if "scan" not in names or op not in ("avg", "mulsum")
     ]
     kinds = tuple((name, op) for name, op in possible if args.op in (op, "all"))
@@ -215,8 +215,8 @@ def _collective(text: str) -> str:
 
 
 def _type(text: str) -> str:
-    by_numpy_name = {dtype.name: name for name, dtype in DTYPES.items()}
-    return by_numpy_name.get(text) or _name(*DTYPES, "all")(text)
+    by_numpy_name = {code.name.lower(): name for name, code in TYPES.items()}
+    return by_numpy_name.get(text) or _name(*TYPES, "all")(text)
 
 
 def _root(text: str) -> int:

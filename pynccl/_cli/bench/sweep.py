@@ -20,7 +20,7 @@ from .ranks import Rank, Team, in_group
 from .settings import Settings
 from .table import Row
 from .trial import Request, Trial
-from .values import DTYPES
+from .values import TYPES
 
 
 def run(job: Communicator, settings: Settings, team: Team | None = None) -> int:
@@ -71,7 +71,7 @@ def _requests(settings: Settings, ranks: int) -> Iterator[tuple[str, Request]]:
     for (name, op), root in itertools.product(settings.kinds, roots):
         for _ in range(settings.run_cycles) if settings.run_cycles else itertools.count():
             for nbytes in settings.sizes():
-                yield name, Request(collective, nbytes, DTYPES[name], op, root)
+                yield name, Request(collective, nbytes, TYPES[name].dtype, op, root)
 
 
 def _labels(request: Request, type_name: str, ranks: int) -> Row:

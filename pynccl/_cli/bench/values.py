@@ -9,9 +9,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
+
+from ..._plans.dtypes import Type, float_limits
 
 DType = np.dtype[Any]
 NDArray = npt.NDArray[Any]
@@ -19,8 +20,8 @@ NDArray = npt.NDArray[Any]
 PERIOD = 1021  # a prime, so that data which lands a chunk or a block away looks wrong
 
 # By the name in the table, which is nccl-tests' own where it has one.
-DTYPES: dict[str, DType] = {
-    name: np.dtype(getattr(ml_dtypes, spelling or name, spelling or name))
+TYPES: dict[str, Type] = {
+    name: Type[(spelling or name).upper()]
     for name, _, spelling in (
         each.partition("=")
         for each in (
@@ -84,7 +85,7 @@ def inputs(dtype: DType, op: str | None, ranks: int, seed: int) -> NDArray:
 
 
 def _floats(dtype: DType, op: str, ranks: int, random: np.random.Generator, seed: int) -> NDArray:
-    shape, limits = (ranks, PERIOD), ml_dtypes.finfo(dtype)
+    shape, limits = (ranks, PERIOD), float_limits(dtype)
     exact = 2 ** (int(limits.nmant) + 1)  # every whole number up to here
     signs: NDArray = random.choice([-1.0, 1.0], shape)
     if op == "prod":

@@ -5,7 +5,8 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 BUILD = $(MAKE) -s -j2 -f src/build.mk
 
-.PHONY: demo build wheel lint test test-all test-slow test-sanitizers test-gpu bench bench-gpu ptx clean
+.PHONY: demo build wheel lint test test-all test-slow other-venvs test-sanitizers test-gpu \
+	bench bench-gpu ptx clean
 
 demo: .venv/has-$(CUDA)
 	@$(BUILD) PYTHON=$(BIN)/python
@@ -35,10 +36,13 @@ test: build
 
 test-all: test test-slow test-sanitizers
 
+# Two files at a time, since many of these wait, or keep only one core busy.
+test-slow: build other-venvs
+	$(PYTEST) -q -m slow -n 2 --dist loadfile
+
 # Intel MPI exists only for x86-64.
-test-slow: build .venv-mpich/ready .venv-frameworks/ready \
+other-venvs: .venv-mpich/ready .venv-frameworks/ready \
 		$(if $(filter x86_64,$(shell uname -m)),.venv-impi/ready)
-	$(PYTEST) -q -m slow
 
 test-sanitizers: build
 	$(BIN)/python tests/sanitizers.py

@@ -23,6 +23,9 @@ DEADLINE = 60
 
 def pytest_configure(config):
     os.environ.update(worlds.LOOPBACK)
+    # The tests start thousands of processes. These two make each start sooner.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Child processes find the package and the tests' helpers, whether or not it is installed.
     paths = [str(worlds.ROOT), str(worlds.ROOT / "tests"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

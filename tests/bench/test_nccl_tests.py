@@ -214,7 +214,8 @@ def test_one_thread_makes_the_calls_of_its_gpus():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", ["-t 2", "-t 2 -G 1"])
-def test_a_rank_that_hangs_ends_the_run_at_the_timeout(options):
+def test_a_rank_that_hangs_ends_the_run_at_the_timeout(options, monkeypatch):
+    monkeypatch.setenv("PYNCCL_WATCH", "0")  # or rank 1's next call may end it first, as a mismatch
     replacement = """
         made = [0, 0]
 

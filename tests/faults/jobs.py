@@ -22,7 +22,7 @@ def _nursery(environment):
     if key not in _nurseries:
         _nurseries[key] = subprocess.Popen(
             [sys.executable, "-u", "-m", "faults.nursery"],
-            env={**os.environ, **environment, "OPENBLAS_NUM_THREADS": "1"},
+            env={**os.environ, **environment},
             stdin=subprocess.PIPE,
             bufsize=0,
         )

@@ -39,7 +39,6 @@ def started(command, environment=None, **options):
     """A running program, which does not outlive the block."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     variables = {**os.environ, **ON_LOOPBACK, **(environment or {}), "PYTHONPATH": path}
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of processes import the package
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(
         list(map(str, command)),

@@ -189,6 +189,7 @@ def test_spawn_leaves_no_descriptor_or_child():
     assert held()[1] == children
 
 
+@pytest.mark.slow
 def test_300_thread_ranks():
     assert pynccl.spawn(ranks.count, 300, threads=True) == [300] * 300
 

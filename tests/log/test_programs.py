@@ -241,6 +241,7 @@ with pynccl.init(backend="host", timeout={timeout}) as comm:
         ("time.sleep(30)", 2, "pynccl-timeout", ": rank 1"),
     ],
 )
+@pytest.mark.slow
 def test_the_output_of_a_real_failed_job_is_read(tmp_path, fault, seconds, topic, words):
     script = tmp_path / "job.py"
     script.write_text(SCRIPT.format(fault=fault, timeout=seconds))

@@ -106,6 +106,10 @@ def test_an_installation_outside_the_checkout_runs_the_demo(kind, sources, tmp_p
     python, pynccl = (tmp_path / "venv" / "bin" / name for name in ("python", "pynccl"))
     if kind == "wheel":  # no compiler, no linker and no make can be found
         environment.update(PATH=str(python.parent), CC="no-compiler")
+    else:  # the wheel has this code optimised, which takes a minute each time
+        (tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+        (tmp_path / "cc").chmod(0o755)
+        environment["CC"] = str(tmp_path / "cc")
     run(python, "-m", "pip", "install", sources[kind], **options)
 
     folder = Path(run(python, "-c", "import pynccl; print(pynccl.__path__[0])", **options).strip())

@@ -1,6 +1,7 @@
 """Imports point down the layers, and optional packages are imported late and in few places."""
 
 import ast
+import functools
 import graphlib
 import re
 import subprocess
@@ -30,6 +31,7 @@ LAYERS = [
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 
 
+@functools.cache
 def imports(path):
     """(dotted name, whether it runs when the module is imported), also those for typing alone."""
     package = ["pynccl", *path.relative_to(PACKAGE).parts[:-1]]

@@ -19,6 +19,7 @@ with pynccl.init() as comm:
     x = pynccl.ones(1000, "float32")
     while comm.rank == 0 and not os.path.exists("queued"):  # so rank 1 has a call to wait for
         time.sleep(0.001)
+    time.sleep(0.2 * (comm.rank == 0))
     with pynccl.Stream():
         comm.all_reduce(x, out=x)
     comm.all_reduce(x, out=x)
@@ -60,7 +61,7 @@ def test_each_call_is_printed_with_what_it_became(backend, expected, tmp_path):
     assert all(line.startswith(("[pynccl 0] ", "[pynccl 1] ")) for line in lines)
     text = "\n".join(line for line in lines if line.startswith("[pynccl 1] "))
     assert "call 1: all_reduce(count=2, op=sum, shape=(2,), dtype=bool) at job.py:5 on" in text
-    assert "call 1 of 'twin': barrier() at job.py:16" in text
+    assert "call 1 of 'twin': barrier() at job.py:17" in text
     assert text.count("ncclAllReduce(ncclUint8, ncclMax) count=2") == 3  # repeats are traced too
     assert "wait for stream" in text
     assert [step for step in expected if step not in text] == []
@@ -83,11 +84,13 @@ def test_the_timeline_has_a_track_for_each_rank_and_stream(backend, tmp_path):
         assert len(calls) == 7
         assert all(span["tid"] in names and span["dur"] >= 0 for span in spans)
         (barrier,) = [span["args"] for span in spans if span["name"] == "barrier"]
-        assert (barrier["site"], barrier["communicator"]) == ("job.py:16", "twin")
+        assert (barrier["site"], barrier["communicator"]) == ("job.py:17", "twin")
         first, second = calls[-2:]
         assert first["tid"] != second["tid"]
         assert names[first["tid"]].startswith("stream")
-        assert first["ts"] + first["dur"] <= second["ts"] + second["dur"]
+        # Rank 1 issued both at once, but they show when they ran: after rank 0's sleep.
+        asleep = calls[-3]["ts"] + 0.1e6
+        assert min(first["ts"] + first["dur"], second["ts"]) > asleep
         assert "ncclAllReduce(ncclUint8, ncclMax)" in str(calls[0]["args"])
 
 

@@ -53,7 +53,7 @@ def in_children(ranks=1, *, variables=None, **options):
 def server():
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("NCCL_", "CUDA_"))}
     tests = str(Path(__file__).parent.parent)
-    own = {"PYTHONPATH": tests, "OPENBLAS_NUM_THREADS": "1"}
+    own = {"PYTHONPATH": tests}
     return subprocess.Popen(
         [sys.executable, "-m", "standin.children"],
         env=inherited | standin.environment() | own,

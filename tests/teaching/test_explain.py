@@ -149,6 +149,7 @@ def plotted(page):
     }
 
 
+@pytest.mark.slow
 def test_the_plot_has_what_simulate_gives_up_to_1024_ranks(explain, tmp_path):
     (tmp_path / "star.py").write_text(STAR)
     explain("all_reduce --algorithm star.py --ranks 12 --nodes 3 --between 5,10 --html page.html")

@@ -32,6 +32,7 @@ def page_of(shown):
     ],
     ids=["tree", "root", "all_to_all", "nodes and channels", "own"],
 )
+@pytest.mark.slow
 def test_a_schedule_is_the_page_of_explain(shown, title):
     assert f"<h1>{title}</h1>" in page_of(shown)
 

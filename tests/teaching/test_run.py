@@ -63,6 +63,7 @@ def test_schedules_run_on_every_backend(comm, collective, algorithm):
 
 @pytest.mark.parametrize(("size", "nodes", "channels"), [(6, 2, 1), (6, 3, 4), (3, 1, 2)])
 @pytest.mark.parametrize(("collective", "algorithm"), BUILT_IN)
+@pytest.mark.slow
 def test_nodes_and_channels_leave_the_result_alone(collective, algorithm, size, nodes, channels):
     on_threads(equals_numpy, size, collective, algorithm, nodes, channels)
 

@@ -38,6 +38,7 @@ def test_breadth_first_search(comm):
 @pytest.mark.parametrize(
     "script", ["sample_sort.py", "breadth_first_search.py", "heat_2d.py", "fft_3d.py"]
 )
+@pytest.mark.slow
 def test_the_script_agrees_with_its_serial_run(script):
     place = worlds.Place("host", 3)
     command, environment = [*place.launcher(), EXAMPLES / script], os.environ | place.environment()

@@ -76,6 +76,7 @@ def exercise(comm):
 
 
 @pytest.mark.parametrize("level", ["baseline", "avx2", "avx512"])
+@pytest.mark.slow
 def test_each_instruction_set_gives_the_same_bits(level):
     environment = os.environ | {"PYNCCL_VECTOR": level}
     done = subprocess.run(

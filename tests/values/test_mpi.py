@@ -98,6 +98,7 @@ def test_long_messages_go_in_pieces(comm, call):
 
 
 @pytest.mark.parametrize("level", ["single", "serialized"])
+@pytest.mark.slow
 def test_an_mpi_that_allows_fewer_threads(level):
     place = worlds.Place("mpi", 2)
     if reason := place.why_not():

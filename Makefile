@@ -38,7 +38,8 @@ test-all: test test-slow test-sanitizers
 
 # Two files at a time, since many of these wait, or keep only one core busy.
 test-slow: build other-venvs
-	$(PYTEST) -q -m slow -n 2 --dist loadfile
+	$(PYTEST) -q -m "slow and not alone" -n 2 --dist loadfile
+	$(PYTEST) -q -m "slow and alone"
 
 # Intel MPI exists only for x86-64.
 other-venvs: .venv-mpich/ready .venv-frameworks/ready \

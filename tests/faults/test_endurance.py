@@ -128,6 +128,7 @@ def test_init_and_close_leave_memory_descriptors_and_threads_flat(job, cycles):
 @on(host(256))
 @pytest.mark.slow
 @pytest.mark.deadline(240)
+@pytest.mark.alone
 def test_256_processes_fit_in_64_megabytes_and_survive_a_loss(job):
     comm = job.init(timeout=120)
     (descriptor,) = segments()

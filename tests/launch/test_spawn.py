@@ -196,6 +196,7 @@ def test_300_thread_ranks():
 
 @pytest.mark.slow
 @pytest.mark.deadline(300)
+@pytest.mark.alone
 def test_256_process_ranks():
     assert pynccl.spawn(ranks.count, 256) == [256] * 256
 

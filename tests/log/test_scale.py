@@ -4,7 +4,6 @@ import itertools
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from log.support import four_ranks, info, init, report_of, text_of, warn
@@ -76,24 +75,19 @@ def one_endless_line():
 MEASURED = "from pynccl._cli import main; main(['log']); print(open('/proc/self/status').read())"
 
 
-def peak_in(status):
-    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) / 1024
-
-
-def peak_megabytes(lines, *megabytes):
-    """The peak once each of those amounts has been read, and then with the report printed."""
+def peak_megabytes(lines, megabytes):
     separator = b"" if lines is one_endless_line else b"\n"
-    command, source, peaks = [sys.executable, "-c", MEASURED], lines(), []
+    command = [sys.executable, "-c", MEASURED]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        written = process.stdin.write(info("a\n").encode())
-        for amount in megabytes:
-            while written < amount * 2**20:
-                written += process.stdin.write(next(source).encode() + separator)
-            peaks.append(peak_in(Path(f"/proc/{process.pid}/status").read_text()))
+        left = megabytes * 2**20 - process.stdin.write(info("a\n").encode())
+        for line in lines():
+            left -= process.stdin.write(line.encode() + separator)
+            if left <= 0:
+                break
         process.stdin.close()
         printed = process.stdout.read().decode()
     assert "\nWarnings\n" in printed
-    return *peaks, peak_in(printed)
+    return int(re.search(r"VmHWM:\s*(\d+) kB", printed)[1]) / 1024
 
 
 @pytest.mark.slow
@@ -101,14 +95,14 @@ def peak_megabytes(lines, *megabytes):
 @pytest.mark.parametrize(
     ("lines", "small", "large"),
     [
-        (training, 16, 256),
+        (training, 16, 1024),
         (one_endless_line, 16, 1024),
         (everything_distinct, 64, 128),
         (awkward_lines, 4, 32),
     ],
 )
 def test_memory_does_not_grow_with_the_log(lines, small, large):
-    before, after, at_the_end = peak_megabytes(lines, small, large)
+    before, after = peak_megabytes(lines, small), peak_megabytes(lines, large)
     print(f"peak {before:.0f} MB after {small} MB of log, {after:.0f} MB after {large} MB")
     assert after < 1.1 * before + 4
-    assert at_the_end < 300
+    assert after < 300

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import Communicator, Event, group
+from ..._plans.dtypes import NDArray
 from . import graphs
 from .collectives import gigabytes_per_second
 from .ranks import Rank
 from .settings import Settings
 from .trial import Trial, Work
-from .values import NDArray
 
 Step = Callable[[], object]
 

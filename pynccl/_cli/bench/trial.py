@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ... import Communicator, Stream, premul_sum
+from ..._plans.dtypes import DType, NDArray
 from . import values
 from .buffers import Buffers
 from .collectives import Collective
-from .values import PERIOD, DType, NDArray
+from .values import PERIOD
 
 _CHUNK = PERIOD * 1024  # elements that are filled or checked at a time
 

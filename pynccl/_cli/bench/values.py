@@ -10,26 +10,30 @@ import functools
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-from ..._plans.dtypes import Type, float_limits
-
-DType = np.dtype[Any]
-NDArray = npt.NDArray[Any]
+from ..._plans.dtypes import DType, NDArray, Type, float_limits
 
 PERIOD = 1021  # a prime, so that data which lands a chunk or a block away looks wrong
 
 # By the name in the table, which is nccl-tests' own where it has one.
 TYPES: dict[str, Type] = {
-    name: Type[(spelling or name).upper()]
-    for name, _, spelling in (
-        each.partition("=")
-        for each in (
-            *("int8", "uint8", "int32", "uint32", "int64", "uint64", "half=float16"),
-            *("float=float32", "double=float64", "bfloat16", "f8e4m3=float8_e4m3fn"),
-            *("f8e5m2=float8_e5m2", "int16", "uint16", "bool", "complex64", "complex128"),
-        )
-    )
+    "int8": Type.INT8,
+    "uint8": Type.UINT8,
+    "int32": Type.INT32,
+    "uint32": Type.UINT32,
+    "int64": Type.INT64,
+    "uint64": Type.UINT64,
+    "half": Type.FLOAT16,
+    "float": Type.FLOAT32,
+    "double": Type.FLOAT64,
+    "bfloat16": Type.BFLOAT16,
+    "f8e4m3": Type.FLOAT8_E4M3FN,
+    "f8e5m2": Type.FLOAT8_E5M2,
+    "int16": Type.INT16,
+    "uint16": Type.UINT16,
+    "bool": Type.BOOL,
+    "complex64": Type.COMPLEX64,
+    "complex128": Type.COMPLEX128,
 }
 OPS: dict[str, np.ufunc] = {
     "sum": np.add,

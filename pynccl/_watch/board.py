@@ -135,7 +135,9 @@ class Board:
         while True:
             latest, data = self._latest_post, _encode(self._note)
             length = len(data)
-            if latest is self._latest_post:  # or else this would overwrite a newer note
+            # If another post came meanwhile, `data` is out of date. No function is called between
+            # the test and the copy, so Python switches to no other thread or handler there.
+            if latest is self._latest_post:
                 place[:length] = data
                 return
 

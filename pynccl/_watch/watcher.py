@@ -187,7 +187,7 @@ class Watcher:
             self.remote.wanted_until = time.monotonic() + _FIRST_QUESTION
         if waited < max(_FIRST_LOOK, self._looked + self._interval):
             return False
-        self._interval = self._choose_interval()
+        self._interval = self._choose_interval()  # again, since threads may have joined or left
         if waited < self._looked + self._interval:
             return False
         self._looked = waited

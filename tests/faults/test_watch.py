@@ -209,6 +209,26 @@ def test_hundreds_of_waiting_threads_do_not_starve_the_rank_that_they_wait_for()
     assert pynccl.spawn(work, 256, threads=True, backend="host", timeout=30) == [256] * 256
 
 
+@on(host(1), gpus(1))
+def test_a_circle_of_threads_across_communicators_is_found(job):
+    unique_id, messages = pynccl.unique_id(), []
+
+    def work(rank):
+        comm = pynccl.init(rank=rank, size=2, unique_id=unique_id, timeout=20)
+        other = comm.split(0)
+        try:
+            (other if rank else comm).all_reduce(1)
+        except pynccl.MismatchError as error:
+            messages.append(str(error))
+        other.abort(), comm.abort()
+
+    thread = threading.Thread(target=work, args=(1,))
+    thread.start()
+    work(0)
+    thread.join()
+    assert ["in this circle" in each for each in messages] == [True, True]
+
+
 @on(host(2), gpus())
 @pytest.mark.parametrize("by", ["thread", "bare thread", "asyncio", "a wait with a timeout"])
 def test_it_is_no_circle_if_the_process_can_still_make_the_call(job, by):

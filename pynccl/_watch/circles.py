@@ -73,8 +73,8 @@ def _users_threads() -> list[int]:
     named = {thread.ident: thread.name for thread in threading.enumerate()}
     found = []
     for ident, frame in sys._current_frames().items():
-        while frame.f_back is not None:
-            frame = frame.f_back
+        while (caller := frame.f_back) is not None:  # read once: that thread is still running
+            frame = caller
         is_callback = frame.f_globals.get("__name__", "").startswith("pynccl._")
         if not (is_callback or named.get(ident, "").startswith("pynccl-w")):
             found.append(ident)

@@ -423,6 +423,19 @@ def test_a_note_that_is_posted_during_another_post_is_not_lost(monkeypatch, tmp_
     assert own.status(0).note == {"summary": "first", "verdict": "second"}
 
 
+def test_a_thread_that_moves_on_while_its_stack_is_read_is_still_seen(monkeypatch):
+    class Frame:
+        """Like a coroutine's, it has a caller only until it is suspended."""
+
+        def __init__(self, *callers):
+            self.f_globals, self.callers = {"__name__": "__main__"}, iter(callers)
+
+        f_back = property(lambda self: next(self.callers, None))
+
+    monkeypatch.setattr(sys, "_current_frames", lambda: {7: Frame(Frame())})
+    assert circles._users_threads() == [7]
+
+
 def test_messages_stay_short_at_a_thousand_ranks():
     names = Names(range(0, 8000, 8), "columns", derived=True)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
+from .. import _glue
 from .._plans.dtypes import NDArray
 from .board import Board, layout
 from .status import Query, Status
@@ -20,7 +21,7 @@ _FILE_BYTES = 1 << 62
 
 
 def new_file() -> int:
-    descriptor = os.memfd_create("watch-pynccl")
+    descriptor = _glue.memfd_create("watch-pynccl")
     try:
         os.ftruncate(descriptor, _FILE_BYTES)
     except OSError:

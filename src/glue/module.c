@@ -1,6 +1,8 @@
 /* The module itself, and small things: NumPy's memory, Ctrl-C, and the exit status. */
 #include "glue.h"
 
+#include <linux/memfd.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 PyTypeObject *NumpyType;
@@ -94,6 +96,17 @@ static PyObject *raise_interruption(PyObject *module, PyObject *unused)
     return NULL;
 }
 
+/* A Python that was built for glibc before 2.27, as conda-forge's is, has no os.memfd_create. */
+static PyObject *create_memfd(PyObject *module, PyObject *name)
+{
+    (void)module;
+    const char *text = PyUnicode_AsUTF8AndSize(name, NULL);
+    if (!text)
+        return NULL;
+    long descriptor = syscall(SYS_memfd_create, text, MFD_CLOEXEC);
+    return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
+}
+
 static void exit_with_failure(void)
 {
     fflush(NULL);
@@ -129,6 +142,7 @@ static PyMethodDef functions[] = {
     {"raise_interruption", raise_interruption, METH_NOARGS,
      "Raise what a signal handler raised while this thread was in the host engine, if anything."},
     {"fail_at_exit", fail_at_exit, METH_NOARGS, "Make the process end with status 1."},
+    {"memfd_create", create_memfd, METH_O, "The descriptor of a new, empty file in memory."},
     {"copy_bytes", FAST(copy_bytes), "Copy between a NumPy array and an address."},
     {"count_up", count_up, METH_O, "Add one to a word of shared memory."},
     {"unguard", unguard, METH_O, "Turn a Guarded into a plain NumPy array."},

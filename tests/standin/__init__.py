@@ -58,6 +58,8 @@ Leniencies, where hardware can hurt and the stand-in does not:
 - A size always gets the same algorithm, which a tuner plugin need not do.
 - Variables are read anew for each communicator. NCCL reads most of them once for the process.
 
+`environment(library="wheel")` puts NVIDIA's own libnccl in place of that one: see wheel/.
+
 A *violation* is a mistake that hardware might let pass. The call fails where it can, a line goes
 to stderr, and `Controls.take_violations` returns it.
 """
@@ -65,15 +67,26 @@ to stderr, and `Controls.take_violations` returns it.
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from .compiler import build, build_nccl, sanitizer_environment
+from . import wheel
+from .choice import Choice, choose, skip
+from .compiler import build, build_driver, build_nccl, sanitizer_environment
 from .controls import Controls, Fault, NcclCall, Usage
 
-__all__ = ["Controls", "Fault", "NcclCall", "Usage", "build", "environment"]
+__all__ = ["Controls", "Fault", "NcclCall", "Usage", "build", "environment", "why_not"]
+
+
+def why_not(**options: Any) -> str | None:
+    """The reason for which `environment(**options)` would skip the test, or None."""
+    return choose(**options).why_not
 
 
 def environment(
     *,
+    library: str | None = None,
+    peer_access: bool | None = None,
+    sockets: bool | None = None,
     devices: int = 4,
     seed: int = 0,
     delay_us: int = 20,
@@ -86,10 +99,14 @@ def environment(
 ) -> dict[str, str]:
     """Builds the libraries and returns the variables that give a child process the stand-in.
 
+    library: "standin", or "wheel" for NVIDIA's own libnccl. The default is "standin", unless
+        PYNCCL_TEST_NCCL says otherwise (see choice.py). If it cannot run so, the test skips.
+    peer_access, sockets: how the wheel's ranks on one machine reach each other. By default they
+        have peer access; without it NCCL uses shared memory; `sockets=True` forbids both.
     devices: how many are installed; `CUDA_VISIBLE_DEVICES` chooses among them.
     seed, delay_us: the seed and the mean of the delay before each piece of stream work.
     nccl_version: a code such as 21803. That library lacks newer functions, types and habits.
-        The default is the version of the installed `nccl.h`.
+        The default is the version of the installed `nccl.h`. The wheel may also be 22809.
     memory: bytes on each device, as each process sees it; 16 GiB by default.
     remote_errors: a dead or disagreeing peer gives `ncclRemoteError`, as over sockets, instead of
         silence. The stream still hangs until the abort.
@@ -97,12 +114,27 @@ def environment(
 
     With STANDIN_SANITIZE=1 in this process's environment, the child runs under ASan and UBSan.
     """
-    folder = build()
-    library = build_nccl(nccl_version)
-    search_path: list[Path | str | None] = [folder, library.parent, os.getenv("LD_LIBRARY_PATH")]
+    faults = tuple(faults)
+    choice = choose(
+        library=library,
+        peer_access=peer_access,
+        sockets=sockets,
+        nccl_version=nccl_version,
+        remote_errors=remote_errors,
+        faults=faults,
+    )
+    if choice.why_not:
+        skip(choice.why_not)
+    path, variables = library_of(choice)
+    search_path: list[Path | str | None] = [
+        build_driver().parent,
+        path.parent,
+        os.getenv("LD_LIBRARY_PATH"),
+    ]
     return {
         "LD_LIBRARY_PATH": os.pathsep.join(str(entry) for entry in search_path if entry),
-        "PYNCCL_NCCL_LIBRARY": str(library),
+        "PYNCCL_NCCL_LIBRARY": str(path),
+        "STANDIN_LIBRARY": choice.library,
         "STANDIN_DEVICES": str(devices),
         "STANDIN_SEED": str(seed),
         "STANDIN_DELAY_US": str(delay_us),
@@ -111,5 +143,13 @@ def environment(
         "STANDIN_DRIVER_VERSION": str(driver_version),
         "STANDIN_REMOTE_ERRORS": str(int(remote_errors)),
         "STANDIN_FAULTS": " ".join(fault.encode() for fault in faults),
+        **variables,
         **sanitizer_environment(),
     }
+
+
+def library_of(choice: Choice) -> tuple[Path, dict[str, str]]:
+    if choice.library == "standin":
+        return build_nccl(choice.version), {}
+    variables = wheel.variables(peer_access=choice.peer_access, sockets=choice.sockets)
+    return wheel.build(choice.version or wheel.PINNED), variables

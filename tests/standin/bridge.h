@@ -1,5 +1,6 @@
-/* What the stand-in libcuda exports besides CUDA: for the stand-in libnccl, and for tests.
- * None of these functions is counted as a call or needs a current context. */
+/* What the stand-in libcuda exports besides CUDA: for the stand-in libnccl, for the runtime under
+ * NVIDIA's libnccl, and for tests. None of these functions is counted as a call or needs a
+ * current context. */
 #ifndef STANDIN_BRIDGE_H
 #define STANDIN_BRIDGE_H
 
@@ -12,6 +13,8 @@
 #include <cuda.h>
 
 #define MAX_DEVICES 64
+#define DEVICE_NAME "Stand-in GPU"
+#define FIRST_PCI_BUS 0x10
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 /* ---- support.c ---- */
@@ -38,6 +41,10 @@ int standin_enter(struct call_site *_Atomic *cache, const char *function);
         if (injected)                                                                         \
             return injected;                                                                  \
     } while (0)
+
+/* While this is on, the thread's calls are NCCL's own: they meet no planned fault, and change no
+ * counter or gauge. Returns whether it was on. */
+bool standin_work_for_nccl(bool on);
 
 /* Reports something that hardware might punish only now and then. Returns `code`. */
 int standin_violation(int code, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -96,6 +103,21 @@ CUresult standin_allocate_for_nccl(void **address, size_t bytes);
 CUresult standin_free_for_nccl(void *address);
 bool standin_allocated_for_nccl(const void *address);
 void standin_count_registration(const void *address, int change);
+
+/* Memory that the caller has mapped itself, at an address that host and device share. Only that
+ * which is `counted` shows in the gauges. Removing gives its size, or 0 if there is none. */
+CUresult standin_add_mapping(void *pointer, size_t bytes, int device, bool pinned, bool counted);
+size_t standin_remove_mapping(void *pointer);
+bool standin_is_mapped(const void *pointer, size_t bytes, const char *what); /* else a violation */
+
+/* ---- capture.c and nodes.c ---- */
+
+CUresult standin_forbid_in_capture(const char *what);
+CUresult standin_capture_after(CUstream handle, const CUgraphNode *nodes, size_t count);
+
+/* A node that records an event at each launch, once it has been placed after another node. */
+CUresult standin_add_record_node(CUgraphNode *node, CUgraph graph, CUevent event);
+CUresult standin_place_record_node(CUgraph graph, CUgraphNode node, CUgraphNode after);
 
 /* ---- queue.c and stream.c ---- */
 

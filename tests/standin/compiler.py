@@ -100,18 +100,20 @@ def make(target: Path, arguments: Sequence[str | Path], depends_on: Sequence[Pat
     return target
 
 
-def compile_source(source: Path) -> Path:
+def compile_source(source: Path, extra: Sequence[str]) -> Path:
     headers = [*SOURCE.glob("fold/*.h"), *SOURCE.glob("strided/*.h")]
     if source.parent != SOURCE / "fold":
         headers += [*SOURCE.glob("host/**/*.h"), HERE / "bridge.h", *source.parent.glob("*.h")]
-    target = OUTPUT / "objects" / f"{source.parent.name}-{source.stem}.o"
-    return make(target, ["-c", source], sorted(headers))
+        headers += source.parent.parent.glob("wheel.h")
+    target = OUTPUT / "objects" / f"{source.parent.name}-{source.stem}{''.join(extra)}.o"
+    return make(target, [*extra, "-c", source], sorted(headers))
 
 
-def compile_all(*folders: Path) -> list[Path]:
+def compile_all(*folders: Path, extra: Sequence[str] = ()) -> list[Path]:
     sources = sorted(source for folder in folders for source in folder.glob("*.c"))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(compile_source, [s for s in sources if s.name != "version.c"]))
+        compile_one = functools.partial(compile_source, extra=extra)
+        return list(pool.map(compile_one, [s for s in sources if s.name != "version.c"]))
 
 
 def link_flags(soname: str) -> list[str]:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .choice import NEEDS_STANDIN, skip
+
 FOREVER = -1
 
 
@@ -81,22 +83,46 @@ class LoggedCall(ctypes.Structure):
     )
 
 
+class DriverCalls(Counter[str]):
+    """Counts that leave NCCL out, and so cannot say that one of its calls was not made."""
+
+    def __missing__(self, name: str) -> int:
+        if name.startswith("nccl"):
+            skip(NEEDS_STANDIN)
+        return 0
+
+
 class Controls:
     """The stand-in of this process, which must have been started with `standin.environment()`.
 
     All instances share one state. Making one also loads the stand-in's libnccl, so that programs
     which prefer an already loaded copy to the wheel's, such as nccl4py, get it.
+
+    NVIDIA's own libnccl cannot be watched or steered. There, what needs that skips the test, and
+    `calls` and `usage` show the driver's part only.
     """
 
     def __init__(self) -> None:
         if "STANDIN_DEVICES" not in os.environ:
             raise RuntimeError("this process was not started with standin.environment()")
         self._cuda = ctypes.CDLL("libcuda.so.1")
-        self._nccl = ctypes.CDLL(os.environ["PYNCCL_NCCL_LIBRARY"])
+        self._library = ctypes.CDLL(os.environ["PYNCCL_NCCL_LIBRARY"])
+        self.on_wheel = os.getenv("STANDIN_LIBRARY") == "wheel"
         self._cuda.standin_gauge.restype = ctypes.c_longlong
         self._cuda.standin_call_count.restype = ctypes.c_char_p
-        self._nccl.standin_logged_call.restype = ctypes.c_bool
-        self._nccl.standin_last_config.restype = ctypes.c_char_p
+        if not self.on_wheel:
+            self._library.standin_logged_call.restype = ctypes.c_bool
+            self._library.standin_last_config.restype = ctypes.c_char_p
+
+    def need_standin_nccl(self) -> None:
+        """Skips the test on NVIDIA's own libnccl."""
+        if self.on_wheel:
+            skip(NEEDS_STANDIN)
+
+    @property
+    def _nccl(self) -> ctypes.CDLL:
+        self.need_standin_nccl()
+        return self._library
 
     def hold(self, stream: int, *, ms: int | None = None) -> int:
         """Queues work that keeps a stream busy for `ms`, or until released; returns its number.
@@ -128,17 +154,21 @@ class Controls:
 
         Calls that the driver stand-in lacks are counted together, as "unsupported".
         """
-        counts: Counter[str] = Counter()
+        counts = self._new_counter()
         count = ctypes.c_longlong()
         while name := self._cuda.standin_call_count(len(counts), ctypes.byref(count)):
             counts[name.decode()] = count.value
-        return +counts
+        counts += Counter()  # drops the zeros
+        return counts
+
+    def _new_counter(self) -> Counter[str]:
+        return DriverCalls() if self.on_wheel else Counter()
 
     @contextmanager
     def counting(self) -> Iterator[Counter[str]]:
         """Gives a counter that, after the block, holds the calls made in it by any thread."""
         before = self.calls()
-        made: Counter[str] = Counter()
+        made = self._new_counter()
         try:
             yield made
         finally:
@@ -168,6 +198,8 @@ class Controls:
 
     def plan(self, fault: Fault) -> None:
         """Replaces the fault planned for that call."""
+        if fault.call.startswith("nccl"):
+            self.need_standin_nccl()
         self._cuda.standin_plan_fault(fault.call.encode(), *fault.numbers())
 
     def clear_faults(self) -> None:

@@ -26,6 +26,14 @@ static struct call_site sites[MAX_SITES];
 static atomic_int site_count, resumptions, stalled_threads;
 static atomic_llong gauges[GAUGES];
 static char violations[16384];
+static _Thread_local bool working_for_nccl;
+
+bool standin_work_for_nccl(bool on)
+{
+    bool before = working_for_nccl;
+    working_for_nccl = on;
+    return before;
+}
 
 /* cuMemAlloc_v2 is known to tests as cuMemAlloc. */
 static struct call_site *find_site(const char *function)
@@ -59,6 +67,8 @@ static void stall(int milliseconds, int resumptions_before)
 
 int standin_enter(struct call_site *_Atomic *cache, const char *function)
 {
+    if (working_for_nccl)
+        return 0;
     if (standin_forked())
         return 0; /* the lock may have been held at the fork, and the call fails anyway */
     struct call_site *site = *cache;
@@ -102,7 +112,11 @@ int standin_violation(int code, const char *format, ...)
     return code;
 }
 
-void standin_gauge_add(enum gauge gauge, long long amount) { gauges[gauge] += amount; }
+void standin_gauge_add(enum gauge gauge, long long amount)
+{
+    if (!working_for_nccl)
+        gauges[gauge] += amount;
+}
 
 /* ---- Called from controls.py. ---- */
 #pragma GCC visibility push(default)

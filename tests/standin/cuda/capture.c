@@ -39,6 +39,13 @@ CUresult forbid_unsafe_call(void)
     return result;
 }
 
+CUresult standin_forbid_in_capture(const char *what)
+{
+    TRY(driver_admit(what));
+    LOCK_DRIVER();
+    return forbid_unsafe_call();
+}
+
 CUresult forbid_captured_stream(struct stream *stream)
 {
     if (!stream->capture)
@@ -202,7 +209,6 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status)
     return describe(handle, status, &stream);
 }
 
-/* Nodes have no handles here, so the list of dependencies is always empty. */
 CUresult cuStreamGetCaptureInfo_v3(CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id,
                                    CUgraph *graph, const CUgraphNode **dependencies,
                                    const CUgraphEdgeData **edges, size_t *dependency_count)
@@ -214,12 +220,15 @@ CUresult cuStreamGetCaptureInfo_v3(CUstream handle, CUstreamCaptureStatus *statu
         *id = stream->capture ? stream->capture->id : 0;
     if (graph)
         *graph = stream->capture ? stream->capture->handle : NULL;
+    static _Thread_local CUgraphNode last;
+    if (dependencies || dependency_count)
+        last = stream->capture ? last_node(stream) : NULL;
     if (dependencies)
-        *dependencies = NULL;
+        *dependencies = last ? &last : NULL;
     if (edges)
         *edges = NULL;
     if (dependency_count)
-        *dependency_count = 0;
+        *dependency_count = last != NULL;
     return CUDA_SUCCESS;
 }
 

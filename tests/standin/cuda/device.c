@@ -153,7 +153,7 @@ CUresult cuDeviceGetName(char *name, int capacity, CUdevice device)
     CUcontext context;
     TRY(find_device(device, &context));
     REQUIRE(name && capacity > 0);
-    snprintf(name, (size_t)capacity, "Stand-in GPU");
+    snprintf(name, (size_t)capacity, DEVICE_NAME);
     return CUDA_SUCCESS;
 }
 
@@ -166,7 +166,7 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device)
     return CUDA_SUCCESS;
 }
 
-static int pci_bus_of(CUcontext context) { return 0x10 + context->physical; }
+static int pci_bus_of(CUcontext context) { return FIRST_PCI_BUS + context->physical; }
 
 CUresult cuDeviceGetPCIBusId(char *text, int capacity, CUdevice device)
 {

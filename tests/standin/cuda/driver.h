@@ -138,8 +138,9 @@ CUresult launch_strided_copy(struct stream *stream, const void *job, unsigned bo
 /* ---- event.c ---- */
 
 struct mark event_mark(CUevent handle);
+void set_event_mark(CUevent handle, struct mark mark);
 
-/* ---- capture.c and graph.c ---- */
+/* ---- capture.c, nodes.c and graph.c ---- */
 
 #define NO_NODE SIZE_MAX
 #define MAX_LANES 64
@@ -149,6 +150,7 @@ struct node {
     struct work *work;
     size_t after;     /* an earlier node, or NO_NODE */
     CUevent external; /* an event to wait for as it stands at each launch, or NULL */
+    CUevent recorded; /* an event to record at each launch, or NULL */
 };
 
 /* Each stream that joins a capture is a lane, and lane 0 began it. */
@@ -171,6 +173,8 @@ struct CUgraph_st {
 CUresult capture_node(struct stream *stream, struct node node, struct point *point);
 CUresult capture_wait(struct stream *stream, struct point point);
 CUresult invalidate_capture(uint64_t id, CUresult code);
+CUgraphNode last_node(const struct stream *stream); /* NULL if it has none */
+bool leave_capture(struct stream *stream);
 void graph_free(struct CUgraph_st *graph);
 
 /* Each refuses something during a capture, and invalidates that capture. */

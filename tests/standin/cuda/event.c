@@ -52,6 +52,15 @@ struct mark event_mark(CUevent handle)
     return find_event(handle, &event) ? (struct mark){0} : event->point.mark;
 }
 
+void set_event_mark(CUevent handle, struct mark mark)
+{
+    struct event *event;
+    if (!find_event(handle, &event)) {
+        event->recordings++;
+        event->point = (struct point){.mark = mark};
+    }
+}
+
 CUresult cuEventCreate(CUevent *handle, unsigned flags)
 {
     DRIVER_CALL();

@@ -89,6 +89,8 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle)
         if (node.after != NO_NODE)
             after = marks[node.after];
         marks[index] = enqueue(node.lane ? graph->lanes[node.lane] : stream, after, node.work);
+        if (node.recorded)
+            set_event_mark(node.recorded, marks[index]);
     }
     free(marks);
     for (size_t index = 0; index < graph->object_count; index++)

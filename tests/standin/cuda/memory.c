@@ -18,7 +18,8 @@ struct block {
     CUcontext context;
     unsigned long long id;
     bool from_nccl;
-    bool borrowed; /* by cuMemHostRegister */
+    bool borrowed;  /* by cuMemHostRegister or standin_add_mapping */
+    bool uncounted; /* NCCL's own */
     int views, registrations;
 };
 
@@ -134,6 +135,8 @@ static CUdeviceptr reserve_addresses(size_t bytes, size_t alignment)
 
 static void account(const struct block *block, long long sign)
 {
+    if (block->uncounted)
+        return;
     bool pinned = block->kind == PINNED;
     standin_gauge_add(pinned ? PINNED_BYTES : DEVICE_BYTES, sign * (long long)block->bytes);
     standin_gauge_add(pinned ? PINNED_ALLOCATIONS : DEVICE_ALLOCATIONS, sign);
@@ -161,7 +164,7 @@ static void remove_block(struct block *block)
     account(block, -1);
     while (block->views)
         pthread_cond_wait(&view_closed, &driver_lock);
-    if (block->kind == DEVICE_MEMORY) {
+    if (block->kind == DEVICE_MEMORY && !block->borrowed) {
         standin_scribble(block->host, block->bytes);
         free(block->host);
     } else if (!block->borrowed) {
@@ -335,6 +338,35 @@ void standin_count_registration(const void *address, int change)
     if (block)
         block->registrations += change;
     standin_gauge_add(REGISTRATIONS, change);
+}
+
+CUresult standin_add_mapping(void *pointer, size_t bytes, int device, bool pinned, bool counted)
+{
+    LOCK_DRIVER();
+    REQUIRE(!block_overlapping((uintptr_t)pointer, bytes));
+    add_block((struct block){(uintptr_t)pointer, bytes, pointer, pinned ? PINNED : DEVICE_MEMORY,
+                             &machine.devices[device], .borrowed = true, .uncounted = !counted});
+    return CUDA_SUCCESS;
+}
+
+size_t standin_remove_mapping(void *pointer)
+{
+    LOCK_DRIVER();
+    struct block *block = block_at((uintptr_t)pointer);
+    if (!block || !block->borrowed || block->host != pointer)
+        return 0;
+    size_t bytes = block->bytes;
+    remove_block(block);
+    return bytes;
+}
+
+bool standin_is_mapped(const void *pointer, size_t bytes, const char *what)
+{
+    LOCK_DRIVER();
+    struct block *block = block_at((uintptr_t)pointer);
+    if (block && block->borrowed && bytes <= block->address + block->bytes - (uintptr_t)pointer)
+        return true;
+    return standin_violation(false, "%s: %p (%zu bytes) is not mapped", what, pointer, bytes);
 }
 
 CUresult cuMemGetInfo(size_t *available, size_t *total)

@@ -173,7 +173,8 @@ CUresult cuStreamDestroy(CUstream handle)
     if (is_default(handle))
         return standin_violation(CUDA_ERROR_INVALID_HANDLE, "a default stream was destroyed");
     TRY(find_stream(handle, &stream));
-    TRY(forbid_captured_stream(stream));
+    if (stream->capture && !leave_capture(stream))
+        return forbid_captured_stream(stream);
     standin_handle_drop(handle);
     stream_close(stream);
     standin_gauge_add(STREAMS, -1);

@@ -10,6 +10,9 @@ _Noreturn void unexpected(const char *condition, const char *file, int line);
 
 #define EXPECT(condition) ((condition) ? (void)0 : unexpected(#condition, __FILE__, __LINE__))
 
+void note_progress(void);
+int take_nap(void); /* also stands in for sched_yield */
+
 extern const int emulated_release; /* the one that the kernels were compiled for */
 
 /* `ids` is NCCL's table ncclDevFuncRowToId. */

@@ -68,7 +68,6 @@ struct function find_function(unsigned id);
 /* Calls function(argument, i) for each i below `count`, side by side, until all have returned. */
 void run_side_by_side(int count, void (*function)(void *argument, int index), void *argument);
 void let_others_run(void);
-void note_progress(void);
 
 /* ---- kernel.c ---- */
 

@@ -5,8 +5,6 @@
 #include "kernels.h"
 
 #define STACK_BYTES (64 << 10)
-#define SHORTEST_NAP 20e-6
-#define LONGEST_NAP 2e-3
 
 struct coroutine {
     ucontext_t own, parent;
@@ -18,20 +16,13 @@ struct coroutine {
 };
 
 static _Thread_local struct coroutine *running;
-static _Thread_local double nap;
 
-void note_progress(void) { nap = 0; }
-
-/* A GPU would spin. The thread sleeps instead, for longer the longer nothing has moved. */
 void let_others_run(void)
 {
-    if (running) {
+    if (running)
         swapcontext(&running->own, &running->parent);
-        return;
-    }
-    if (nap)
-        standin_sleep(nap);
-    nap = nap < LONGEST_NAP ? 1.25 * nap + SHORTEST_NAP : LONGEST_NAP;
+    else
+        take_nap();
 }
 
 static void enter(void)

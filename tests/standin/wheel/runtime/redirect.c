@@ -2,7 +2,9 @@
  *
  * libnccl contains its own copy of the CUDA runtime, so the dynamic linker has no say in those
  * calls. But the file keeps its symbol table. This looks up each cuda* function there, and writes a
- * jump over its first bytes, in this process's memory only. NCCL's own functions stay as they are. */
+ * jump over its first bytes, in this process's memory only. NCCL's own functions stay as they are.
+ *
+ * Its calls of sched_yield become short sleeps: see idle.c. */
 #include <ctype.h>
 #include <dlfcn.h>
 #include <elf.h>
@@ -108,6 +110,25 @@ static void visit_symbol(const Elf64_Sym *symbol, const char *name, char *addres
     }
 }
 
+/* A function of another library is called through a table, which the relocations describe. */
+static void replace_import(const char *file, char *base, const char *name, void *replacement)
+{
+    const Elf64_Ehdr *header = (const void *)file;
+    const Elf64_Shdr *sections = (const void *)(file + header->e_shoff);
+    for (const Elf64_Shdr *section = sections; section < sections + header->e_shnum; section++) {
+        if (section->sh_type != SHT_RELA)
+            continue;
+        const Elf64_Rela *entries = (const void *)(file + section->sh_offset);
+        const Elf64_Shdr *table = &sections[section->sh_link];
+        const Elf64_Sym *symbols = (const void *)(file + table->sh_offset);
+        const char *names = file + sections[table->sh_link].sh_offset;
+        for (size_t i = 0; i < section->sh_size / sizeof *entries; i++)
+            if (ELF64_R_TYPE(entries[i].r_info) == R_X86_64_JUMP_SLOT &&
+                !strcmp(names + symbols[ELF64_R_SYM(entries[i].r_info)].st_name, name))
+                *(void **)(base + entries[i].r_offset) = replacement;
+    }
+}
+
 __attribute__((constructor)) static void redirect_runtime(void)
 {
     Dl_info nccl, self;
@@ -129,4 +150,5 @@ __attribute__((constructor)) static void redirect_runtime(void)
         visit_symbol(&symbols[i], names + symbols[i].st_name,
                      (char *)nccl.dli_fbase + symbols[i].st_value, runtime);
     protect_code(header, nccl.dli_fbase, PROT_READ | PROT_EXEC);
+    replace_import(file, nccl.dli_fbase, "sched_yield", take_nap);
 }

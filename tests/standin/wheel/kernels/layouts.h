@@ -27,7 +27,11 @@ enum protocol { LL, LL128, SIMPLE, PROTOCOLS };
  * and from a socket. This is what the two tell each other about a slot. [ncclConnFifo] */
 struct proxy_slot {
     enum { IN_ITS_PLACE, AT_OFFSET } mode;
-    int offset; /* where the proxy has put the slot, in a buffer that connections share */
+#if NCCL_RELEASE >= 23200
+    ptrdiff_t offset; /* where the proxy has put the slot, in a buffer that connections share */
+#else
+    int offset;
+#endif
     _Atomic ptrdiff_t bytes;
     void *unused;
 };
@@ -149,7 +153,7 @@ struct kernel_arguments {
     struct batch batches[]; /* the n-th block starts with the n-th */
 };
 
-_Static_assert(sizeof(struct proxy_slot) == 24, "ncclConnFifo");
+_Static_assert(sizeof(struct proxy_slot) == (NCCL_RELEASE >= 23200 ? 32 : 24), "ncclConnFifo");
 _Static_assert(sizeof(struct connection) == 152, "ncclConnInfo");
 _Static_assert(sizeof(struct channel) == (NCCL_RELEASE >= 23200 ? 400 : 368), "ncclDevChannel");
 _Static_assert(offsetof(struct communicator, channels) == 56, "ncclKernelComm");

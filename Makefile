@@ -42,7 +42,7 @@ test-slow: build other-venvs
 	$(PYTEST) -q -m "slow and alone"
 
 # Intel MPI exists only for x86-64.
-other-venvs: .venv-mpich/ready .venv-frameworks/ready \
+other-venvs: .venv-mpich/ready .venv-frameworks/ready .venv-nccl-2.28.9/ready \
 		$(if $(filter x86_64,$(shell uname -m)),.venv-impi/ready)
 
 test-sanitizers: build
@@ -81,6 +81,11 @@ $(BIN)/python:
 .venv-wheel/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q build "auditwheel>=6.4" patchelf
+	@touch $@
+
+# The older NCCL that the slow tests also run on the stand-in GPU.
+.venv-nccl-2.28.9/ready: | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) nvidia-nccl-cu12==2.28.9
 	@touch $@
 
 # Two MPIs cannot share an environment, and PyTorch brings its own NCCL.

@@ -71,6 +71,10 @@ class Place(NamedTuple):
             return f"needs {self.gpus} GPUs"
         if ON_GPU and self.backend == "nccl" and self.size > most_gpu_ranks():
             return f"needs {self.size} ranks, and this machine runs {most_gpu_ranks()}"
+        if not ON_GPU and self.backend in ("nccl", "standin"):
+            import standin
+
+            return standin.why_not(**dict(self.gpu))
         return None
 
     def environment(self):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,14 @@ from ._words import name_ranks
 
 LONGEST_CYCLE_SHOWN = 4
 PROBLEMS_SHOWN = 8
+
+
+class Unmatched(NamedTuple):
+    """An action that meets no partner, or one for another chunk."""
+
+    step: int
+    action: Send | Recv
+    problem: str
 
 
 def check(schedule: Schedule) -> list[str]:
@@ -39,11 +48,17 @@ def check(schedule: Schedule) -> list[str]:
 
 def check_actions(schedule: Schedule) -> list[str]:
     """The problems that rule out even a dry run."""
-    return (
-        list(_malformed_fields(schedule))
-        or list(_malformed_steps(schedule))
-        or [problem for route in routes(schedule).values() for problem in _unmatched(route)]
-    )
+    return check_form(schedule) or [each.problem for each in unmatched(schedule)]
+
+
+def check_form(schedule: Schedule) -> list[str]:
+    """The problems of kind "malformed"."""
+    return list(_malformed_fields(schedule)) or list(_malformed_steps(schedule))
+
+
+def unmatched(schedule: Schedule) -> list[Unmatched]:
+    """The unmatched actions of a well-formed schedule."""
+    return [each for route in routes(schedule).values() for each in _unmatched(route)]
 
 
 def check_outcome(replay: Replay) -> list[str]:
@@ -128,28 +143,31 @@ def _fault(schedule: Schedule, action: Send | Recv) -> str | None:
     return None
 
 
-def _unmatched(route: Route) -> Iterator[str]:
+def _unmatched(route: Route) -> Iterator[Unmatched]:
     if len(route.sends) == len(route.recvs):
         for (send_step, send), (recv_step, recv) in zip(route.sends, route.recvs, strict=True):
             if send.chunk != recv.chunk:
-                yield (
+                problem = (
                     f"wrong chunk: in step {send_step} rank {send.rank} sends chunk {send.chunk} "
                     f"to rank {send.peer}, whose receive in step {recv_step} takes it for chunk "
                     f"{recv.chunk}. Messages have no tags: they arrive in the order they were sent."
                 )
+                yield Unmatched(send_step, send, problem)
                 return
     for step, action in _without_partner(route.sends, route.recvs):
-        yield (
+        problem = (
             f"unmatched send: in step {step} rank {action.rank} sends chunk {action.chunk} to rank "
             f"{action.peer}, which has no receive for it, so rank {action.rank} would wait for "
             f"ever. Add Recv({action.peer}, {action.rank}, {action.chunk}) or remove the send."
         )
+        yield Unmatched(step, action, problem)
     for step, action in _without_partner(route.recvs, route.sends):
-        yield (
+        problem = (
             f"unmatched receive: in step {step} rank {action.rank} waits for chunk {action.chunk} "
             f"from rank {action.peer}, which never sends it. "
             f"Add Send({action.peer}, {action.rank}, {action.chunk}) or remove the receive."
         )
+        yield Unmatched(step, action, problem)
 
 
 def _without_partner(

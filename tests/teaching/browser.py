@@ -90,7 +90,7 @@ class Browser:
     def requests(self):
         return [each["request"]["url"] for each in self.seen("Network.requestWillBeSent")]
 
-    def open(self, path, *, width=1280, height=900):
+    def resize(self, width, height):
         self.call(
             "Emulation.setDeviceMetricsOverride",
             width=width,
@@ -98,6 +98,9 @@ class Browser:
             deviceScaleFactor=1,
             mobile=False,
         )
+
+    def open(self, path, *, width=1280, height=900):
+        self.resize(width, height)
         self.events.clear()
         self.call("Page.navigate", url=path.as_uri())
         while not self.seen("Page.loadEventFired"):

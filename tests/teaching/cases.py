@@ -33,6 +33,14 @@ def build(size):
     return Schedule("all_reduce", size, 1, [inward, outward])
 """
 
+# The star with a mistake of each kind.
+MISSES = STAR.replace(", reduce=True", "")
+UNMATCHED = STAR.replace(", Recv(r, 0, 0))", ",)")
+DEADLOCKS = STAR.replace(
+    "[inward, outward]", "[inward[::2] + outward[::2], inward[1::2] + outward[1::2]]"
+)
+RAISES = STAR.replace("range(1, size)", "range(1, sise)")
+
 
 def last_root(collective, size):
     """A root other than the default, where there is one."""

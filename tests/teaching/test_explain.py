@@ -1,10 +1,13 @@
 """`pynccl explain` in the terminal, and its page as a file."""
 
 import json
+import os
 import re
+import sys
+from pathlib import Path
 
 import pytest
-from teaching.cases import BUILT_IN, COUNTS_TWICE, STAR
+from teaching.cases import BUILT_IN, COUNTS_TWICE, DEADLOCKS, MISSES, RAISES, STAR, UNMATCHED
 
 from pynccl._cli import main
 from pynccl.algorithms import Link, schedule, simulate
@@ -100,8 +103,17 @@ def test_nodes_are_named_and_what_crosses_them_is_counted(explain):
 def test_all_to_all_shows_where_each_chunk_is(explain):
     out = words(explain("all_to_all --algorithm bruck --ranks 4")[1])
     # Rank 0's chunk for rank 3 has got as far as rank 1.
-    assert "Step 0: copy rank >0 >1 >2 >3 sent 0 0 1* 0 1* chunks 1, 3 to rank 1" in out
+    assert "Step 0: copy rank >0 >1 >2 >3 sent 0 0@0 1@1* 2@0 3@1* chunks 1, 3 to rank 1" in out
     assert "a group of direct sends and receives" in out
+    out = words(explain("all_to_all --algorithm bruck --ranks 9")[1])
+    assert "rank chunks >0 >1" in out and " 8 72-80 8 8 " in out
+
+
+def test_the_fastest_times_are_marked(explain):
+    out = words(explain("all_reduce --ranks 4")[1])
+    assert "ring 6 6 x buffer 84.1 us 150 us 67.2 ms* tree" in out
+    assert "halving_doubling 4 6 x buffer 56.1 us* 122 us* 67.2 ms*" in out
+    assert "s*" not in explain("broadcast")[1]  # it has no rival
 
 
 def test_the_links_of_the_flags_set_the_times(explain):
@@ -138,10 +150,13 @@ def test_a_file_may_take_the_nodes(explain, tmp_path, parameters, flags, nodes):
     assert f"Bytes between nodes {2 * (nodes - 1)} x buffer" in out
 
 
+def data_of(page):
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', page.read_text())[1])
+
+
 def plotted(page):
     """The page's times for 1 MiB, by algorithm and number of ranks."""
-    times = json.loads(re.search(r'type="application/json">(.*?)</script>', page.read_text())[1])
-    times = times["times"]
+    times = data_of(page)["times"]
     size = times["sizes"].index("1 MiB")
     return {
         row[0]: {n: each[size] for n, each in zip(times["ranks"], curve, strict=True) if each}
@@ -176,7 +191,7 @@ def test_a_file_is_plotted_only_where_it_is_right(explain, tmp_path):
 def test_a_students_schedule_is_shown_and_judged(explain, tmp_path):
     (tmp_path / "mine.py").write_text(COUNTS_TWICE)
     code, out, err = explain("all_reduce --algorithm mine.py --ranks 2")
-    assert code == 1 and "0!*" in out and "counted twice" in err
+    assert code == 1 and "0!?" in out and "counted twice" in err
 
     (tmp_path / "mine.py").write_text(COUNTS_TWICE.replace("1, 0, 0, reduce=True", "1, 0, 0"))
     code, out, err = explain("all_reduce --algorithm mine.py --ranks 2")
@@ -190,18 +205,76 @@ def test_a_students_schedule_is_shown_and_judged(explain, tmp_path):
         ("def build(size): pass", 1, "None is not a Schedule"),
         (COUNTS_TWICE.replace('"all_reduce"', '"reduce"'), 2, "returned reduce on 2 ranks"),
         (COUNTS_TWICE.replace("Send(1, 0, 0), ", ""), 1, "unmatched receive"),
+        (UNMATCHED, 1, "unmatched send"),
         (
-            COUNTS_TWICE.replace("[there, back]", "[there[:1] + back[:1], there[1:] + back[1:]]"),
+            STAR.replace("size, 1,", "size, 2,").replace("Send(0, r, 0", "Send(0, r, 1"),
             1,
-            "deadlock",
+            "wrong chunk",
         ),
+        (DEADLOCKS, 1, "deadlock"),
+        (RAISES, 1, "NameError: name 'sise'"),
+        ("def build(size)", 1, "SyntaxError"),
+        ("raise SystemExit(0)", 1, "SystemExit: 0"),
+        (
+            MISSES + "from pynccl.algorithms import check\nassert check(build(5)) == []",
+            1,
+            "missed: at the end",
+        ),
+        (STAR + "assert build(5).size == 4", 1, "assert build(5).size == 4"),
     ],
-    ids=["no build", "no return", "other collective", "unmatched", "deadlock"],
+    ids=lambda value: str(value).strip()[:20],
 )
-def test_a_faulty_file_is_explained(explain, tmp_path, source, code, message):
+def test_a_faulty_file_is_explained_and_replaces_an_earlier_page(
+    explain, tmp_path, source, code, message
+):
     (tmp_path / "mine.py").write_text(source)
-    result = explain("all_reduce --algorithm mine.py --ranks 2")
-    assert result[0] == code and message in words(result[2])
+    (tmp_path / "page.html").write_text("an earlier page")
+    for output in ("", "--html page.html"):
+        result = explain(f"all_reduce --algorithm mine.py --ranks 2 {output}")
+        assert result[0] == code and message in words(result[2])
+        assert "own.py" not in result[2]  # a traceback is of the user's code alone
+    assert message in data_of(tmp_path / "page.html")["problems"][0]
+
+
+def test_the_manuals_template_leaves_the_verdict_to_the_checker(explain, tmp_path):
+    manual = (Path(__file__).resolve().parents[2] / "docs/teaching.md").read_text()
+    template = re.search(r"# star.py.*?(?=```)", manual, re.S)[0]
+    (tmp_path / "star.py").write_text(template.replace(", reduce=True", ""))
+    code, out, err = explain("all_reduce --algorithm star.py --ranks 3")
+    assert code == 1 and out.count("..2?") == 3
+    assert "chunk 0 on ranks 0-2 lacks the contribution of ranks 0, 1" in err
+
+
+@pytest.mark.parametrize("target", ["mine.py", "./mine.py", "hard.html", "soft.html", "notes.txt"])
+def test_a_page_overwrites_nothing_but_a_page(explain, tmp_path, target):
+    for name in ("mine.py", "notes.txt"):
+        (tmp_path / name).write_text(STAR)
+    os.link("mine.py", "hard.html")
+    os.symlink("notes.txt", "soft.html")
+    code, _, err = explain(f"all_reduce --algorithm mine.py --html {target}")
+    assert code == 2 and "would overwrite" in err
+    assert (tmp_path / target).read_text() == STAR
+
+
+def test_a_page_of_any_name_can_be_written_again(explain):
+    assert [explain("broadcast --ranks 1 --html page")[0] for _ in range(2)] == [0, 0]
+
+
+def test_a_file_runs_as_under_python(explain, tmp_path):
+    folder = tmp_path / "homework"
+    folder.mkdir()
+    for name in ("early_neighbour", "late_neighbour"):
+        (folder / f"{name}.py").write_text(STAR)
+    (folder / "mine.py").write_text(
+        "import dataclasses, sys, early_neighbour\n"
+        "assert sys.argv == ['homework/mine.py'] and __file__.endswith('mine.py')\n"
+        "@dataclasses.dataclass\nclass Options:\n    size: 'int'\n"
+        "def build(size):\n    import late_neighbour\n    return late_neighbour.build(size)\n"
+        "if __name__ == '__main__':\n    sys.exit(3)\n"
+    )
+    before = list(sys.path), list(sys.argv)
+    assert explain("all_reduce --algorithm homework/mine.py")[::2] == (0, "")
+    assert (sys.path, sys.argv) == before
 
 
 def test_a_file_name_stays_text(explain, tmp_path):

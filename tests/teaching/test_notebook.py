@@ -48,7 +48,7 @@ def test_a_changed_schedule_is_drawn_as_it_is_now():
 def test_a_schedule_that_cannot_run_shows_its_problems_as_text():
     shown = Schedule("broadcast", 2, 1, [[Send(0, 1, 0), "<img src=x>"]])._repr_html_()
     assert "malformed" in shown and "&lt;img src=x&gt;" in shown and "<img" not in shown
-    assert "unmatched receive" in Schedule("broadcast", 2, 1, [[Recv(1, 0, 0)]])._repr_html_()
+    assert "unmatched receive" in page_of(Schedule("broadcast", 2, 1, [[Recv(1, 0, 0)]]))
 
 
 def test_a_large_schedule_says_why_it_is_not_drawn():

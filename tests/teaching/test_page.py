@@ -2,15 +2,18 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from teaching.browser import Browser
-from teaching.cases import BUILT_IN, COUNTS_TWICE
+from teaching.cases import BUILT_IN, COUNTS_TWICE, DEADLOCKS, MISSES, RAISES, UNMATCHED
 
 from pynccl._cli import main
 from pynccl.algorithms import Recv, schedule
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+LEGIBILITY = Path(__file__).with_name("legibility.js").read_text()
+LAPTOP, PHONE = (1366, 768), (390, 844)
 
 pytestmark = [
     pytest.mark.slow,
@@ -85,11 +88,15 @@ def test_every_step_shows_what_the_schedule_does(
 
         cells = browser.each("#buffers td", "[element.title, element.style.backgroundImage]")
         assert [numbers(title) for title, _ in cells] == list(held.values())
-        colours = [set(re.findall(r"oklch\(.*?\)", stripes)) for _, stripes in cells]
-        assert list(map(len, colours)) == list(map(len, held.values()))
+        if browser.each("#buffers.counted"):
+            counts = list(map(int, browser.each("#buffers td")))
+        else:
+            counts = [len(set(re.findall(r"oklch\(.*?\)", stripes))) for _, stripes in cells]
+        assert counts == list(map(len, held.values()))
         pairs = {(recv.peer, recv.rank) for recv in recvs}
-        assert {(n[0], n[-1]) for n in map(numbers, browser.each("#transfers li"))} == pairs
-        arrows = {(r.peer, r.rank, r.chunk if two_trees else 0) for r in recvs}
+        sentences = browser.each("#transfers li", "element.firstChild.data")
+        assert {(n[0], n[-1]) for n in map(numbers, sentences)} == pairs
+        arrows = {(r.peer, r.rank, r.chunk if two_trees else r.chunk % channels) for r in recvs}
         assert len(browser.each(".arrow")) == len(arrows)
 
     results = ranks * shown.chunks // (ranks if collective in ("reduce", "reduce_scatter") else 1)
@@ -105,6 +112,7 @@ def test_all_to_all_shows_where_every_chunk_is(browser, show, algorithm):
             places[recv.chunk] = recv.rank
         browser.press("ArrowRight")
         assert browser.each("#buffers td", "element.title") == [f"on rank {r}" for r in places]
+        assert browser.each("#buffers td") == [f"{c}on {r}" for c, r in enumerate(places)]
         arrived = [rank == chunk % 5 for chunk, rank in enumerate(places)]
         assert browser.each("#buffers td", "element.matches('.done')") == arrived
 
@@ -142,10 +150,6 @@ def test_the_steps_fit_a_small_screen_and_stay_legible(browser, show, algorithm,
     window = {"left": 0, "top": 0, "right": 1366, "bottom": height}
     parts = boxes(browser, "h1, #controls, #stage .note, .node, #buffers td")
     assert all(encloses(window, part) for part in parts)
-    hidden = (
-        "[element.scrollWidth - element.clientWidth, element.scrollHeight - element.clientHeight]"
-    )
-    assert browser.each("#stage .scroll", hidden) == [[0, 0]]
     assert min(rank["height"] for rank in boxes(browser, ".node circle")) >= 20
 
 
@@ -236,16 +240,117 @@ def test_play_runs_to_the_end_and_can_be_paused(browser, show):
     assert position(browser) == paused_at < 4
 
 
+@pytest.mark.parametrize("control", ["first", "back", "next", "slider"])
+def test_space_plays_after_a_click(browser, show, control):
+    show(ranks=8)
+    browser.press("Tab")
+    browser.click(f"#{control}")
+    browser.press(" ")
+    assert browser.each("#play") == ["Pause"]
+
+
+def test_each_channel_has_its_own_arrows_and_colour(browser, show):
+    show(more="--channels 2")
+    browser.press("ArrowRight")
+    assert len(set(browser.each(".shaft", "element.getAttribute('d')"))) == 8
+    strokes = browser.each(".shaft", "getComputedStyle(element).stroke")
+    assert strokes[0] != strokes[1] and strokes == strokes[:2] * 4
+    heads = browser.each("#buffers thead th[title]", "getComputedStyle(element).backgroundColor")
+    assert heads == strokes
+    assert [int(label) % 2 for label in browser.each(".label")] == [0, 1] * 4
+
+
+def test_the_fastest_times_are_marked(browser, show):
+    show()
+    marked = browser.each("#compared mark", "element.closest('tr').cells[0].textContent")
+    assert marked == ["ring", "tree", *["halving_doubling"] * 3]  # two sizes have a tie
+
+
 def test_the_model_is_drawn_and_labelled(browser, show):
     show()
     assert "a model, not a measurement" in browser.each("#model:not([hidden]) h2")[0]
     assert len(browser.each("#chart .curve")) == len(browser.each("#choices tbody tr")) == 6
 
 
-@pytest.mark.parametrize("algorithm", ["ring", "tree", "halving_doubling", "hierarchical"])
-def test_the_page_fits_a_phone(browser, show, algorithm):
-    show(algorithm=algorithm, ranks=12 if algorithm == "hierarchical" else 13, width=390)
-    assert browser.each("html", "element.scrollWidth - element.clientWidth") == [0]
+def resize(browser, width, height):
+    browser.resize(width, height)
+    browser.evaluate("new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)))")
+
+
+def illegible(browser):
+    """What cannot be read on a laptop or on a phone, in the first, a middle and the last step."""
+    faults = set()
+    last = int(browser.each("#slider", "element.max")[0] or 0)
+    for window in (LAPTOP, PHONE):
+        resize(browser, *window)
+        for frame in sorted({min(1, last), last // 2, last}):
+            if last:
+                browser.evaluate(f"go({frame})")
+            faults |= {f"{fault}, at {window[0]} px" for fault in browser.evaluate(LEGIBILITY)}
+        assert browser.each("html", "element.scrollWidth - element.clientWidth") == [0]
+    return sorted(faults)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "all_reduce tree 13",
+        "all_reduce tree 16",
+        "all_reduce tree 40",
+        "all_reduce ring 8",
+        "all_reduce ring 32",
+        "all_reduce ring 4 --channels 2",
+        "all_reduce ring 16 --nodes 4",
+        "all_reduce tree 12 --nodes 6 --channels 2",
+        "all_reduce hierarchical 12 --nodes 3",
+        "all_reduce halving_doubling 13",
+        "all_gather ring 12 --nodes 1",
+        "all_to_all bruck 8",
+        "all_to_all bruck 17",
+        "broadcast ring 100 --between 1000000,0.001",
+    ],
+)
+def test_all_text_can_be_read_and_no_arrow_crosses_a_rank(browser, show, flags):
+    show(*flags.split(maxsplit=3))
+    assert illegible(browser) == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "style"),
+    [
+        ("small", ".chart { scale: 0.8 }"),
+        ("overlap", "#idea { margin-top: -20px }"),
+        ("cut off", "#costs { max-height: 40px; overflow: auto }"),
+        ("thin", "#buffers table { width: 80px !important }"),
+        ("crossed", ".node circle { r: 60px }"),
+    ],
+)
+def test_the_check_of_legibility_finds_each_fault(browser, show, fault, style):
+    show()
+    browser.press("ArrowRight")
+    browser.evaluate(f"document.querySelector('style').append({style!r})")
+    assert any(each.startswith(fault) for each in browser.evaluate(LEGIBILITY))
+
+
+@pytest.mark.parametrize(
+    ("source", "message", "cells", "stuck"),
+    [
+        (MISSES, "missed", 12, 0),
+        (UNMATCHED, "unmatched send", 12, 11),
+        (DEADLOCKS, "deadlock", 12, 22),
+        (RAISES, "Traceback", 0, 0),
+    ],
+    ids=["missed", "unmatched", "deadlock", "exception"],
+)
+def test_a_mistake_is_told_in_full_and_marked(
+    browser, show, tmp_path, source, message, cells, stuck
+):
+    (tmp_path / "mine.py").write_text(source)
+    show(algorithm=str(tmp_path / "mine.py"), ranks=12)
+    assert browser.each("#problems li")[0].startswith(message)
+    assert browser.each("td.wrong, .arrow.stuck") == []
+    assert illegible(browser) == []  # ends on the last step
+    assert (len(browser.each("td.wrong")), len(browser.each(".arrow.stuck"))) == (cells, stuck)
 
 
 def test_a_wrong_schedule_shows_its_fault(browser, show, tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 from pathlib import Path
 
 from ...algorithms import Link
@@ -19,6 +20,7 @@ MOST_RANKS_STEPPED = 256  # a ring has about 4 n² actions for each channel
 MOST_RANKS_MODELLED = 1 << 20
 LEAST_BANDWIDTH, MOST_BANDWIDTH = 0.001, 100_000  # GB/s
 MOST_LATENCY = 1_000_000  # microseconds
+PAGE_START = b"<!doctype html>"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,11 +102,31 @@ def subject(args: argparse.Namespace) -> Subject:
             f"--bandwidth must be from {LEAST_BANDWIDTH} to {MOST_BANDWIDTH} GB/s, "
             f"not {args.bandwidth:g}"
         )
+    if args.html and not _may_replace(args.html, Path(algorithm) if own else None):
+        error(
+            f"--html would overwrite {str(args.html)!r}, which is not a page; "
+            "use another name, such as page.html"
+        )
     ranks = Ranks(args.ranks, nodes, args.root or 0)
     name = Path(algorithm).name
     return Subject(
         args.collective, name, ranks, channels, args.inside, args.between, args.bandwidth
     )
+
+
+def _may_replace(target: Path, source: Path | None) -> bool:
+    """Whether writing a page to `target` loses nothing but an earlier page."""
+    if not os.path.isfile(target):
+        return True
+    if source and os.path.exists(source) and target.samefile(source):
+        return False
+    if target.resolve().suffix.lower() in (".html", ".htm"):
+        return True
+    try:
+        with target.open("rb") as file:
+            return file.read(len(PAGE_START)) in (b"", PAGE_START)
+    except OSError:
+        return False
 
 
 def _usual_nodes(algorithm: str, size: int) -> int:

@@ -21,7 +21,7 @@ MOST_RANKS_SPELLED = 8  # up to here a cell lists its contributions; beyond, it 
 MOST_RANKS_TABLED = 16  # beyond this, one rank stands for all
 MOST_RANKS_IN_TREE = 32
 MOST_NODES_LISTED = 4
-LONGEST_LIST = 20  # characters; a longer list of chunks is shown as their number
+LONGEST_LIST = 24  # characters; a longer list of chunks is shown as their number
 LONGEST_RUN = 12  # of like steps; when no rank was asked for, a longer one shows only its ends
 STEPS_AT_EACH_END = 3
 
@@ -98,16 +98,18 @@ def _all_ranks(story: Story) -> Iterator[str]:
     size, chunks = story.schedule.size, range(story.columns)
     scattered = story.subject.collective == "all_to_all"
     spelled = story.subject.reducing and max(size, len(chunks)) <= MOST_RANKS_SPELLED
+    numbered = scattered and len(chunks) <= MOST_RANKS_SPELLED
     if spelled:
         legend = "A cell lists the ranks whose contributions the chunk holds"
     elif story.subject.reducing:
         legend = f"A cell counts the contributions that the chunk holds, out of {size}"
     elif scattered:
-        legend = "A cell is a chunk that the row's rank has for the column's, and says where it is"
+        says = ": 1@0 is chunk 1 on rank 0" if numbered else ", and says where it is"
+        legend = f"A cell is a chunk that the row's rank has for the column's{says}"
     else:
         legend = "A cell names the rank whose data the chunk holds"
-    twice = ", and ! one that is counted twice" if story.problems else ""
-    yield paragraph(f"{legend}. * marks what has just arrived{twice}.")
+    faults = ", ! what is counted twice, and ? the cells at fault in the end"
+    yield paragraph(f"{legend}. * marks what has just arrived{faults if story.problems else ''}.")
     yield ""
 
     def cell(holding: Holding) -> str:
@@ -131,11 +133,21 @@ def _all_ranks(story: Story) -> Iterator[str]:
     for frame in story.frames:
         held |= frame.cells
         fresh = {} if frame is story.frames[0] else frame.cells
+        faulty = story.faulty if frame is story.frames[-1] else set()
         # Room for the mark in every cell keeps the columns in place from step to step.
         rows = [["rank", *(head.ljust(len(heads[-1])) for head in heads), ""]]
         for rank in range(size):
-            cells = [cell(held[rank, c].holding) + " *"[(rank, c) in fresh] for c in chunks]
+            cells = [
+                (f"{story.chunk_at(rank, c)}@" if numbered else "")
+                + cell(held[rank, c].holding)
+                + ("?" if (rank, c) in faulty else "*" if (rank, c) in fresh else " ")
+                for c in chunks
+            ]
             rows.append([f"{rank:4}", *cells, _sends(frame, rank)])
+        if scattered and not numbered:
+            rows[0].insert(1, "chunks")
+            for rank, row in enumerate(rows[1:]):
+                row.insert(1, f"{story.chunk_at(rank, 0)}-{story.chunk_at(rank, chunks[-1])}")
         rows[0][-1] = "sent" if frame.transfers else ""
         crossing = sum(story.leaving(frame)) if story.subject.grouped else 0
         yield frame.title + (f" ({count(crossing, 'chunk')} between nodes)" if crossing else "")
@@ -214,10 +226,14 @@ def _contents(story: Story, holding: Holding) -> str:
 
 
 def _times(subject: Subject, traffic: Traffic) -> Iterator[str]:
-    yield "Simulated time, by size of buffer"
+    table = costs.time_table(subject, traffic)
+    yield "Simulated time, by size of buffer" + (" (* is the fastest)" if len(table) > 1 else "")
     yield paragraph(costs.links_note(subject), bullet="  ")
-    head = ["algorithm", "steps", "between nodes", *map(name_size, costs.SIZES_TABLED)]
-    yield from _table([head, *costs.time_table(subject, traffic)])
+    rows = [["algorithm", "steps", "between nodes", *map(name_size, costs.SIZES_TABLED)]]
+    for name, steps, crossing, times, fastest in table:
+        marked = (time + "*" * wins for time, wins in zip(times, fastest, strict=True))
+        rows.append([name, steps, crossing, *marked])
+    yield from _table(rows)
     yield ""
 
 

@@ -2,7 +2,7 @@
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const steps = data.steps; // null if there are too many ranks to draw
+const steps = data.steps; // null if there are too many ranks to draw, or no schedule
 
 const find = (selector) => document.querySelector(selector);
 
@@ -24,3 +24,13 @@ function colour(rank) {
 
 const rounded = (number) => Number(number.toPrecision(3));
 const typeset = (text) => text.replaceAll(" x ", " × ").replaceAll(/(\d) us\b/g, "$1 µs");
+
+const clamp = (least, value, most) => Math.max(least, Math.min(value, most));
+const allRanks = () => [...Array(steps.size).keys()];
+
+// Nothing on the page is scaled to fit. It is laid out in pixels, by how wide its text really is.
+const ruler = document.createElement("canvas").getContext("2d");
+function textWidth(text, pixels, weight = 400) {
+  ruler.font = `${weight} ${pixels}px ${getComputedStyle(document.body).fontFamily}`;
+  return Math.ceil(ruler.measureText(text).width);
+}

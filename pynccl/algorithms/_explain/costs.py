@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,16 @@ from .subject import Subject
 MOST_RANKS_SIMULATED = 1024
 MOST_CHANNELS_SIMULATED = 8
 SIZES_TABLED = (1 << 10, 1 << 20, 1 << 30)
+
+
+class TimeRow(NamedTuple):
+    """One algorithm in the table of times. `times` and `fastest` go by `SIZES_TABLED`."""
+
+    name: str
+    steps: str
+    crossing: str
+    times: list[str]
+    fastest: list[bool]
 
 
 def costs(subject: Subject, traffic: Traffic) -> list[tuple[str, str, str]]:
@@ -69,18 +80,21 @@ def seconds(subject: Subject, traffic: Traffic, nbytes: int) -> float:
     return traffic.timed(nbytes, subject.inside, subject.between).seconds
 
 
-def time_table(subject: Subject, traffic: Traffic) -> list[list[str]]:
-    """A row for each algorithm: its name, steps, crossing bytes and time for `SIZES_TABLED`."""
+def time_table(subject: Subject, traffic: Traffic) -> list[TimeRow]:
+    """A row for each algorithm. Times that read the same tie, and a lone row wins nothing."""
     others = {name: built_in_traffic(subject, name, subject.ranks) for name in rivals(subject)}
-    return [
-        [
-            name,
-            str(len(each.busiest_inside)),
-            f"{each.crossing / each.per_buffer:.4g} x buffer",
-            *(name_seconds(seconds(subject, each, size)) for size in SIZES_TABLED),
-        ]
-        for name, each in {subject.name: traffic, **others}.items()
+    loads = {subject.name: traffic, **others}
+    least = [
+        name_seconds(min(seconds(subject, load, size) for load in loads.values()))
+        for size in SIZES_TABLED
     ]
+    rows = []
+    for name, load in loads.items():
+        times = [name_seconds(seconds(subject, load, size)) for size in SIZES_TABLED]
+        fastest = [bool(others) and time == best for time, best in zip(times, least, strict=True)]
+        crossing = f"{load.crossing / load.per_buffer:.4g} x buffer"
+        rows.append(TimeRow(name, str(len(load.busiest_inside)), crossing, times, fastest))
+    return rows
 
 
 def growth(ranks: Ranks) -> list[Ranks]:

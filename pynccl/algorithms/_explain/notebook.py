@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .._algorithms import ALGORITHMS
 from .._builders import outline
-from .._check import check_actions, first_few
+from .._check import check_form, first_few
 from .._outline import Ranks, spell_out
 from .._schedule import Schedule, chunks_per_buffer, is_whole
 from .._simulate import traffic_of
@@ -29,7 +29,7 @@ def show(schedule: Schedule) -> str:
                 "and simulate() gives the time of any number."
             ]
         )
-    if problems := check_actions(schedule):
+    if problems := check_form(schedule):
         return _paragraphs(["The schedule is wrong:", *first_few(problems)])
     ranks = Ranks(int(schedule.size), int(schedule.nodes), int(schedule.root))
     if (

@@ -1,4 +1,4 @@
-"""An explanation as one self-contained page. Python works out everything; the scripts draw it."""
+"""An explanation as one self-contained page. Python works out the facts; the scripts draw them."""
 
 from __future__ import annotations
 
@@ -12,14 +12,23 @@ from typing import Any
 from .._check import first_few
 from .._outline import Ranks
 from .._simulate import Traffic
+from .._trees import depths
 from .._words import name_chunks, name_size
-from . import costs, layout, model
+from . import costs, model
 from .choice import PROTOCOL_NOTE, assumptions, name_sizes, why_none
-from .story import Cell, Explanation, Story
+from .story import Cell, Explanation, Story, Transfer
 from .subject import Subject
 
 MOST_RANKS_DRAWN = 64  # the table of n ranks shows n³ contributions at once
-SCRIPTS = ("common.js", "picture.js", "buffers.js", "charts.js", "page.js")
+SCRIPTS = (
+    "common.js",
+    "layout.js",
+    "routes.js",
+    "picture.js",
+    "buffers.js",
+    "charts.js",
+    "page.js",
+)
 
 
 def render(explanation: Explanation) -> str:
@@ -29,6 +38,7 @@ def render(explanation: Explanation) -> str:
         "idea": f"{subject.idea} {story.cut if story else ''}".strip(),
         "steps": _steps(story) if story else None,
         "problems": first_few(problems),
+        "tooMany": subject.ranks.size > MOST_RANKS_DRAWN,
     }
     if not problems:
         data["costs"] = costs.costs(subject, traffic[subject.ranks])
@@ -56,26 +66,72 @@ def _steps(story: Story) -> dict[str, Any]:
         )
         return [row, column, counts, cell.done]
 
+    def by_channel(transfers: list[Transfer]) -> list[dict[str, Any]]:
+        return [
+            {**each._asdict(), "chunks": chunks, "name": name_chunks(chunks), "channel": channel}
+            for each in transfers
+            for channel in range(subject.channels)
+            if (chunks := [chunk for chunk in each.chunks if chunk % subject.channels == channel])
+        ]
+
+    frames = [
+        {
+            "title": frame.title,
+            "transfers": by_channel(frame.transfers),
+            "leaving": story.leaving(frame),
+            "changes": [change(*place, cell) for place, cell in frame.cells.items()],
+        }
+        for frame in story.frames
+    ]
+    if story.stuck:
+        transfers = [{**each, "stuck": True} for each in by_channel(story.stuck)]
+        idle = [0] * subject.ranks.nodes
+        frames.append({"title": "Stuck", "transfers": transfers, "leaving": idle, "changes": []})
     return {
         "size": subject.ranks.size,
         "nodes": subject.ranks.nodes,
+        "channels": subject.channels,
         "columns": [story.column_name(column) for column in range(story.columns)],
         "reducing": subject.reducing,
         "scattered": subject.collective == "all_to_all",
-        "panels": layout.panels(story),
-        "frames": [
-            {
-                "title": frame.title,
-                "transfers": [
-                    {**transfer._asdict(), "name": name_chunks(transfer.chunks)}
-                    for transfer in frame.transfers
-                ],
-                "leaving": story.leaving(frame),
-                "changes": [change(*place, cell) for place, cell in frame.cells.items()],
-            }
-            for frame in story.frames
-        ],
+        "panels": _panels(story),
+        "frames": frames,
+        "faulty": sorted((int(row), int(column)) for row, column in story.faulty),
     }
+
+
+def _panels(story: Story) -> list[dict[str, Any]]:
+    """The drawings of the ranks. layout.js places the ranks by each one's `shape`."""
+    subject = story.subject
+    size, nodes, _ = subject.ranks
+    if subject.grouped:
+        return [{"shape": "nodes", "title": "The nodes and the links between them", "links": []}]
+    if subject.trees:
+        return [
+            {
+                "shape": "tree",
+                "title": f"Tree {tree} carries {name_chunks(subject.tree_chunks(tree))}",
+                "chunks": list(subject.tree_chunks(tree)),
+                # In rank order no links cross. For an odd size, the second tree starts at rank 1.
+                "first": tree * (size % 2),
+                "depths": depths(parents),
+                "links": [(rank, parent) for rank, parent in enumerate(parents) if parent != -1],
+            }
+            for tree, parents in enumerate(subject.trees)
+        ]
+    ring = subject.algorithm in ("ring", "hierarchical")
+    pairs = {(each.source, each.dest) for frame in story.frames for each in frame.transfers}
+    where = "all in one node" if nodes == 1 else "each a node of its own"
+    # In halving and doubling, the ranks beyond the power of two sit outside, by their partners.
+    inner = 1 << (size.bit_length() - 1) if subject.algorithm == "halving_doubling" else size
+    return [
+        {
+            "shape": "ring" if ring else "chords",
+            "title": f"The {'ring of ' if ring else ''}ranks, {where}",
+            "inner": inner,
+            "links": [] if ring else sorted({(min(pair), max(pair)) for pair in pairs}),
+        }
+    ]
 
 
 def _times(subject: Subject, traffic: Mapping[Ranks, Traffic]) -> dict[str, Any]:

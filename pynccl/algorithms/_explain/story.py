@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .._check import check_outcome
+from .._check import Unmatched, check_outcome, unmatched
 from .._outline import Ranks
 from .._replay import Holding, Message, Replay, origins, owners
-from .._schedule import Schedule, chunks_per_buffer
+from .._schedule import Recv, Schedule, chunks_per_buffer
 from .._simulate import Traffic
 from .._words import count
 from .subject import Subject
@@ -54,10 +54,16 @@ class Story:
     schedule: Schedule
     frames: list[Frame]
     problems: list[str]
+    stuck: list[Transfer]  # what ranks wait for in vain after the last frame
+    faulty: set[tuple[int, int]]  # the cells that the problems are about, by (row, column)
 
     @property
     def columns(self) -> int:
         return _columns(self.schedule)
+
+    def chunk_at(self, row: int, column: int) -> int:
+        """The chunk that a cell stands for."""
+        return _chunk_at(self.schedule, row, column)
 
     def column_name(self, column: int) -> str:
         if self.schedule.collective != "all_to_all":
@@ -66,13 +72,16 @@ class Story:
 
     @property
     def cut(self) -> str:
-        """How the buffer is cut, in a sentence."""
+        """How the buffer is cut, in words."""
         size, chunks = self.schedule.size, self.schedule.chunks
         if self.schedule.collective != "all_to_all":
-            return f"The buffer is cut into {count(chunks, 'chunk')}."
-        if chunks == size * size:
-            return f"Chunk {size}s + d is what rank s has for rank d."
-        return f"What a rank has for another is cut into {chunks // size**2} chunks."
+            text = f"The buffer is cut into {count(chunks, 'chunk')}."
+        elif chunks == size * size:
+            text = f"Chunk {size}s + d is what rank s has for rank d."
+        else:
+            text = f"What a rank has for another is cut into {chunks // size**2} chunks."
+        channels = self.subject.channels
+        return f"{text} Chunk c goes by channel c % {channels}." if channels > 1 else text
 
     def leaving(self, frame: Frame) -> list[int]:
         """For each node, how many chunks it sends to other nodes in `frame`."""
@@ -85,7 +94,8 @@ class Story:
 
 
 class Explanation(NamedTuple):
-    """All that is to be shown. A large schedule has no story, and a wrong one has no traffic."""
+    """All that is to be shown. A large or malformed schedule has no story, and a wrong one has no
+    traffic."""
 
     subject: Subject
     story: Story | None
@@ -94,8 +104,9 @@ class Explanation(NamedTuple):
 
 
 def tell(subject: Subject, schedule: Schedule) -> Story:
-    """The story of a schedule whose actions are well formed and matched."""
-    replay = Replay(schedule)
+    """The story of a well-formed schedule, as far as it can run."""
+    lone = unmatched(schedule)
+    replay = Replay(_before(schedule, min(each.step for each in lone)) if lone else schedule)
     columns = _columns(schedule)
     scattered = schedule.collective == "all_to_all"
 
@@ -109,7 +120,7 @@ def tell(subject: Subject, schedule: Schedule) -> Story:
                 yield divmod(chunk, columns), Cell(Holding(holding.ranks and 1 << rank), done)
 
     inputs = [
-        (rank, rank * columns + column if scattered else column)
+        (rank, _chunk_at(schedule, rank, column))
         for rank in range(schedule.size)
         for column in range(columns)
     ]
@@ -119,7 +130,49 @@ def tell(subject: Subject, schedule: Schedule) -> Story:
         title = f"Step {number}: {' and '.join(sorted(kinds, reverse=True)) or 'nothing moves'}"
         arrivals = {each: replay.held(*each) for each in changed}
         frames.append(Frame(title, _bundled(messages), arrivals, dict(cells(arrivals))))
-    return Story(subject, schedule, frames, check_outcome(replay))
+
+    if lone:
+        stuck = [_message(each) for each in lone]
+    else:
+        stuck = list({each for rank in replay.unfinished() for each in replay.waiting_for(rank)})
+    faulty = {
+        divmod(chunk, columns) if scattered else (rank, chunk)
+        for rank, chunk in (_waiting(stuck) if stuck else _wrong_results(replay))
+    }
+    problems = [each.problem for each in lone] or check_outcome(replay)
+    return Story(subject, schedule, frames, problems, _bundled(stuck), faulty)
+
+
+def _before(schedule: Schedule, step: int) -> Schedule:
+    """The steps before `step`, or none if one of their transfers would end only later."""
+    start = replace(schedule, steps=schedule.steps[:step])
+    return replace(schedule, steps=[]) if unmatched(start) else start
+
+
+def _message(lone: Unmatched) -> Message:
+    """The transfer that an unmatched action was meant to be one end of."""
+    step, action, _ = lone
+    rank, peer, chunk = int(action.rank), int(action.peer), int(action.chunk)
+    source, dest = (peer, rank) if isinstance(action, Recv) else (rank, peer)
+    return Message(source, dest, chunk, False, step, step)
+
+
+def _waiting(stuck: list[Message]) -> Iterator[tuple[int, int]]:
+    """The (rank, chunk) at both ends of the messages."""
+    return ((rank, each.chunk) for each in stuck for rank in (each.source, each.dest))
+
+
+def _wrong_results(replay: Replay) -> Iterator[tuple[int, int]]:
+    """The (rank, chunk) that should hold a result and do not."""
+    for chunk in range(replay.schedule.chunks):
+        goal = Holding(origins(replay.schedule, chunk))
+        for rank in owners(replay.schedule, chunk):
+            if replay.held(rank, chunk) != goal:
+                yield rank, chunk
+
+
+def _chunk_at(schedule: Schedule, row: int, column: int) -> int:
+    return row * _columns(schedule) + column if schedule.collective == "all_to_all" else column
 
 
 def _columns(schedule: Schedule) -> int:

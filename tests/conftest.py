@@ -1,4 +1,4 @@
-"""Deadlines for every test, and the `comm` fixture.
+"""Deadlines for every test, and the two ways to run a test on several ranks.
 
 A test that takes `comm` has its body run on every rank of a pool of processes, once for each
 backend and size. Its other arguments are pickled over. `@pytest.mark.worlds` narrows where:
@@ -8,6 +8,13 @@ backend and size. Its other arguments are pickled over. `@pytest.mark.worlds` na
 "nccl" is the stand-in GPU, or the real ones under `make test-gpu`. "standin" is never real. Other
 keywords go to `standin.environment`, and make "nccl" mean "standin". With `gpus=2`, the test skips
 on hardware that has fewer.
+
+A test that takes `job` gets new processes, which it may kill. Its other arguments must be
+parameters. `on` and its places are in `faults.support`:
+
+    @on(host(2), gpus(3))
+    def test_something(job):  # a faults.support.Rank
+        comm = job.init()
 """
 
 import faulthandler
@@ -16,7 +23,7 @@ import signal
 import sys
 
 import pytest
-from harness import worlds
+from harness import jobs, pools, processes, worlds
 
 DEADLINE = 60
 
@@ -30,6 +37,17 @@ def pytest_configure(config):
     paths = [str(worlds.ROOT), str(worlds.ROOT / "tests"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     config.real_stderr = os.dup(sys.__stderr__.fileno())
+    restore_signals()
+
+
+def restore_signals():
+    """Ignored and blocked signals are inherited, and `make test &` ignores SIGINT and SIGQUIT."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    # Python ignores the first two by itself, and a run under nohup should outlive its terminal.
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionstart(session):
@@ -43,7 +61,9 @@ def pytest_sessionstart(session):
 
 
 def pytest_sessionfinish():
-    worlds.stop_all()
+    jobs.stop_all()
+    pools.stop_all()
+    processes.stop_servers()
 
 
 def pytest_collection_modifyitems(items):
@@ -68,18 +88,19 @@ def comm(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    names = pyfuncitem._fixtureinfo.argnames
-    if "comm" not in names:
+    if jobs.place_of(pyfuncitem):
+        jobs.run(pyfuncitem)
+    elif "comm" in pyfuncitem._fixtureinfo.argnames:
+        pools.run(pyfuncitem)
+    else:
         return None
-    arguments = {name: pyfuncitem.funcargs[name] for name in names}
-    worlds.run(arguments.pop("comm"), pyfuncitem.path, pyfuncitem.originalname, arguments)
     return True
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     marker = item.get_closest_marker("deadline")
-    seconds = (marker.args[0] if marker else DEADLINE) * float(os.getenv("PYNCCL_TEST_PATIENCE", 1))
+    seconds = (marker.args[0] if marker else DEADLINE) * worlds.PATIENCE
 
     def expire(number, frame):
         pytest.fail(f"the test passed its deadline of {seconds:g} s")

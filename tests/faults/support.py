@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import os
-import pickle
 import re
 import signal
 import socket
@@ -13,11 +12,11 @@ import time
 
 import numpy as np
 import pytest
-from harness.worlds import places
+from harness.board import Board as Board
+from harness.worlds import PATIENCE, places
 
 import pynccl
 
-PATIENCE = float(os.getenv("PYNCCL_TEST_PATIENCE", 1))
 SHORT = 1.0 * PATIENCE  # a deadline that a test waits for; init has to meet it too
 
 
@@ -112,26 +111,6 @@ def segments():
             if os.readlink(f"/proc/self/fd/{name}").startswith("/memfd:pynccl"):
                 found.append(int(name))
     return found
-
-
-class Board:
-    """Named values in a folder: a way to talk that works when the communicator does not."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def post(self, name, value=None):
-        draft = self.folder / f"{name}.draft-{os.getpid()}"
-        draft.write_bytes(pickle.dumps(value))
-        draft.rename(self.folder / name)
-
-    def has(self, name):
-        return (self.folder / name).exists()
-
-    def read(self, name, pause=0.003):
-        while not self.has(name):
-            time.sleep(pause)
-        return pickle.loads((self.folder / name).read_bytes())
 
 
 class Rank:

@@ -17,10 +17,9 @@ from pathlib import Path
 from benchmarks import hardware
 from harness import summary
 from harness.parts import PARTS, Journal
-from harness.worlds import ROOT
+from harness.worlds import PATIENCE, ROOT
 
 PART_SECONDS = 7 * 60
-PATIENCE = float(os.getenv("PYNCCL_TEST_PATIENCE", 1))
 GRACE = 15  # past a test's own deadline, for pytest to fail it and stop its ranks
 COLLECTING = 90
 VARIABLES = {

@@ -1,24 +1,17 @@
-"""Pools of rank processes, which are started once and then run one test function after another."""
+"""The places where tests run: a backend, a number of ranks and their settings."""
 
-import contextlib
 import functools
-import multiprocessing.connection
 import os
-import secrets
 import shutil
-import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
-
-import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 ON_GPU = bool(os.environ.get("PYNCCL_TEST_GPU"))
 SIZES = {"host": (1, 2, 3, 4), "nccl": (1, 2, 3, 4), "mpi": (1, 2, 3, 4)}
-MOST_POOLS = 24
+PATIENCE = float(os.getenv("PYNCCL_TEST_PATIENCE", 1))  # stretches every deadline
 
 LOOPBACK = {
     "NCCL_SOCKET_IFNAME": "lo",
@@ -117,94 +110,3 @@ def places(*backends, sizes=None, options=None, gpus=1, **gpu):
         for name in backends
         for size in sizes or SIZES.get(name, SIZES["nccl"])
     ]
-
-
-class Pool:
-    def __init__(self, place):
-        self.connections = []
-        name = f"pynccl-test-{secrets.token_hex(12)}"
-        self.output = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        self.shown = 0
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind("\0" + name)
-            listener.listen(place.size)
-            listener.settimeout(0.2)
-            self.process = subprocess.Popen(
-                [*place.launcher(), "-m", "harness.rank", name],
-                env={**os.environ, **place.environment(), "PYTHONUNBUFFERED": "1"},
-                stdin=subprocess.DEVNULL,
-                stdout=self.output,
-                stderr=subprocess.STDOUT,
-            )
-            while len(self.connections) < place.size:
-                with contextlib.suppress(TimeoutError):
-                    descriptor = listener.accept()[0].detach()
-                    self.connections.append(multiprocessing.connection.Connection(descriptor))
-                if self.process.poll() is not None:
-                    pytest.fail(f"the ranks did not start:\n{self.new_output()}", pytrace=False)
-
-    def new_output(self):
-        text = os.pread(self.output.fileno(), 1 << 20, self.shown)
-        self.shown += len(text)
-        return text.decode(errors="replace")
-
-    def run(self, request):
-        """Each rank's (rank, outcome, text). After a failure the others get one more second."""
-        for connection in self.connections:
-            connection.send(request)
-        waiting, answers = list(self.connections), []
-        while waiting:
-            failed = any(outcome == "failed" for _, outcome, _ in answers)
-            ready = multiprocessing.connection.wait(waiting, 1 if failed else None)
-            if not ready:
-                break
-            for connection in ready:
-                waiting.remove(connection)
-                try:
-                    answers.append(connection.recv())
-                except (EOFError, ConnectionError):
-                    answers.append(("?", "failed", "the process ended"))
-        return answers
-
-    def stop(self, *, gently):
-        for connection in self.connections:
-            connection.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(20 if gently else 0)
-        self.process.terminate()  # a launcher takes its ranks with it
-        try:
-            self.process.wait(10)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-        print(self.new_output(), end="")
-        self.output.close()
-
-
-_pools = {}
-
-
-def run(place, path, name, arguments):
-    key = place._replace(options=(), gpus=1, backend=place.backend.replace("standin", "nccl"))
-    pool = _pools[key] = _pools.pop(key, None) or Pool(key)
-    if len(_pools) > MOST_POOLS:
-        _pools.pop(next(iter(_pools))).stop(gently=True)
-    try:
-        answers = pool.run((str(path), name, arguments, dict(place.options)))
-    except BaseException:
-        _pools.pop(key).stop(gently=False)
-        raise
-    print(pool.new_output(), end="")
-    if failures := [f"rank {rank}:\n{text}" for rank, how, text in answers if how == "failed"]:
-        _pools.pop(key).stop(gently=False)
-        pytest.fail("\n".join(failures[:2]), pytrace=False)
-    for _, outcome, text in answers:
-        if outcome == "skipped":
-            pytest.skip(text)
-
-
-def stop_all():
-    for pool in _pools.values():
-        for connection in pool.connections:
-            connection.close()
-    while _pools:
-        _pools.popitem()[1].stop(gently=True)

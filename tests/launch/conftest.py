@@ -1,5 +1,4 @@
 import os
-import signal
 import textwrap
 
 import pytest
@@ -19,14 +18,6 @@ def no_launcher(monkeypatch):
     for name in list(os.environ):
         if name.startswith(_LAUNCH_VARIABLES) or name in options:
             monkeypatch.delenv(name)
-
-
-@pytest.fixture(autouse=True)
-def interruptible():
-    """A shell starts background jobs with SIGINT ignored, and our children would inherit that."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

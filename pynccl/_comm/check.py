@@ -47,7 +47,7 @@ _Halves: TypeAlias = tuple[deque[_Part], deque[_Part]]  # the sends to a peer, a
 def _note(part: _Part | None) -> NDArray:
     if part is None:
         return np.zeros((), _NOTE)
-    digest = part.signature.digest(with_shape=True)
+    digest = part.signature.digest()
     return np.array((digest, part.text.encode()[:248]), _NOTE)
 
 

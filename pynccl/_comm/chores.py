@@ -150,10 +150,10 @@ def refuse_lone_halves(calls: Sequence[Call]) -> None:
     for call in calls:
         if call.plan.to_self:
             halves[call.plan.signature.transfer].append(call.plan.signature)
-    sends, recvs = ([each.digest(with_shape=False) for each in side] for side in halves.values())
+    sends, recvs = ([each.digest() for each in side] for side in halves.values())
     if sends != recvs:
         listed = ", ".join(str(signature) for side in halves.values() for signature in side)
         raise ValueError(
-            f"{listed}: a send to this same rank needs a recv of equal count and dtype in the "
+            f"{listed}: a send to this same rank needs a recv of equal shape and dtype in the "
             "same group; use send_recv or a group"
         )

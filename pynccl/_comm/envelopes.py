@@ -22,7 +22,7 @@ from .._streams.scope import Scope
 from .call import submit
 from .member import Member
 
-_HEADER_WORDS = 3
+_HEADER_WORDS = 4
 _ROOM_BYTES = 1216  # a kilobyte, and what a pickle adds to it
 _ALL_ROOM_BYTES = 64 << 10  # of all the envelopes that one rank receives
 _WORD = np.dtype(np.int64)
@@ -32,20 +32,26 @@ class HalfDone(NamedTuple):
     """A call that had no memory for its result. Making it again skips the first exchange."""
 
     name: str
-    digest: int
+    digests: tuple[int, int]  # of the call, and of its rows
     counts: list[int]
     inbox: NDArray
+    source: Any  # what the others have said that an empty list stands for
 
 
 class Envelopes:
     """The first exchange of one kind of call."""
 
-    __slots__ = ("column", "columns", "digest", "name", "plan", "senders", "shape")
+    __slots__ = ("column", "columns", "digest", "name", "plan", "rows", "senders", "shape")
 
-    def __init__(self, member: Member, collective: str, root: int | None, shown: Signature) -> None:
-        """`collective` is "all_gather", "all_to_all" or "broadcast"."""
+    def __init__(
+        self, member: Member, collective: str, root: int | None, shown: Signature, rows: int = 0
+    ) -> None:
+        """`collective` is "all_gather", "all_to_all" or "broadcast".
+
+        `rows` is a digest of the dtype and the shape of this rank's rows, or 0 if it has none.
+        """
         personal = collective == "all_to_all"
-        self.name, self.digest = shown.name, shown.digest(with_shape=False)
+        self.name, self.digest, self.rows = shown.name, shown.digest(), rows
         self.senders = 1 if collective == "broadcast" else member.size
         # An envelope has a count for each receiver, or one for all. `column` is this rank's.
         self.columns, self.column = (member.size, member.rank) if personal else (1, 0)
@@ -67,15 +73,15 @@ class Envelopes:
         row_bytes: int,
         data: Any,
         room: int = -1,
-    ) -> tuple[NDArray, NDArray, int, bool]:
-        """Returns the envelopes, each sender's count, their sum, and whether all data is enclosed.
+    ) -> tuple[NDArray, NDArray, int, bool, bool]:
+        """Returns (envelopes, counts, their sum, all data is enclosed, all `rows` are equal).
 
         `data` is contiguous CPU memory, or None. `room` is the rows of this rank's `out`, if any.
         """
         if member.half_done is None:
             # Zeros, so that no leftovers of this process's memory go to other ranks.
             outbox, inbox = np.zeros(self.shape, _WORD), np.empty(self.plan.out_shape, _WORD)
-            _glue.fill_envelopes(outbox, self.digest, room, counts, row_bytes, data)
+            _glue.fill_envelopes(outbox, self.digest, room, counts, row_bytes, data, self.rows)
             submit(member, queue, (Call(self.plan, outbox, inbox),), scope, 3)
         else:
             inbox = self._resume(member, counts)
@@ -83,31 +89,38 @@ class Envelopes:
         found = _glue.read_envelopes(inbox, self.digest, self.column, received)
         if found is None:
             self._refuse_strangers(member, inbox)
-        total, enclosed, rooms = found
+        total, enclosed, rooms, alike = found
         if rooms:
             self._refuse_misfits(inbox)
-        return inbox, received, total, enclosed
+        return inbox, received, total, enclosed, alike
 
     def open(self, inbox: NDArray, row_bytes: int, out: Any) -> None:
         """Join the enclosed data in `out`."""
         _glue.empty_envelopes(inbox, self.columns, self.column, row_bytes, out)
 
     def break_off(
-        self, member: Member, error: BaseException, counts: list[int], inbox: NDArray, issued: int
+        self,
+        member: Member,
+        error: BaseException,
+        counts: list[int],
+        inbox: NDArray,
+        issued: int,
+        source: Any = None,
     ) -> None:
         """The call has raised after its first exchange, when `issued` calls had been made."""
         no_memory = isinstance(error, MemoryError) or (
             isinstance(error, CudaError) and error.code == 2
         )
         if no_memory and member.issued == issued and member.ready:
-            member.half_done, member.open = HalfDone(self.name, self.digest, counts, inbox), False
+            half = HalfDone(self.name, (self.digest, self.rows), counts, inbox, source)
+            member.half_done, member.open = half, False
         else:
             member.give_up(error)
             member.failure.reported = True
 
     def _resume(self, member: Member, counts: list[int]) -> NDArray:
         half: HalfDone = member.half_done
-        if not member.ready or (half.digest, half.counts) != (self.digest, counts):
+        if not member.ready or (half.digests, half.counts) != ((self.digest, self.rows), counts):
             member.ensure_ready(self.name)
         member.half_done, member.open = None, True
         if not member.ready:  # another thread has just stopped it
@@ -117,7 +130,7 @@ class Envelopes:
     def _refuse_strangers(self, member: Member, inbox: NDArray) -> NoReturn:
         others = np.flatnonzero(inbox[:, 0] != self.digest).tolist()
         who = "the root" if self.senders == 1 else name_ranks(others)
-        text = f"the ranks made different calls: {who} had another call, dtype or shape of a row."
+        text = f"the ranks made different calls: {who} made another one."
         member.fail(MismatchError(text), halt=False, call=str(self.plan.signature))
         raise member.failure.exception()
 

@@ -70,7 +70,7 @@ class Member(_glue.Member):
 
     def configure(self, *, check: bool, deterministic: bool) -> None:
         can = self.engine.capabilities
-        self.plans = Plans(can, self.rank, self.size, self.runtime, check)
+        self.plans = Plans(can, self.rank, self.size, self.runtime)
         self.plans.only_plain = not self.options.handshake and self.size > 1
         self.deterministic, self.recalled = deterministic, {}
         self.barrier: tuple[_glue.Call] | None = None

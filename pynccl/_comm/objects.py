@@ -126,28 +126,21 @@ def _planner(
     return plan_for
 
 
-def _first_exchange(
-    member: Member, collective: str, root: int | None, name: str, internal: bool
-) -> Envelopes:
-    shown = Signature(name, peer=root, internal=internal)
+def _first_exchange(member: Member, collective: str, root: int | None, name: str) -> Envelopes:
+    shown = Signature(name, peer=root)
     if collective == "broadcast":
         return Envelopes(member, collective, root, shown)
     return Envelopes(member, "all_gather", None, shown)
 
 
-def collect(
-    member: Member, name: str, collective: str, root: Any, obj: object, internal: bool = False
-) -> list[Any]:
-    """A broadcast, all_gather_v or gather_v of objects. Returns those that this rank receives.
-
-    `internal` makes it the first part of another call of that name.
-    """
+def collect(member: Member, name: str, collective: str, root: Any, obj: object) -> list[Any]:
+    """A broadcast, all_gather_v or gather_v of objects. Returns those that this rank receives."""
     scope, queue, rooted = inherited_scope(), member.queue, collective == "broadcast"
     if scope is not PLAIN or not member.open:
         scope, queue = current_scope(), _begin(member, name, member.half_done is not None)
     if collective != "all_gather_v":
         root = _rank(member, name, "root", root)
-    key, plans = (collective, root, name, internal), member.plans
+    key, plans = (collective, root, name), member.plans
     envelopes = plans.known.get(key) or plans.remember(key, _first_exchange(member, *key))
     mine: bytes | Outgoing = b""
     why = "that rank's error says why"
@@ -160,7 +153,7 @@ def collect(
             mine = dump(_Unpicklable(why))
     sent, short = [len(mine)], mine if type(mine) is bytes else None
     try:
-        inbox, told, total, enclosed = envelopes.exchange(member, queue, scope, sent, 1, short)
+        inbox, told, total, enclosed, _ = envelopes.exchange(member, queue, scope, sent, 1, short)
     except (TypeError, ValueError) as error:
         blame(error, name, member)
         raise

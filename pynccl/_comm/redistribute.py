@@ -21,6 +21,7 @@ from .._streams.pool import pool_of
 from .._streams.scope import current_scope
 from . import graphs, objects, prepared
 from .call import begin, blame, gather_own, new_result, operand, submit
+from .descriptions import describe, described, gather_texts
 from .member import Member
 
 _NAME = "redistribute"
@@ -140,9 +141,9 @@ def _row(
     want: Region | None,
 ) -> NDArray:
     row = np.zeros(_ENDS + 4 * max(len(shape), _USUAL_AXES), np.int64)
-    kind = 0 if dtype is None else Signature(_NAME, dtype=dtype).digest(with_shape=False) | 1
+    kind = 0 if dtype is None else Signature(_NAME, dtype=dtype).digest() | 1
     ends = [end for each in (have, want) for pair in each or [(0, 0)] * len(shape) for end in pair]
-    facts = shown.digest(with_shape=False), kind, is_array, have is not None, want is not None
+    facts = shown.digest(), kind, is_array, have is not None, want is not None
     row[: _ENDS + len(ends)] = *facts, *ends
     return row
 
@@ -178,6 +179,7 @@ def _common_dtype(
         return np.dtype(np.uint8), False
     first = dtypes.index(max(dtypes, key=abs))
     if not all(dtypes):
-        (dtype,) = objects.collect(member, _NAME, "broadcast", first, dtype, internal=True)
+        text = "" if dtype is None else describe(dtype, ())
+        dtype, _ = described(gather_texts(member, text, shown._replace(internal=True))[first])
     assert dtype is not None
     return dtype, bool(table[first, _IS_ARRAY])

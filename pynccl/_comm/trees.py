@@ -13,6 +13,7 @@ from .._glue import Call, any_overlap, unwrap
 from .._plans.buckets import Leaf, TreePlan, plan_tree
 from .._plans.dtypes import spelling
 from .._plans.overlap import Operand
+from .._plans.signature import squeezed
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.scope import current_scope
@@ -103,7 +104,10 @@ def _plan(
     leaves = [Leaf(path, x.shape, x.dtype) for path, x in zip(paths, sources, strict=True)]
     facts: dict[str, object] = dict(outline(structure))
     for path, shape, dtype in leaves:
-        facts[path] = shape, spelling(dtype if dtype.isnative else dtype.newbyteorder("="))
+        facts[path] = (
+            squeezed(shape),
+            spelling(dtype if dtype.isnative else dtype.newbyteorder("=")),
+        )
     digest = hashlib.blake2b(repr(sorted(facts.items())).encode(), digest_size=6).hexdigest()
     detail = f"tree of {len(leaves)} arrays with keys, shapes and dtypes #{digest}"
     return plan_tree(member.plans, name, op, peer, deterministic, leaves, detail)

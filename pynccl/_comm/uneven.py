@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from .._errors import MismatchError, side_by_side
 from .._glue import Buffer, Call
 from .._plans.arguments import counts_argument, rank_argument
 from .._plans.dtypes import NDArray, plain
 from .._plans.overlap import Operand, overlap
 from .._plans.plan import Plan, other_device, refuse_unwritable
-from .._plans.signature import Signature
+from .._plans.signature import Signature, squeezed
 from .._streams.queue import Queue
 from .._streams.scope import Scope, current_scope
-from . import graphs
+from . import graphs, objects
 from .call import begin, blame, new_result, operand, submit
+from .descriptions import describe, described, gather_texts
 from .envelopes import Envelopes
 from .group import refuse_in_group
 from .member import Member
@@ -105,13 +107,16 @@ def gather(
         target = None  # off the root it is not written, so it need not fit the root's rows
         if out is not None and receives:
             target = source if x is out else operand(out, queue, stream, writing=True)
+        blank = type(x) in (list, tuple) and not x  # it has no dtype, and no shape for a row
+        if blank and target is not None:
+            source, blank = np.ndarray((0, *target.shape[1:]), target.dtype), False
         sent = [_rows("x", source)]
         if name == "all_to_all_v":
             rows, sent = sent[0], counts_argument("counts", counts, size)
             _require_total(sent, rows)
 
         if recv_counts is None:
-            result, told = _ask(member, name, root, source, sent, target, queue, scope)
+            result, told = _ask(member, name, root, source, sent, target, queue, scope, blank)
         else:
             received = counts_argument("recv_counts", recv_counts, size)
             if received[rank] != (own := sent[rank % len(sent)]):
@@ -148,16 +153,17 @@ def _ask(
     target: Operand | None,
     queue: Queue,
     scope: Scope,
+    blank: bool,
 ) -> tuple[Any, NDArray]:
-    """Exchange the counts, and the data with them or after them."""
+    """Exchange the counts, and the data with them or after them. `blank`: x is an empty list."""
     if scope.group is not None:
         refuse_in_group("without recv_counts= it must ask the other ranks before it can return")
     if queue.exposed and queue.capturing():
         graphs.cannot_capture("it must ask the other ranks for their counts; pass recv_counts=")
     shape, dtype = source.shape, source.dtype
-    key = "envelopes", name, root, shape, dtype
+    key = "envelopes", name, root, shape, dtype, blank
     envelopes, row_bytes = member.plans.known.get(key) or member.plans.remember(
-        key, _envelopes(member, name, root, source)
+        key, _envelopes(member, name, root, source, blank)
     )
     for each in (source, target):
         if type(each) is Buffer and each.runtime is not member.runtime:
@@ -170,13 +176,20 @@ def _ask(
             settled(source, False), None if dtype.isnative else plain(dtype)
         )
 
-    inbox, told, total, enclosed = envelopes.exchange(
+    resumed = member.half_done
+    inbox, told, total, enclosed, alike = envelopes.exchange(
         member, queue, scope, sent, row_bytes, data, room
     )
+    if not alike:
+        with objects.final(member):
+            like = _common_rows(member, envelopes) if resumed is None else resumed.source
+        if blank:
+            source = data = like
+            shape, dtype, row_bytes = like.shape, like.dtype, _row_bytes(like)
     issued = member.issued
     try:
         if not enclosed:
-            shown = envelopes.plan.signature._replace(detail="", continues=True)
+            shown = Signature(name, shape, plain(dtype), None, root, uneven=True, continues=True)
             plan = uneven_plan(member, name, None, root, source, sent, told.tolist(), shown)
             return _move(member, plan, source, target, queue, scope), told
         if root is not None and root != member.rank:
@@ -188,15 +201,41 @@ def _ask(
             settled(target, True)[...] = result
         return result if dtype.isnative else result.astype(dtype), told
     except BaseException as error:
-        envelopes.break_off(member, error, sent, inbox, issued)
+        envelopes.break_off(member, error, sent, inbox, issued, source if blank else None)
         raise
 
 
-def _envelopes(member: Member, name: str, root: int | None, x: Operand) -> tuple[Envelopes, int]:
-    dtype = plain(x.dtype)
-    shown = Signature(name, x.shape, dtype, None, root, uneven=True, detail="exchanging counts")
+def _row_bytes(x: Operand) -> int:
+    row_bytes: int = math.prod(x.shape[1:]) * x.dtype.itemsize
+    return row_bytes
+
+
+def _envelopes(
+    member: Member, name: str, root: int | None, x: Operand, blank: bool
+) -> tuple[Envelopes, int]:
+    shown = Signature(name, x.shape, plain(x.dtype), None, root, None, True, "exchanging counts")
+    rows, shown = 0 if blank else shown.digest() | 1, shown._replace(open_rows=True)
     collective = "all_to_all" if name == "all_to_all_v" else "all_gather"
-    return Envelopes(member, collective, None, shown), math.prod(x.shape[1:]) * dtype.itemsize
+    return Envelopes(member, collective, None, shown, rows), _row_bytes(x)
+
+
+def _common_rows(member: Member, envelopes: Envelopes) -> NDArray:
+    """An array without rows, like those of the ranks that have more than an empty list."""
+    shown = envelopes.plan.signature
+    assert shown.dtype is not None and shown.shape is not None
+    mine = describe(shown.dtype, shown.shape) if envelopes.rows else ""
+    texts = gather_texts(member, mine, Signature(shown.name, continues=True))
+    found = {rank: described(text) for rank, text in enumerate(texts) if text}
+    if len({(dtype, squeezed(shape[1:])) for dtype, shape in found.values()}) > 1:
+        calls = {
+            rank: str(shown._replace(dtype=dtype, shape=shape))
+            for rank, (dtype, shape) in found.items()
+        }
+        text = f"the ranks made different calls\n{side_by_side(calls, member.names)}"
+        member.fail(MismatchError(text), halt=False, call=str(shown))
+        raise member.failure.exception()
+    dtype, shape = found[min(found)]
+    return np.ndarray((0, *shape[1:]), dtype)
 
 
 def _room(source: Operand, target: Operand) -> int:

@@ -10,6 +10,7 @@ from .arguments import axis_argument, flag_argument
 from .dtypes import Shape, Type
 from .messages import exchange, piece_bytes
 from .planner import Planner
+from .signature import squeezed
 from .steps import OUT, SCRATCH, Capabilities, Place, Steps, X, relocated
 from .views import View, box, packing, reverse
 
@@ -41,9 +42,12 @@ class Blocks(NamedTuple):
         return math.prod(before) == 1 or 0 in self.shape
 
     def describe(self) -> str:
+        """What ranks must agree on. Up to the axes that they name, a length of 1 counts too."""
+        named = max(self.split or 0, self.concat or 0) + 1
+        shape = self.shape[:named] + squeezed(self.shape[named:])
         if self.split is None or self.concat is None:
-            return f"axis={self.split or self.concat}, blocks of {self.shape}"
-        return f"split_axis={self.split}, concat_axis={self.concat}, blocks of {self.shape}"
+            return f"axis={self.split or self.concat}, blocks of {shape}"
+        return f"split_axis={self.split}, concat_axis={self.concat}, blocks of {shape}"
 
     def views(self, place: Place, axis: int | None, size: int, itemsize: int) -> list[View]:
         """Each rank's block of x or of the result."""

@@ -62,11 +62,8 @@ class _Form(NamedTuple):
 class Plans:
     """Makes the plans of one rank of one communicator, and remembers the latest."""
 
-    def __init__(
-        self, can: Capabilities, rank: int, size: int, runtime: object = None, check: bool = False
-    ) -> None:
-        self.can, self.rank, self.size = can, rank, size
-        self.runtime, self.check = runtime, check
+    def __init__(self, can: Capabilities, rank: int, size: int, runtime: object = None) -> None:
+        self.can, self.rank, self.size, self.runtime = can, rank, size, runtime
         self.only_plain = False  # the peers are not pynccl, and know only NCCL's own calls
         self.known: dict[object, Any] = {}
         self._forms: dict[object, _Form] = {}
@@ -215,7 +212,7 @@ class Plans:
             plan.transfer, plan.to_self = True, is_peer
         if dtype.names is not None:
             plan.has_gaps = has_gaps(dtype)
-        plan.label = signature.label(with_shape=self.check)
+        plan.label = signature.label()
         return plan
 
     # Shapes

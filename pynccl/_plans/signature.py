@@ -26,28 +26,37 @@ class Signature(NamedTuple):
     # These two have no number of their own in history.
     internal: bool = False  # a part of the call that follows
     continues: bool = False  # a part of the call before
+    open_rows: bool = False  # the call itself compares the dtype and the shape of a row
 
     def __str__(self) -> str:
-        return self._spell(with_shape=False)[1]
+        return self._spell()[1]
 
-    def digest(self, *, with_shape: bool) -> int:
+    def digest(self) -> int:
         """A 64-bit number that is equal on ranks whose calls belong together."""
-        return self._spell(with_shape)[0]
+        return self._spell()[0]
 
-    def label(self, *, with_shape: bool) -> bytes:
+    def label(self) -> bytes:
         """What the other ranks see of it: the digest, and then the text."""
-        digest, text = self._spell(with_shape)
+        digest, text = self._spell()
         return _LABEL.pack(digest, text.encode())
 
-    def _spell(self, with_shape: bool) -> tuple[int, str]:
-        name, shape, dtype, op, peer, transfer, uneven, detail, _, _ = self
+    def _spell(self) -> tuple[int, str]:
+        name, shape, dtype, op, peer, transfer, uneven, detail, _, _, open_rows = self
         rest, before, between, after = _form(name, dtype, op, peer, transfer, detail, shape is None)
         if shape is None:
             return rest, before + between + after
-        count = math.prod(shape)
-        shared = shape[uneven:] if with_shape else math.prod(shape[1:]) if uneven else count
+        text = f"{before}{math.prod(shape)}{between}{shape}{after}"
+        if open_rows:
+            return _form(name, None, op, peer, transfer, detail, True)[0], text
+        if uneven or 1 in shape:
+            shape = squeezed(shape[uneven:])
         # Python hashes integers alike in every process, which it does not do for text.
-        return hash((rest, shared)), f"{before}{count}{between}{shape}{after}"
+        return hash((rest, shape)), text
+
+
+def squeezed(shape: Shape) -> Shape:
+    """What ranks must agree on. Axes of length 1 do not change where an element lies."""
+    return tuple([length for length in shape if length != 1])
 
 
 @functools.lru_cache(1024)

@@ -9,6 +9,7 @@ struct header {
     int64_t digest;   /* of the call, which must be the same on all ranks */
     int64_t room;     /* the rows of the sender's `out`, or -1 */
     int64_t enclosed; /* all the sender's data is in its envelopes */
+    int64_t rows;     /* a digest of their dtype and shape, or 0 if the sender has none */
     int64_t counts[];
 };
 
@@ -24,10 +25,10 @@ static int64_t capacity(PyObject *box, Py_ssize_t counts)
     return (((NumpyArray *)box)->shape[1] - counts) * 8 - (int64_t)sizeof(struct header);
 }
 
-/* fill_envelopes(box, digest, room, counts, row_bytes, data). `data` is contiguous, or None. */
+/* fill_envelopes(box, digest, room, counts, row_bytes, data, rows). `data` is contiguous, or None. */
 static PyObject *fill(FAST_ARGUMENTS)
 {
-    if (!expect(n, 6))
+    if (!expect(n, 7))
         return NULL;
     PyObject *box = args[0];
     Py_ssize_t count = envelopes_in(box);
@@ -35,6 +36,7 @@ static PyObject *fill(FAST_ARGUMENTS)
     struct header *first = envelope(box, 0);
     first->digest = PyLong_AsLongLong(args[1]);
     first->room = PyLong_AsLongLong(args[2]);
+    first->rows = PyLong_AsLongLong(args[6]);
     first->enclosed = args[5] != Py_None;
     for (Py_ssize_t i = 0; i < count; i++) {
         first->counts[i] = PyLong_AsLongLong(PyList_GetItem(args[3], i));
@@ -59,14 +61,14 @@ static PyObject *fill(FAST_ARGUMENTS)
 
 /* read_envelopes(box, digest, column, counts): writes each sender's count in that column to the
  * int64 array `counts`. Returns (their sum, whether all data is enclosed, whether any sender has
- * an `out`), or None if a sender is in another call. */
+ * an `out`, whether their rows are alike), or None if a sender is in another call. */
 static PyObject *read_headers(FAST_ARGUMENTS)
 {
     if (!expect(n, 4))
         return NULL;
     int64_t digest = PyLong_AsLongLong(args[1]), *counts = (int64_t *)((NumpyArray *)args[3])->data;
     Py_ssize_t column = PyLong_AsSsize_t(args[2]), total = 0;
-    bool enclosed = true, rooms = false;
+    bool enclosed = true, rooms = false, alike = true;
     for (Py_ssize_t i = 0; i < envelopes_in(args[0]); i++) {
         const struct header *header = envelope(args[0], i);
         if (header->digest != digest)
@@ -74,8 +76,10 @@ static PyObject *read_headers(FAST_ARGUMENTS)
         total += counts[i] = header->counts[column];
         enclosed &= header->enclosed != 0;
         rooms |= header->room >= 0;
+        alike &= header->rows == envelope(args[0], 0)->rows;
     }
-    return Py_BuildValue("nOO", total, enclosed ? Py_True : Py_False, rooms ? Py_True : Py_False);
+    return Py_BuildValue("nOOO", total, enclosed ? Py_True : Py_False, rooms ? Py_True : Py_False,
+                         alike ? Py_True : Py_False);
 }
 
 /* empty_envelopes(box, columns, column, row_bytes, out): joins the enclosed data in `out`. */

@@ -119,13 +119,9 @@ def test_check_compares_calls_on_every_backend(comm, kind, difference):
 
 @pytest.mark.worlds(sizes=(2,), options={"check": True})
 def test_check_compares_shapes_too(comm):
+    assert comm.all_reduce(np.ones((3, 1) if comm.rank else 3)).sum() == 6
     with pytest.raises(pynccl.MismatchError, match=r"rank 0: .*\(2, 3\).*\n +rank 1: .*\(3, 2\)"):
         comm.all_reduce(np.ones((3, 2) if comm.rank else (2, 3)))
-
-
-@pytest.mark.worlds("host", sizes=(2,))
-def test_without_check_shapes_may_differ(comm):
-    assert comm.all_reduce(np.ones((3, 2) if comm.rank else (2, 3))).sum() == 12
 
 
 def repeat_and_then_differ(comm, kind):

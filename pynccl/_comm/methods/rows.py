@@ -35,7 +35,8 @@ class Rows(Methods):
         """Join the ranks' `x` along axis 0. Returns the array, and each rank's number of rows.
 
         The shape goes from `(m, *s)` to `(sum of all m, *s)`. It first blocks to exchange those
-        numbers, unless every rank passes them as `recv_counts`.
+        numbers, unless every rank passes them as `recv_counts`. In that exchange, an empty list
+        takes the dtype and the `s` of the other ranks.
 
             comm.all_gather_v(np.arange(comm.rank + 1))  # ([0, 0, 1], [1, 2]) on both of 2 ranks
         """

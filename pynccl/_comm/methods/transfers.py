@@ -39,7 +39,7 @@ class Transfers(Methods):
     def recv(self, out: Any, peer: int | None, *, stream: Any = None) -> Any:
         """Receive into `out`, an array or a tree, and return it.
 
-        It has the sender's count and dtype, or the sender's keys, shapes and dtypes. A `peer` of
+        It has the sender's shape and dtype, or the sender's keys, shapes and dtypes. A `peer` of
         None leaves `out` as it is.
 
             if comm.rank == 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import reprlib
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from . import ancestry
 Environment = Mapping[str, str]
 
 UNKNOWN_SIZE = 0
+MOST_RANKS = 1 << 19  # the ranks meet in messages of a few MiB, which list them all
+MOST_LOCAL_RANKS = 4096  # the host backend's memory grows with their square, to some GB
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 # Slurm numbers its batch, extern and interactive steps from the top of the 32-bit range.
@@ -70,28 +73,47 @@ def detect(environment: Environment | None = None) -> Job:
 
 def _candidates(environment: Environment) -> list[_Launcher]:
     found = [each for each in _LAUNCHERS if all(environment.get(name) for name in each.required)]
+    if _BY_LOCAL_RANK in found and (_BY_HAND in found or environment["WORLD_SIZE"] == "1"):
+        found.remove(_BY_LOCAL_RANK)
     sized = [each for each in found if each.size]
     if not sized:
         return found
     if _SLURM in sized and len(sized) > 1 and not _in_slurm_step(environment):
         sized.remove(_SLURM)
-    if _BY_HAND in sized:
+    for by_hand in {_BY_HAND, _BY_LOCAL_RANK}.intersection(sized):
         # Scripts copy their launcher's numbers there for PyTorch, but the launcher knows more.
-        sizes = [environment[each.size] for each in sized if each is not _BY_HAND]
+        sizes = [environment[each.size] for each in sized if each is not by_hand]
         if environment["WORLD_SIZE"] in sizes:
-            sized.remove(_BY_HAND)
+            sized.remove(by_hand)
     # A rank alone may have been copied too. One that comes with a job's id is a launcher's.
     return sized + [each for each in found if not each.size and environment.get(each.identity[0])]
 
 
 def _alone(environment: Environment) -> Job:
-    return Job(key=environment.get("PYNCCL_JOB", ""))
+    """No launcher gives this process a rank. It must not run alone if one says there are more."""
+    job = Job(key=environment.get("PYNCCL_JOB", ""))
+    for launcher in (_BY_HAND, _PMI, *_LAUNCHERS):  # the plainest first, of those that share a name
+        size = environment.get(launcher.size, "").strip()
+        missing = [name for name in launcher.required if not environment.get(name)]
+        if missing and size not in ("", "0", "1"):
+            if launcher is _SLURM and not _in_slurm_step(environment):
+                continue
+            obstacle = (
+                f"{launcher.size}={reprlib.repr(size)} says that this job has several ranks, but "
+                f"{missing[0]} is not set. Set it, or pass rank= and size=, or unset "
+                f"{launcher.size} to run alone."
+            )
+            return replace(job, obstacle=obstacle)
+    return job
 
 
 def _number(environment: Environment, name: str) -> int:
     text = environment[name]
     if not re.fullmatch(r"[0-9]{1,10}", text.strip()):
-        raise Error(f"{name}={text!r} must be a whole number, as a launcher sets it. {_NOT_MEANT}")
+        raise Error(
+            f"{name}={reprlib.repr(text)} must be a whole number of at most 10 digits, as a "
+            f"launcher sets it. {_NOT_MEANT}"
+        )
     return int(text)
 
 
@@ -137,6 +159,8 @@ class _Launcher:
         size = _number(environment, self.size) if self.size else UNKNOWN_SIZE
         if self.size and not size:
             raise Error(f"{self.size}=0 leaves room for no rank. {_NOT_MEANT}")
+        if size > MOST_RANKS:
+            raise Error(f"{self.size}={size} is over the limit of {MOST_RANKS} ranks. {_NOT_MEANT}")
         here = _optional_number(environment, self.local_size)
         variables = " and ".join(filter(None, (self.rank, self.size)))
         job = Job(
@@ -175,6 +199,27 @@ def _adjust_torchrun(job: Job, environment: Environment) -> Job:
     return replace(job, one_machine=True, source=source)
 
 
+def _adjust_local_rank(job: Job, environment: Environment) -> Job:
+    """Lightning sets no RANK. It numbers the ranks machine by machine, with as many on each."""
+    name = "GROUP_RANK" if environment.get("GROUP_RANK") else "NODE_RANK"
+    node = _optional_number(environment, name)
+    if not node:
+        job = replace(job, one_machine=job.one_machine or not environment.get("MASTER_ADDR"))
+    elif each := _optional_number(environment, "LOCAL_WORLD_SIZE"):
+        rank = node * each + job.rank
+        job = replace(job, rank=rank, source=f"{name}, LOCAL_WORLD_SIZE, {job.source}")
+        if rank >= job.size:
+            raise Error(f"{job.source} make this rank {rank} of {job.size}. {_NOT_MEANT}")
+    else:
+        obstacle = (
+            f"{name}={node} and LOCAL_RANK={job.rank} do not say which of the {job.size} ranks "
+            "this is. Set RANK, or set LOCAL_WORLD_SIZE to the number of ranks on each machine, "
+            "or pass rank= and size=."
+        )
+        job = replace(job, obstacle=obstacle)
+    return _adjust_torchrun(job, environment)
+
+
 def _adjust_slurm(job: Job, environment: Environment) -> Job:
     if not _in_slurm_step(environment):
         return _alone(environment)
@@ -201,8 +246,8 @@ def _adjust_slurm(job: Job, environment: Environment) -> Job:
 
 def _in_slurm_step(environment: Environment) -> bool:
     """A batch script or salloc's shell has a task count too, though only one process runs."""
-    step = environment.get("SLURM_STEP_ID", "")
-    return step.isdecimal() and int(step) < _FIRST_SPECIAL_SLURM_STEP
+    is_numbered = environment.get("SLURM_STEP_ID", "").isdecimal()
+    return is_numbered and _number(environment, "SLURM_STEP_ID") < _FIRST_SPECIAL_SLURM_STEP
 
 
 def _was_typed(environment: Environment) -> bool:
@@ -226,6 +271,9 @@ _BY_HAND = _Launcher(
     key=("MASTER_PORT",),
     speaks_mpi=False,
     adjust=_adjust_torchrun,
+)
+_BY_LOCAL_RANK = replace(
+    _BY_HAND, name="LOCAL_RANK and WORLD_SIZE", rank="LOCAL_RANK", adjust=_adjust_local_rank
 )
 # The run id is often "none" and the port the default, but each job has its own agent. The count
 # of restarts is no part of the key: an agent counts only those that its own workers caused.
@@ -276,6 +324,7 @@ _LAUNCHERS = (
     ),
     _TORCHRUN,
     _BY_HAND,
+    _BY_LOCAL_RANK,
     _Launcher(
         "jsrun",
         *_places("JSM_NAMESPACE_"),

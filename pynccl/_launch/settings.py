@@ -16,6 +16,7 @@ from .._comm.connect import Options
 from .._comm.options import read_name as read_name
 from .._devices.device import Device
 from .._errors import Error
+from .launchers import MOST_RANKS
 
 BACKENDS = ("nccl", "host", "mpi")
 DEFAULT_TIMEOUT = 600.0
@@ -88,12 +89,13 @@ def read_backend(call: str, backend: object) -> tuple[str | None, str]:
     return backend, source
 
 
-def whole_number(call: str, name: str, value: Any, *, least: int) -> int:
+def whole_number(call: str, name: str, value: Any, *, least: int, most: int = MOST_RANKS) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{call}: {name} must be an integer, not {value!r}")
     number = operator.index(value)
-    if not least <= number < 2**31:
-        raise ValueError(f"{call}: {name} must be from {least} to {2**31 - 1}, not {number}")
+    if not least <= number <= most:
+        shown = number if number.bit_length() <= 64 else f"a number of {number.bit_length()} bits"
+        raise ValueError(f"{call}: {name} must be from {least} to {most}, not {shown}")
     return number
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .init import refuse_mpi
+from .launchers import MOST_LOCAL_RANKS
 from .settings import read_settings, whole_number
 
 Result = TypeVar("Result")
@@ -34,7 +35,7 @@ def spawn(
     """
     if not callable(fn):
         raise TypeError(f"spawn: fn must be a function that takes the communicator, not {fn!r}")
-    size = whole_number("spawn", "size", size, least=1)
+    size = whole_number("spawn", "size", size, least=1, most=MOST_LOCAL_RANKS)
     if not isinstance(args, tuple | list):
         raise TypeError(
             f"spawn: args must be a tuple, not {type(args).__name__}; for one argument write (x,)"
@@ -51,4 +52,4 @@ def spawn(
 
     if "config" in options:
         options["config"] = settings.options.config
-    return run_in_processes(fn, size, tuple(args), options)
+    return run_in_processes(fn, size, tuple(args), options, settings.options.timeout)

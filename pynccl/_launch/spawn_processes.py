@@ -12,15 +12,17 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .._errors import Error, PeerLostError
+from .._errors import CommTimeoutError, Error, PeerLostError, name_ranks
+from .._stopwatch import Stopwatch
 from . import spawn_child
 from .parcels import Failure, Script, Task, frame, unframe
 from .processes import RankProcesses, describe_exit
+from .rendezvous.meeting import pauses
 from .shipping import pack_call, unpack_answer
 
 _TICK = 0.05
 _CAUSE_GRACE = 2.0  # how long a PeerLostError waits for the failure behind it to be reported
-_EXIT_GRACE = 10.0  # how long a rank that has sent its result may take to exit
+_LEAST_EXIT_SECONDS = 10.0  # that a rank gets to exit, however short the timeout
 
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -33,7 +35,11 @@ class RankTraceback(Exception):
 
 
 def run_in_processes(
-    fn: Callable[..., Any], size: int, args: tuple[Any, ...], options: dict[str, Any]
+    fn: Callable[..., Any],
+    size: int,
+    args: tuple[Any, ...],
+    options: dict[str, Any],
+    timeout: float,
 ) -> list[Any]:
     if spawn_child.importing_script:
         raise Error(
@@ -63,7 +69,9 @@ def run_in_processes(
                     pass_fds=[theirs.fileno()],
                 )
             selector.register(ours, selectors.EVENT_WRITE, _Channel(rank, ours, task))
-        return _collect(ranks, selector)
+        results = _collect(ranks, selector)
+        _await_exits(ranks, max(timeout, _LEAST_EXIT_SECONDS))
+        return results
 
 
 def _task(fn: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Task:
@@ -128,11 +136,29 @@ def _collect(ranks: RankProcesses, selector: selectors.BaseSelector) -> list[Any
                 give_up = min(give_up, time.monotonic() + _CAUSE_GRACE)
     for rank, failure in follow_ons.items():
         _raise(rank, ranks.size, failure)
-    end = time.monotonic() + _EXIT_GRACE
-    while ranks.running() and time.monotonic() < end:  # let them flush files and run exit hooks
-        if not ranks.poll():
-            time.sleep(0.002)
     return [_unpack_result(channel.rank, channel.answer) for channel in channels]
+
+
+def _await_exits(ranks: RankProcesses, timeout: float) -> None:
+    """A rank that has returned may still write files, in its threads or its exit handlers."""
+    stopwatch, pause = Stopwatch(), pauses(_TICK)
+    while True:
+        ranks.poll()
+        for rank, code in ranks.exit_codes.items():
+            if code:
+                raise PeerLostError(
+                    f"spawn: rank {rank} {describe_exit(code)} after it returned, so its work may "
+                    "be unfinished. Its output says why.",
+                    [rank],
+                )
+        if not ranks.running():
+            return
+        if stopwatch.read() > timeout:
+            raise CommTimeoutError(
+                f"spawn: {name_ranks(ranks.running())} returned, but had not exited {timeout:g} s "
+                "later. Join the threads that fn starts, or make them daemons."
+            )
+        pause()
 
 
 def _unpack_result(rank: int, data: bytes) -> Any:

@@ -1,5 +1,6 @@
 """Functions for spawn's rank processes, which import this module and should find it light."""
 
+import atexit
 import os
 import signal
 import sys
@@ -35,6 +36,18 @@ def one_is_killed(comm):
 
 def exits(comm):
     sys.exit(4)
+
+
+def saves_after_returning(comm, path):
+    threading.Timer(0.6, path.write_text, ["saved"]).start()
+
+
+def fails_while_exiting(comm):
+    atexit.register(os._exit, 5)
+
+
+def never_exits(comm):
+    threading.Thread(target=threading.Event().wait).start()
 
 
 def returns_a_lock(comm):

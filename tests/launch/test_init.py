@@ -43,6 +43,13 @@ def test_alone_it_is_a_job_of_one_on_the_host():
         ({"rank": -1, "size": 2}, ValueError, "rank must be from 0"),
         ({"rank": 2, "size": 2}, ValueError, "rank must be from 0 to 1, not 2"),
         ({"rank": 0, "size": 0}, ValueError, "size must be from 1"),
+        ({"rank": 0, "size": 10**9}, ValueError, "size must be from 1 to 524288, not 1000000000"),
+        ({"rank": 0, "size": 10**5000}, ValueError, "not a number of 16610 bits"),
+        (
+            {"rank": 0, "size": 5000, "unique_id": pynccl.unique_id("host")},
+            ValueError,
+            "the host backend's size must be from 1 to 4096",
+        ),
         ({"rank": 0, "size": 2}, ValueError, "pass unique_id="),
         ({"unique_id": "abc"}, TypeError, "not str"),
         ({"unique_id": 128}, TypeError, "not int"),

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from launch.support import REPORT, finish, free_port, reports, run, started
 
 import pynccl
 from pynccl._launch.launchers import UNKNOWN_SIZE, detect, first_slurm_host
@@ -21,6 +22,7 @@ TORCHRUN = variables(
     "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none "
     "MASTER_ADDR=node1 MASTER_PORT=29500"
 )
+LIGHTNING = variables("LOCAL_RANK=1 WORLD_SIZE=8 NODE_RANK=0 MASTER_ADDR=node1 MASTER_PORT=29500")
 BATCH = variables("SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8")
 SRUN = BATCH | variables(
     "SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=8 "
@@ -50,6 +52,9 @@ MVAPICH = variables(
         (TORCHRUN, "torchrun"),
         (SRUN, "srun"),
         (variables("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1"), "RANK and WORLD_SIZE"),
+        (LIGHTNING | variables("NODE_RANK=1 LOCAL_WORLD_SIZE=4"), "LOCAL_RANK and WORLD_SIZE"),
+        pytest.param(SRUN | LIGHTNING, "srun", id="only the local rank was copied"),
+        pytest.param(OPEN_MPI | variables("LOCAL_RANK=0 WORLD_SIZE=1"), "Open MPI", id="defaults"),
         (FLUX, "Flux"),
         (PALS | PMI, "Cray PALS"),
         (JSRUN | OPEN_MPI, "jsrun"),
@@ -145,6 +150,7 @@ def test_a_job_on_one_machine_is_known_as_such(environment):
     [
         {},
         {"RANK": "3"},
+        variables("WORLD_SIZE=1 LOCAL_RANK=0"),
         BATCH,
         pytest.param(SRUN | {"SLURM_STEP_ID": "4294967290"}, id="salloc's interactive step"),
         pytest.param(SRUN | PMIX | {"SLURM_STEP_ID": "4294967290"}, id="the same with PMIx"),
@@ -153,6 +159,41 @@ def test_a_job_on_one_machine_is_known_as_such(environment):
 def test_a_lone_process_is_a_job_of_one(environment):
     job = detect(environment)
     assert (job.launcher, job.rank, job.size) == (None, 0, 1)
+    assert not job.obstacle
+
+
+@pytest.mark.parametrize("more", ["", "NODE_RANK=0 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"])
+def test_on_the_first_machine_the_local_rank_is_the_rank(more):
+    job = detect(variables(f"WORLD_SIZE=2 LOCAL_RANK=1 {more}"))
+    assert (job.rank, job.size, job.local_rank, job.one_machine) == (1, 2, 1, True)
+
+
+@pytest.mark.slow
+def test_lightnings_workers_make_one_world():
+    job = variables(f"WORLD_SIZE=2 NODE_RANK=0 MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()}")
+    with started([sys.executable, REPORT], job | {"LOCAL_RANK": 1}) as worker:
+        first = run([sys.executable, REPORT], job | {"LOCAL_RANK": 0})
+        assert len(reports(first, finish(worker))) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("WORLD_SIZE=2", "WORLD_SIZE='2' says that this job has several ranks, but RANK is not"),
+        ("WORLD_SIZE=8 LOCAL_RANK=1 NODE_RANK=1", "do not say which of the 8 ranks this is"),
+        ("OMPI_COMM_WORLD_SIZE=2", "but OMPI_COMM_WORLD_RANK is not set"),
+        ("PMI_SIZE=2", "but PMI_RANK is not set"),
+        ("PYNCCL_SIZE=2 PYNCCL_RANK=1", "but PYNCCL_JOB is not set"),
+        ("SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2", "but SLURM_PROCID is not set"),
+    ],
+)
+def test_a_size_without_a_rank_is_refused_until_it_is_given_one(monkeypatch, text, message):
+    for name, value in variables(text).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(pynccl.Error, match=message):
+        pynccl.init()
+    with pynccl.init(rank=0, size=1) as comm:
+        assert comm.size == 1
 
 
 @pytest.mark.parametrize(
@@ -219,6 +260,13 @@ def test_slurm_host_lists(nodes, first):
         ("RANK=2 WORLD_SIZE=2", "RANK=2 does not fit WORLD_SIZE=2"),
         ("RANK=0 WORLD_SIZE=0", "WORLD_SIZE=0 leaves room for no rank"),
         ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "MASTER_PORT=70000"),
+        ("RANK=0 WORLD_SIZE=1000000000", "WORLD_SIZE=1000000000 is over the limit of 524288"),
+        ("LOCAL_RANK=1 WORLD_SIZE=4 NODE_RANK=2 LOCAL_WORLD_SIZE=2", "make this rank 5 of 4"),
+        pytest.param(
+            "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_ID=" + "9" * 5000,
+            "^SLURM_STEP_ID=.{,40} must be a whole number of at most 10 digits",
+            id="5,000 digits",
+        ),
     ],
 )
 def test_nonsense_in_a_variable_is_named(text, message):

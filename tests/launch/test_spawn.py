@@ -13,6 +13,7 @@ from launch import ranks
 from launch.support import all_gone, run, started, wait_until
 
 import pynccl
+from pynccl._launch import spawn_processes
 
 either_way = pytest.mark.parametrize("threads", [False, True], ids=["processes", "threads"])
 
@@ -226,3 +227,14 @@ def test_a_thread_that_waits_in_a_communicator_of_its_own_is_stopped_too():
         pynccl.spawn(work, 2, threads=True, backend="host")
     threads[1].join(10)
     assert not threads[1].is_alive()
+
+
+@pytest.mark.slow
+def test_a_rank_gets_the_timeout_to_exit_and_a_bad_exit_is_an_error(monkeypatch, tmp_path):
+    monkeypatch.setattr(spawn_processes, "_LEAST_EXIT_SECONDS", 0.1)
+    pynccl.spawn(ranks.saves_after_returning, 1, args=(tmp_path / "checkpoint",))
+    assert (tmp_path / "checkpoint").read_text() == "saved"
+    with pytest.raises(pynccl.PeerLostError, match="rank 0 exited with code 5 after it returned"):
+        pynccl.spawn(ranks.fails_while_exiting, 1)
+    with pytest.raises(pynccl.CommTimeoutError, match="rank 0 returned, but had not exited 1 s"):
+        pynccl.spawn(ranks.never_exits, 1, timeout=1)

@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 
+from ..._launch.launchers import MOST_LOCAL_RANKS
 from .supervisor import Supervisor
 
 
@@ -50,6 +51,8 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _rank_count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks, 1 or more")
+    if not text.isdecimal() or not 1 <= float(text) <= MOST_LOCAL_RANKS:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of ranks, from 1 to {MOST_LOCAL_RANKS}"
+        )
     return int(text)

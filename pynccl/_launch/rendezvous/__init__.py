@@ -66,7 +66,7 @@ def parse_address(address: str, source: str = "PYNCCL_RENDEZVOUS") -> TcpPlace |
     if scheme == "file" and rest:
         return os.path.abspath(rest)
     host, _, port = rest.removesuffix("/").rpartition(":")
-    if scheme == "tcp" and host.strip("[]") and port.isdecimal() and 0 < int(port) < 65536:
+    if scheme == "tcp" and host.strip("[]") and port.isdecimal() and 0 < float(port) < 65536:
         return TcpPlace(host.strip("[]"), range(int(port), int(port) + 1))
     raise ValueError(
         f"{source}={address!r} must be tcp://HOST:PORT, with rank 0's host and a port "

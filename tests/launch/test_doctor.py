@@ -1,13 +1,16 @@
 import json
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import standin
 from launch.support import PYNCCL, run
 
+import pynccl
 from pynccl._cli import main
-from pynccl._cli.doctor import findings
+from pynccl._cli.doctor import findings, selftest
+from pynccl._launch.launchers import Job
 
 
 def doctor(variables, *flags):
@@ -59,6 +62,21 @@ def test_a_failure_comes_with_its_remedy(fault, check):
     assert report[check]["status"] == "problem"
     assert fault.call in report[check]["summary"]
     assert report[check]["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        (AttributeError("module 'os' has no attribute 'new'"), "a fault in pynccl"),
+        (pynccl.Error("could not reserve 9 bytes of shared memory"), "troubleshooting.md"),
+    ],
+)
+def test_a_self_test_that_fails_does_not_blame_the_installation(monkeypatch, error, remedy):
+    monkeypatch.setattr(selftest, "spawn", Mock(side_effect=error))
+    finding = selftest.self_test(Job(), findings.Finding("Backend", "", facts={"name": "host"}))
+    assert str(error) in finding.summary
+    assert remedy in finding.remedy
+    assert "install" not in finding.remedy
 
 
 def test_the_two_nccl_wheels_clash(in_process, monkeypatch, tmp_path):

@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 _TIMEOUT = 60.0
 _REMEDIES = {
     "nccl": "run again with NCCL_DEBUG=INFO, and give the output to `pynccl log`",
-    "host": "if the message gives none, reinstall pynccl so that its C library is built again",
+    "host": "look the message up in docs/troubleshooting.md; if it is not there, please report it",
     "mpi": "see that `mpiexec -n 2 python -m mpi4py.bench helloworld` works",
 }
+_OUR_FAULT = "this is a fault in pynccl, not in your setup; please report it with this output"
 
 
 def self_test(job: Job, backend: Finding) -> Finding:
@@ -44,11 +45,18 @@ def self_test(job: Job, backend: Finding) -> Finding:
             name, size = spawn(exercise, ranks, timeout=timeout)[0]
     except Exception as error:
         why = f"{type(error).__name__}: {error}"
-        return finding.flag("problem", why, _REMEDIES.get(name, "solve the problem above"))
+        return finding.flag("problem", why, _remedy(error, name))
     seconds = round(time.monotonic() - began, 2)
     finding.summary = f"passed on {size} {name} rank{'s' * (size > 1)} in {seconds} s"
     finding.facts = {"backend": name, "ranks": size, "seconds": seconds}
     return finding
+
+
+def _remedy(error: Exception, backend: str | None) -> str:
+    if backend is None:
+        return "solve the problem above"
+    is_expected = isinstance(error, Error | OSError | MemoryError | ValueError)
+    return _REMEDIES[backend] if is_expected else _OUR_FAULT
 
 
 def exercise(comm: Communicator) -> tuple[str, int]:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Protocol
 
-from . import _glue
+from . import _ending, _glue
 
 
 class Resident(Protocol):
@@ -28,9 +27,11 @@ residents: dict[Resident, None] = {}  # an ordered set
 # Buffers of calls that were given up while a library could still write to them.
 leaked: list[object] = []
 
-_abandon_hooks: list[Callable[[], None]] = []
-_mpi_abandoned = False
+# How long MPI_Finalize may take, if MPI has requests that will never finish.
+finalize_limit: float | None = None
+
 _exit_waits: list[Callable[[], None]] = []
+_last_hooks: list[Callable[[int], None]] = []
 
 
 def before_exit(wait: Callable[[], None]) -> None:
@@ -38,33 +39,41 @@ def before_exit(wait: Callable[[], None]) -> None:
     _exit_waits.append(wait)
 
 
-def on_abandon(hook: Callable[[], None]) -> None:
-    """Run `hook` at exit if MPI has requests that never finish, so that finalize could hang."""
-    _abandon_hooks.append(hook)
+def after_closing(hook: Callable[[int], None]) -> None:
+    """Call `hook` with the exit status, once the exit has closed the communicators."""
+    _last_hooks.append(hook)
 
 
-def abandon_mpi() -> None:
-    global _mpi_abandoned
-    _mpi_abandoned = True
+def abandon_mpi(patience: float = 0) -> None:
+    """MPI has a request that will never finish, perhaps because another rank hangs.
+
+    At exit, the other ranks get `patience` seconds to end too. With 0, MPI is not finalized at all.
+    """
+    global finalize_limit
+    finalize_limit = patience if finalize_limit is None else min(finalize_limit, patience)
+
+
+def leave_all(status: int) -> int:
+    """Close the communicators, or abort them after a failure. Returns the exit status then."""
+    for resident in reversed(list(residents)):
+        try:
+            resident.leave(crashed=status != 0)
+        except BaseException:
+            traceback.print_exc()
+            if not status:
+                _glue.fail_at_exit()
+                status = 1
+    return status
 
 
 @atexit.register
-def _close_all() -> None:
-    # In an interactive session, the last exception is not what ended it.
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    for resident in reversed(list(residents)):
-        try:
-            resident.leave(crashed=crashed)
-        except BaseException:
-            traceback.print_exc()
-            _glue.fail_at_exit()
-            crashed = True
+def _at_exit() -> None:
+    status = leave_all(_ending.status())
     with contextlib.suppress(KeyboardInterrupt):
-        while _exit_waits and not crashed:
+        while _exit_waits and not status:
             _exit_waits.pop()()
-    if _mpi_abandoned:
-        for hook in _abandon_hooks:
-            hook()
+    while _last_hooks:
+        _last_hooks.pop()(status)
 
 
 def _disown_all() -> None:
@@ -72,7 +81,7 @@ def _disown_all() -> None:
         resident.disown()
     leaked.append(list(residents))
     residents.clear()
-    _abandon_hooks.clear()
+    _last_hooks.clear()
     _exit_waits.clear()
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NoReturn, Self, SupportsIndex, cast, overload
 
-from .. import _process
 from .._devices.device import Device
 from .._errors import Error
 from .._plans.signature import Record
@@ -191,14 +190,12 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
-            return
-        if isinstance(error, SystemExit) and self.backend == "mpi" and self.size > 1:
-            _process.abandon_mpi()  # MPI would not tell the other ranks that this one is leaving
-        self.abort()
+        else:
+            self.abort()
 
     def __del__(self) -> None:
         # Closing waits for other ranks, which a finalizer must not do. It happens at exit.
-        if hasattr(self, "_member") and self._member.ready:
+        if hasattr(self, "_member") and not (self._member.closed or self._member.forked):
             warnings.warn(f"{self!r} was never closed", ResourceWarning, stacklevel=2)
 
     def __reduce__(self) -> NoReturn:

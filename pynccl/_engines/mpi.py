@@ -74,7 +74,7 @@ class MpiEngine(Engine):
                 self._wait([request], timeout, [])
             except BaseException as error:
                 _process.leaked.append((request, comm))
-                _process.abandon_mpi()
+                _process.abandon_mpi(timeout)
                 if not isinstance(error, Stalled):
                     raise
                 raise CommTimeoutError(
@@ -150,7 +150,7 @@ class MpiEngine(Engine):
         except BaseException as error:  # a collective cannot be cancelled, and keeps its buffers
             if requests:
                 _process.leaked.append((requests, kept, operations))
-                _process.abandon_mpi()
+                _process.abandon_mpi(self.timeout)
             if isinstance(error, _Halted):
                 raise Error("it was aborted.") from None
             if not isinstance(error, self._mpi.Exception):
@@ -235,7 +235,7 @@ class MpiEngine(Engine):
             try:
                 worker.run(job, self.timeout)
             except BaseException:
-                _process.abandon_mpi()
+                _process.abandon_mpi()  # that thread is still inside MPI
                 raise
             finally:
                 worker.stop()

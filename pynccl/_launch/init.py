@@ -14,10 +14,10 @@ from .._errors import CommTimeoutError
 from . import choice, exits, launchers
 from .agreement import agree
 from .identity import UniqueId, unique_id
-from .launchers import Job
+from .launchers import MOST_LOCAL_RANKS, Job
 from .placement import name_job, place, whole_job
 from .rendezvous import open_meeting
-from .settings import Settings, read_flag, read_settings
+from .settings import Settings, read_flag, read_settings, whole_number
 
 if TYPE_CHECKING:
     from .._comm.communicator import Communicator
@@ -100,7 +100,8 @@ def init(
         placed = launched = whole_job(launched, settings)
     else:
         placed = place(launched, rank, size, mpi_comm)
-    exits.watch(launched)
+    if placed.size > 1 or launched.size != 1:
+        exits.watch(launched)
     try:
         if identity is not None:
             return _connect_by_id(placed, settings, identity)
@@ -206,6 +207,8 @@ def _without_handshake(settings: Settings, identity: bytes | None, check: object
 
 def _connect_by_id(job: Job, settings: Settings, identity: bytes) -> Communicator:
     backend = id_backend(identity)
+    if backend == "host":
+        whole_number("init", "the host backend's size", job.size, least=1, most=MOST_LOCAL_RANKS)
     # With no launcher to say otherwise, assume that ranks are numbered machine by machine.
     slot = job.rank if job.local_rank is None else job.local_rank
     device = choice.choose_device(backend, settings, slot)

@@ -1,4 +1,4 @@
-/* The module itself, and small things: NumPy's memory, Ctrl-C, and the exit status. */
+/* The module itself, and small things: NumPy's memory, Ctrl-C, and a file in memory. */
 #include "glue.h"
 
 #include <linux/memfd.h>
@@ -107,21 +107,6 @@ static PyObject *create_memfd(PyObject *module, PyObject *name)
     return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
 }
 
-static void exit_with_failure(void)
-{
-    fflush(NULL);
-    _exit(1);
-}
-
-/* An exception in an atexit handler leaves the exit status at 0. This changes it, and still lets
- * the other handlers run. */
-static PyObject *fail_at_exit(PyObject *module, PyObject *unused)
-{
-    (void)module, (void)unused;
-    Py_AtExit(exit_with_failure);
-    Py_RETURN_NONE;
-}
-
 /* The module does not import NumPy itself, because the C binding works without it. */
 static PyObject *use_numpy(PyObject *module, PyObject *ndarray)
 {
@@ -141,7 +126,6 @@ static PyMethodDef functions[] = {
      "Set what this thread calls while it waits in the host engine, and return the previous one."},
     {"raise_interruption", raise_interruption, METH_NOARGS,
      "Raise what a signal handler raised while this thread was in the host engine, if anything."},
-    {"fail_at_exit", fail_at_exit, METH_NOARGS, "Make the process end with status 1."},
     {"memfd_create", create_memfd, METH_O, "The descriptor of a new, empty file in memory."},
     {"copy_bytes", FAST(copy_bytes), "Copy between a NumPy array and an address."},
     {"count_up", count_up, METH_O, "Add one to a word of shared memory."},
@@ -169,6 +153,7 @@ PyMODINIT_FUNC PyInit__glue(void)
                    PyModule_AddFunctions(module, recall_functions) ||
                    PyModule_AddFunctions(module, submit_functions) ||
                    PyModule_AddFunctions(module, dlpack_functions) ||
+                   PyModule_AddFunctions(module, exit_functions) ||
                    PyModule_AddFunctions(module, leaf_functions) ||
                    PyModule_AddFunctions(module, launch_functions) ||
                    PyModule_AddFunctions(module, notice_functions) ||

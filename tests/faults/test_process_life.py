@@ -1,5 +1,6 @@
 """Exiting, forking, running out of things, and what is left afterwards."""
 
+import code
 import contextlib
 import gc
 import os
@@ -68,6 +69,21 @@ def test_exit_finishes_the_work_in_flight(job):
 
 
 @on(host(2), gpus())
+def test_an_error_that_a_prompt_has_shown_does_not_abort_the_work_in_flight(job):
+    comm, x = job.init(), ones("array")
+    warm_up(comm, x)
+    if job.last:
+        time.sleep(0.2)
+        assert comm.recv(np.zeros(8, "float32"), 0).tolist() == [1] * 8
+    else:
+        code.InteractiveInterpreter().runsource("1 / 0")
+        assert isinstance(sys.last_value, ZeroDivisionError)
+        with pynccl.group(wait=False):
+            comm.send(x, 1)
+    job.expect_status(0)
+
+
+@on(host(2), gpus())
 def test_exit_does_not_wait_for_a_daemon_thread_that_is_in_a_call(job):
     comm = job.init()
     if job.last:
@@ -108,6 +124,21 @@ def test_a_communicator_that_is_dropped_warns():
         del comm
         gc.collect()
     member.close()
+
+
+@on(host(2), gpus())
+@pytest.mark.parametrize("failed", [False, True])
+def test_a_split_that_is_dropped_warns_also_after_a_failure(job, failed):
+    comm = job.init()
+    part = comm.split(0)
+    if failed:
+        with contextlib.suppress(pynccl.MismatchError):
+            part.all_reduce(1.0, ["sum", "max"][comm.rank])
+        assert "failed" in repr(part)
+    with pytest.warns(ResourceWarning, match="was never closed"):
+        del part
+        gc.collect()
+    comm.barrier()
 
 
 def in_child(function):

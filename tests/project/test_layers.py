@@ -26,7 +26,7 @@ LAYERS = [
     "_devices",
     "_plans _process",
     "nccl",
-    "_errors _glue _stopwatch",
+    "_ending _errors _glue _stopwatch",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 
@@ -100,6 +100,9 @@ def test_no_module_reads_the_private_fields_of_another():
         "_handle",
         "_current_frames",
         "_get_running_loop",
+        "_getframe",
+        "_clear_type_cache",
+        "_clear_internal_caches",
     }
     found = []
     for path in MODULES:

@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ... import _process
 from ..._errors import CommTimeoutError
-from ..exits import abort_mpi_at_exit
 from .meeting import Card, Judge, Seat, accept, decode, encode, judged, pauses
 
 # A collective that hangs does not say for whom. So once the deadline has passed, and only then,
 # the ranks that came send each other an empty message with this tag on the user's communicator.
 _ROLL_CALL_TAG = 32749
 _ROLL_CALL_SECONDS = 1.0
-
-_unfinished: list[object] = []  # MPI cannot cancel a collective, so its buffers must stay
 
 
 class MpiMeeting:
@@ -63,9 +61,10 @@ class MpiMeeting:
                     raise self._timed_out(self._call_roll())
                 pause()
         except BaseException:
-            _unfinished.append((request, buffers, self._comm))
+            # MPI cannot cancel a collective, so its buffers must stay.
+            _process.leaked.append((request, buffers, self._comm))
             self._comm = None
-            abort_mpi_at_exit()
+            _process.abandon_mpi(self._seat.timeout)
             raise
 
     def _hears_roll_call(self) -> bool:
@@ -75,7 +74,7 @@ class MpiMeeting:
     def _call_roll(self) -> set[int]:
         seat, parent = self._seat, self._parent
         others = [rank for rank in range(seat.size) if rank != seat.rank]
-        _unfinished.append([parent.Isend(b"", rank, _ROLL_CALL_TAG) for rank in others])
+        _process.leaked.append([parent.Isend(b"", rank, _ROLL_CALL_TAG) for rank in others])
         present, status = {seat.rank}, MPI.Status()
         end = time.monotonic() + _ROLL_CALL_SECONDS
         while time.monotonic() < end:

@@ -3,6 +3,9 @@ PYTHON ?= python3
 CUDA ?= cu12
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
+# Two files at a time, since many tests wait, or keep only one core busy.
+WORKERS ?= 2
+PARALLEL := -n $(WORKERS) --dist loadgroup
 BUILD = $(MAKE) -s -j2 -f src/build.mk
 
 .PHONY: demo build wheel lint test test-all test-slow other-venvs test-sanitizers test-gpu \
@@ -32,13 +35,12 @@ lint: .venv/has-dev
 	$(BIN)/python src/fold/make_ptx.py --check
 
 test: build
-	$(PYTEST) -q -m "not slow"
+	$(PYTEST) -q -m "not slow" $(PARALLEL)
 
 test-all: test test-slow test-sanitizers
 
-# Two files at a time, since many of these wait, or keep only one core busy.
 test-slow: build other-venvs
-	$(PYTEST) -q -m "slow and not alone" -n 2 --dist loadfile
+	$(PYTEST) -q -m "slow and not alone" $(PARALLEL)
 	$(PYTEST) -q -m "slow and alone"
 
 # Intel MPI exists only for x86-64.

@@ -18,26 +18,27 @@ parameters. `on` and its places are in `faults.support`:
 """
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
 
 import pytest
-from harness import jobs, pools, processes, worlds
+from harness import jobs, pools, processes, workers, worlds
 
 DEADLINE = 60
 
 
 def pytest_configure(config):
     os.environ.update(worlds.LOOPBACK)
-    # The tests start thousands of processes. These two make each start sooner.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Child processes find the package and the tests' helpers, whether or not it is installed.
     paths = [str(worlds.ROOT), str(worlds.ROOT / "tests"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     config.real_stderr = os.dup(sys.__stderr__.fileno())
     restore_signals()
+    if hasattr(config, "workerinput") and config.getoption("loadgroup"):
+        config.pluginmanager.register(workers)
+    config.option.loadscopereorder = False  # xdist would order the files by their numbers of tests
 
 
 def restore_signals():
@@ -64,6 +65,17 @@ def pytest_sessionfinish():
     jobs.stop_all()
     pools.stop_all()
     processes.stop_servers()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is collected lives to the end, so the garbage collector need never look through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -233,11 +233,8 @@ def test_a_bad_exclusion_list_changes_nothing(comm):
     assert comm.all_reduce(np.ones(1)) == 2
 
 
-@pytest.mark.parametrize(
-    "place",
-    host(4) + [pytest.param(each, marks=pytest.mark.slow) for each in gpus(4, remote_errors=True)],
-    ids=str,
-)
+@pytest.mark.parametrize("place", host(4) + gpus(4, remote_errors=True), ids=str)
+@pytest.mark.slow
 def test_the_example_loses_a_rank_and_finishes(place):
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / "shrink.py"],

@@ -90,6 +90,7 @@ def main():
     if len(sys.argv) > 1:
         folder, rank = Path(sys.argv[1]), int(os.environ["OMPI_COMM_WORLD_RANK"])
         program = Board(folder).read("program")
+        gc.freeze()
     else:
         program, folder, rank = become_forked_rank()
     faulthandler.enable()

@@ -29,6 +29,11 @@ def start(place, program, environment=None):
 
 def _server(environment):
     """The loader reads its variables when a process starts, so each setting needs its own."""
+    if environment.get("STANDIN_LIBRARY") == "standin":
+        # This NCCL is opened by its path, so all its versions can share a server.
+        own = os.path.dirname(environment["PYNCCL_NCCL_LIBRARY"])
+        folders = [each for each in environment["LD_LIBRARY_PATH"].split(os.pathsep) if each != own]
+        environment = {**environment, "LD_LIBRARY_PATH": os.pathsep.join(folders)}
     key = environment.get("LD_LIBRARY_PATH"), environment.get("LD_PRELOAD")
     if key not in _servers or _servers[key][0].poll() is not None:
         ours, theirs = socket.socketpair()

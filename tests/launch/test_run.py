@@ -192,6 +192,7 @@ def test_the_launcher_does_not_import_numpy(plain):
     assert "numpy" not in result.stderr
 
 
+@pytest.mark.slow
 def test_conjugate_gradient_agrees_with_a_serial_run():
     result = run("-n", 3, support.ROOT / "examples/conjugate_gradient.py", "--points", 20)
     assert result.returncode == 0, result.stderr

@@ -12,7 +12,8 @@ from launch.support import PYNCCL, ROOT, finish, free_port, started
 EXAMPLE = ROOT / "examples" / "weight_sync.py"
 
 
-@pytest.mark.parametrize("backend", ["host", pytest.param("nccl", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["host", "nccl"])
+@pytest.mark.slow
 def test_all_end_with_the_same_weights_after_a_worker_is_replaced(backend):
     variables = {"PYNCCL_BACKEND": backend} | (standin.environment() if backend == "nccl" else {})
     common = ["--rendezvous", f"tcp://127.0.0.1:{free_port()}", "--timeout", 3]

@@ -15,19 +15,13 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FIRST_PAGES = ("README.md", "guide.md")
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=() if page.name in FIRST_PAGES else pytest.mark.slow, id=page.name)
-        for page in PAGES
-    ],
-)
+@every_page
+@pytest.mark.slow
 @pytest.mark.deadline(180)
 def test_code_blocks_run(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")

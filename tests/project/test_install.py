@@ -29,6 +29,7 @@ def run(*command, **options):
         (3, "rank 2 of 3, nccl backend on cuda:2"),
     ],
 )
+@pytest.mark.slow
 def test_the_demo_uses_the_gpus_that_there_are(gpus, expected):
     environment = {**os.environ, **Place("standin", 1, gpu=(("devices", gpus),)).environment()}
     del environment["PYNCCL_BACKEND"]

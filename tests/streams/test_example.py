@@ -38,6 +38,7 @@ def test_training_on_several_ranks_reaches_the_same_loss(comm):
     assert 0 < skipped == expected_skips
 
 
+@pytest.mark.slow
 def test_the_script_runs_under_a_launcher():
     place = Place("nccl" if ON_GPU else "host", 2)
     command = [*place.launcher(), EXAMPLE, "--steps", "10"]

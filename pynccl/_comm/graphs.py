@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arrays.claims import operands
 from .._devices.cuda import LEGACY_STREAM, PER_THREAD_STREAM
+from .._engines.captures import Operand
 from .._engines.nccl import NcclEngine
 from .._glue import Buffer, Call, Task
 from .._plans.overlap import is_strided
@@ -63,9 +64,9 @@ def order_replays(task: Task) -> None:
 def keep_buffers(member: Member, queue: Queue, calls: Sequence[Call]) -> None:
     """Keep them alive, and order their later use with replays on the likely streams."""
     held = cast(NcclEngine, member.engine).held_by_graph(queue.stream)
-    for _, buffer, _ in operands(calls):
+    for _, buffer, writes in operands(calls):
         assert isinstance(buffer, Buffer)
-        held.setdefault((buffer.address, buffer.nbytes), buffer)
+        held.setdefault(Operand(buffer.address, buffer.nbytes, writes), buffer)
         if (allocation := buffer.allocation) is not None:
             allocation.reusable = False
             allocation.follow(foreign_queue(queue.runtime, LEGACY_STREAM))

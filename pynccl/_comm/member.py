@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import _glue, _process
 from .._devices.base import Runtime
-from .._engines.base import Engine, Stalled, nowhere
+from .._engines.base import SHARED_FAILURE, Engine, Stalled, nowhere
 from .._errors import CommTimeoutError, Error, MismatchError, Names, PeerLostError
 from .._glue import Task
 from .._plans.collectives import Plans
@@ -23,8 +22,10 @@ from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.stream import Stream, queue_of
 from .._streams.task import GRACE, Failure, Stall, block_on, review, spread_failure, upstream, wait
+from .._watch import halts
 from .._watch.watcher import Pending, Watcher
 from . import history
+from .halting import ANSWER_SECONDS, Halting
 from .options import Options
 from .work import finish_all
 
@@ -57,6 +58,8 @@ class Member(_glue.Member):
         self.log, self.sites = [None] * history.LOG, [None] * history.LOG
         self.open, self.closed, self.forked = True, False, False
         self.stall = Stall()
+        self.halting = Halting(sends_garbage=engine.backend == "nccl" and engine.size > 1)
+        self.exiting = False
         self.half_done: Any = None  # an uneven call that must be made again; see envelopes.py
         self.suspended = False
         # membership.py fills these in.
@@ -65,7 +68,7 @@ class Member(_glue.Member):
         self.facts: NDArray
         self.lineage: tuple[object, ...] = ()  # the splits and shrinks that made it
         self.children: Counter[object] = Counter()
-        self.family = weakref.WeakSet([self])  # all that descend from one `init`
+        self.family: dict[Member, None] = {self: None}  # an ordered set, shared by its relatives
         _process.residents[self] = None
 
     def configure(self, *, check: bool, deterministic: bool) -> None:
@@ -82,6 +85,7 @@ class Member(_glue.Member):
         self.desk = watcher.board.desk(
             compares=not engine.capabilities.compares_calls, like_nccl=engine.backend == "nccl"
         )
+        self.halting.listen(self, watcher)
 
     @property
     def ready(self) -> bool:
@@ -119,7 +123,7 @@ class Member(_glue.Member):
     # A launch
 
     def admit(self, task: Task) -> None:
-        """It may have stopped. Raise if it has."""
+        """Raise if the communicator has failed or closed."""
         if self.ready:
             self.review()
         if task.launching and self.failure is not None:
@@ -127,7 +131,7 @@ class Member(_glue.Member):
         self.ensure_ready(task.calls[0].plan.signature.name)
 
     def tidy(self) -> int:
-        """Much memory has been dropped."""
+        """Empty the memory caches that have outgrown their limit."""
         return cache.tidy()
 
     def refuse_garbage(self, failure: Failure) -> NoReturn:
@@ -219,8 +223,40 @@ class Member(_glue.Member):
         # An engine that compares calls has seen the same, and knows which were good before it.
         if alarm and not (report and isinstance(report.error, MismatchError)):
             self.fail(alarm, report and report.sequence)
-        elif report is not None:
+        elif (watcher := self.watcher) is not None and watcher.board.notice_count:
+            self._read_halt_notices(watcher)
+        if report is not None:
             self.fail(report.error, report.sequence)
+
+    def _read_halt_notices(self, watcher: Watcher) -> None:
+        """Fail if another rank may abort a kernel that one of this rank's calls depends on."""
+        # In this order: what had ended before the notices were read can only be spoilt by those.
+        ended, issued = self._last_ended(), self.issued
+        found = halts.first_bad_call(watcher.board, self.good, issued)
+        if found is None and self.engine.has_graphs():  # any call may be replayed at any time
+            found = issued + 1, watcher.board.halt_notices()
+        if found is not None and found[1]:
+            first_bad, notices = found
+            sure = self.engine.failure() is None
+            error = watcher.explain_halt(notices, self._oldest_pending(first_bad))
+            self.fail(error, min(first_bad, ended + 1) if sure else None)
+
+    def _in_flight(self) -> list[Task]:
+        """Its tasks that have calls and are not done, oldest first."""
+        tasks = upstream([self.holder] if self.holder else [])
+        return [task for task in tasks if task.member is self and task.sequence]
+
+    def _last_ended(self) -> int:
+        """The sequence of the last call that its stream has passed, for better or worse."""
+        ended = self.good
+        for task in self._in_flight():
+            if task.launching or (task.event and not self.runtime.wait_event(task.event, 0)):
+                break
+            ended = task.sequence
+        return ended
+
+    def has_work_in_flight(self) -> bool:
+        return self.good < self.issued or self.engine.has_graphs()
 
     def look(self, task: Task) -> None:
         """Its oldest task in flight is being waited for. Find out if that is in vain."""
@@ -237,6 +273,10 @@ class Member(_glue.Member):
         ahead = {each.member for each in upstream([task]) if each.serial != task.serial}
         behind = sorted(each.watcher.name for each in ahead if each and each.watcher)
         return Pending(self.good, task.sequence, self.issued, all(map(_needs_all, plans)), behind)
+
+    def _oldest_pending(self, since: int = 0) -> Pending | None:
+        tasks = (task for task in self._in_flight() if task.sequence >= since)
+        return next(map(self._pending, tasks), None)
 
     def poll(self) -> None:
         """Learn how far the streams have come, or that it has failed."""
@@ -257,13 +297,9 @@ class Member(_glue.Member):
         self.fail(CommTimeoutError(f"timed out after {self.timeout:g} s without progress."))
 
     def _explain_timeout(self, error: Error) -> Error:
-        found: Error | str = self.engine.awaited()
-        tasks = [task for task in upstream([self.holder] if self.holder else []) if task.sequence]
-        oldest = next((task for task in tasks if task.member is self), None)
-        if self.watcher is not None and oldest is not None:
-            found = self.watcher.at_deadline(self._pending(oldest))
-        if isinstance(found, Error):
-            return found
+        found = self.engine.awaited()
+        if self.watcher is not None and (pending := self._oldest_pending()) is not None:
+            found = self.watcher.at_deadline(pending)
         if self.watcher is None and not self.options.check and self.engine.backend != "host":
             found += " init(check=True) finds calls that differ."
         lines = [str(error), found, history.latest_text(self)]
@@ -272,9 +308,9 @@ class Member(_glue.Member):
 
     def give_up(self, error: BaseException) -> None:
         """Fail, because a call cannot be finished and the other ranks would be out of step."""
-        if isinstance(error, Error | Stalled):
+        if isinstance(error, Error | Stalled) or self.runtime.is_gpu:
             with contextlib.suppress(Error):
-                self.poll()  # the engine may know better what went wrong
+                self.poll()  # the engine may know better what went wrong, and which calls ended
         if isinstance(error, Stalled):
             error = CommTimeoutError(f"timed out after {self.timeout:g} s without progress.")
         self.fail(error if isinstance(error, Error) else Error(f"it was interrupted by {error!r}."))
@@ -297,7 +333,7 @@ class Member(_glue.Member):
         call = call or (history.describe(self, self.good + 1) if pending else "the communicator")
         cause = self._explain_timeout(error) if isinstance(error, CommTimeoutError) else error
         if isinstance(error, PeerLostError) and not error.ranks and self.watcher is not None:
-            cause = self.watcher.who_is_lost() or error
+            cause = self.watcher.who_is_lost(self._oldest_pending()) or error
         error = copy.copy(cause)
         error.args = (f"{call} on {self.names.own(self.rank)}: {cause}",)
         failure = Failure(error)
@@ -305,18 +341,34 @@ class Member(_glue.Member):
         if self.failure is not None:
             return
         self.failure, self.open = failure, False
+        dependents: list[Member] = []
         try:
             if self.watcher is not None:
                 aborted = self.engine.cancelled
                 self.watcher.announce(cause, aborted=aborted, sends_garbage=sends_garbage)
+            for buffer in self.engine.results_of_graphs() if self.size > 1 else ():
+                if buffer.allocation is not None:  # a replay may be in flight, here or on a peer
+                    buffer.allocation.spoil(buffer, failure)
             # Before the halt lets them run: their other ranks would take the garbage for good.
             for other in spread_failure(self, self.runtime):
                 if other.size > 1:
+                    dependents.append(other)
                     text = f"it was to send on the result of a call that failed: {error}"
                     other.fail(Error(text), sends_garbage=True)
+            for other in list(self.family) if halt else ():
+                if other is not self and other.engine.is_halted_with(self.engine):
+                    dependents.append(other)
+                    other.fail(Error(SHARED_FAILURE))
         finally:
+            self.halting.note_failure(self, [other.halting for other in dependents])
             if halt:  # no launch begins from now on, so the count of those inside only falls
-                self.engine.halt(lambda: self.inside > 0)
+                self.engine.halt(lambda: not self.inside and self.halting.ask_to_halt())
+
+    def await_halt(self) -> bool:
+        """Give the other ranks a moment to hear of a failure, and then halt whether they have or
+        not. An exit halts nothing that is not safe: the process's end stops its kernels unseen."""
+        seconds, stuck = min(self.timeout, ANSWER_SECONDS), self.engine.is_stuck()
+        return self.halting.finish(seconds, force=not self.exiting, stuck=stuck)
 
     # Closing
 
@@ -370,6 +422,9 @@ class Member(_glue.Member):
             return
         self.closed, self.open = True, False
         watcher, clean = self.watcher, self.failure is None
+        self.family.pop(self, None)
+        halted = self.await_halt()
+        self.halting.leave()
         summary = self.tracer and self.tracer.summary()
         if watcher is not None:
             watcher.board.post("summary", summary)
@@ -377,7 +432,7 @@ class Member(_glue.Member):
                 self.fail(mismatch, halt=False)
         if not clean:
             self.failure.acknowledge()
-        if self._others_have_left():
+        if halted and self._others_have_left():
             self.engine.close(clean=clean)
         else:
             self.engine.cancelled = True
@@ -403,6 +458,7 @@ class Member(_glue.Member):
                 watcher.leave(warn_of_groups=clean and self.engine.backend != "nccl")
 
     def leave(self, *, crashed: bool) -> None:
+        self.exiting = True
         if crashed or self.inside:  # a daemon thread may be in the middle of a call
             self.abort()
         else:

@@ -120,7 +120,7 @@ def _derive(
     child.lineage = _lineage_after(parent, step)
     parent.children[step] += 1
     child.family = parent.family
-    parent.family.add(child)
+    parent.family[child] = None
     watching.watch_part(introduce(child, parent.facts[ranks]), parent)
     return child
 
@@ -177,6 +177,7 @@ def _shrunk(member: Member, ranks: list[int], gone: list[int], step: object) -> 
     if engine.backend != "mpi":
         member.drain()
     if isinstance(engine, nccl.NcclEngine):
+        member.await_halt()
         engine.await_halt()
         # All must choose alike, so the choice cannot depend on how this rank has fared.
         if len(set(member.facts["reach"][ranks].tolist())) == 1:

@@ -1,4 +1,4 @@
-"""Setting up the watch of _watch/. Either all ranks of a job watch each other, or none does."""
+"""Setting up the watch of _watch/. The ranks of a job all end up with the same kind."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ from .member import Member
 _OFFER = np.dtype([("pid", np.int64), ("file", np.int64), ("key", np.uint8, 32)])
 _ADDRESS = np.dtype([("host", "S16"), ("port", np.int64)])
 _WITHOUT = (
-    "The job runs all the same, but only its deadline ends a wait for a rank that is lost or in "
-    "another call. PYNCCL_WATCH=0 turns the watch off, and this warning with it."
+    "The job runs all the same, but only its deadline ends a wait for such a rank if it is lost or "
+    "in another call. PYNCCL_WATCH=0 turns the watch off, and this warning with it."
 )
+_FAR, _ALL = 1, 2  # which ranks cannot be watched: those of other machines, or any
 
 
 def _share(member: Member, mine: object, dtype: DTypeLike) -> NDArray:
@@ -48,53 +49,61 @@ def _watcher(member: Member, hall: Hall) -> Watcher:
     return Watcher(hall, key, member.rank, member.facts["space"], member.names, patience)
 
 
-def _warn(member: Member, reason: object) -> None:
-    text = f"{member.names.own(member.rank)} cannot watch the other ranks: {reason}. {_WITHOUT}"
+def _warn(member: Member, reason: object, unseen: int = _ALL) -> None:
+    others = "the other ranks" + " across machines" * (unseen == _FAR)
+    text = f"{member.names.own(member.rank)} cannot watch {others}: {reason}. {_WITHOUT}"
     warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
 def watch_job(member: Member) -> None:
     """The ranks of a new job exchange what they need. Whatever fails, they stay in step."""
-    facts, troubles = member.facts, []
+    facts = member.facts
+    troubles: dict[int, str] = {}
     if member.size == 1 or not member.options.handshake or not facts["watch"].all():
         return
 
     @contextlib.contextmanager
-    def attempt() -> Iterator[None]:
+    def attempt(or_unseen: int) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            troubles.append(str(error))
+            troubles.setdefault(or_unseen, str(error))
 
     here, file = facts["space"] == facts["space"][member.rank], -1
     hall = watcher = None
     with contextlib.ExitStack() as always, contextlib.ExitStack() as unless_agreed:
-        with attempt():
+        with attempt(_ALL):
             file = always.enter_context(_file())
         offers = _share(member, (os.getpid(), file, list(secrets.token_bytes(32))), _OFFER)
         pid, file, _ = offers[here][0].tolist()
-        with attempt():
+        with attempt(_ALL):
             hall = Hall(pid, file, member.size, int(here.sum()))
             unless_agreed.callback(hall.leave)
         if not here.all():
             address, one_network = ("", 0), len(set(facts["reach"].tolist())) == 1
-            with attempt():
+            with attempt(_FAR):
                 if hall is not None:
                     address = hall.listen(offers["key"][0].tobytes(), on_loopback=one_network)
             addresses = _share(member, address, _ADDRESS).tolist()
             if hall is not None and all(port for _, port in addresses):
                 hall.addresses = [(host.decode(), port) for host, port in addresses]
-        with attempt():
-            if hall is not None and (here.all() or hall.addresses):
+            elif hall is not None:
+                hall.stop_listening()
+        with attempt(_ALL):
+            if hall is not None:
                 watcher = _watcher(member, hall)
                 unless_agreed.callback(watcher.leave, warn_of_groups=False)
+        with attempt(_FAR):
+            if watcher is not None:
                 watcher.reach_all()
-        troubled = _share(member, bool(troubles), bool)
-        if watcher is not None and not troubled.any():
+        unseen = _share(member, max(troubles, default=0), np.int8)
+        if watcher is not None and unseen.max() < _ALL:
+            if unseen.any():
+                watcher.keep_to_this_machine()
             member.keep_watch(watcher)
             unless_agreed.pop_all()
-    if troubled.any() and troubled.argmax() == member.rank:
-        _warn(member, troubles[0])
+    if troubles and unseen.argmax() == member.rank:
+        _warn(member, troubles[max(troubles)], max(troubles))
 
 
 def watch_together(members: Sequence[Member]) -> None:

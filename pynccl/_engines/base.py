@@ -10,6 +10,8 @@ from .. import _glue
 from .._errors import Error, name_ranks
 from .._plans.steps import Capabilities
 
+SHARED_FAILURE = "a communicator with which it shares resources (splitShare) has failed."
+
 
 class Report(NamedTuple):
     """What has gone wrong in the background."""
@@ -63,8 +65,23 @@ class Engine(_glue.Engine, abc.ABC):
         return ""
 
     @abc.abstractmethod
-    def halt(self, launching: Callable[[], bool]) -> None:
-        """End all work, so that streams drain. `launching()` says if a thread is still at it."""
+    def halt(self, is_safe: Callable[[], bool]) -> None:
+        """End all work, so that streams drain. NCCL's is ended only once `is_safe()`."""
+
+    def is_halted_with(self, other: Engine) -> bool:
+        """Whether halting that engine also ends this one's work."""
+        return False
+
+    def is_stuck(self) -> bool:
+        """Whether a thread is blocked inside the library, so that a halt has to wait for it."""
+        return False
+
+    def has_graphs(self) -> bool:
+        """Whether CUDA graphs hold calls of it, which may run without pynccl's knowledge."""
+        return False
+
+    def results_of_graphs(self) -> list[_glue.Buffer]:
+        return []
 
     @abc.abstractmethod
     def close(self, *, clean: bool) -> None:

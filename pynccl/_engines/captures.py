@@ -10,7 +10,7 @@ import ctypes
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from .. import _glue
 from .._devices import cuda_driver
@@ -23,10 +23,18 @@ _numbers = itertools.count(1)
 _on_end: dict[int, Callable[[], None]] = {}  # by the number that CUDA hands to the destructor
 
 
-class Captures:
-    """`on_end` is called for each graph that has been destroyed, before the next launch."""
+class Operand(NamedTuple):
+    """The key under which a captured call's buffer is held."""
 
-    def __init__(self, runtime: CudaRuntime, on_end: Callable[[], None]) -> None:
+    address: int
+    nbytes: int
+    written: bool
+
+
+class Captures:
+    """`on_end` gets what was held for each graph that is destroyed, before the next launch."""
+
+    def __init__(self, runtime: CudaRuntime, on_end: Callable[[object], None]) -> None:
         self._runtime, self._on_end = runtime, on_end
         self._held: dict[int, dict[object, object]] = {}  # by CUDA's number for the capture
 
@@ -47,8 +55,13 @@ class Captures:
         return self._held.setdefault(capture.value, {})
 
     def _end(self, capture: int) -> None:
-        self._on_end()
+        self._on_end(self._held.get(capture))
         self._held.pop(capture, None)
+
+    def results(self) -> list[_glue.Buffer]:
+        """The buffers that replays write to."""
+        held = [item for graph in list(self._held.values()) for item in graph.copy().items()]
+        return [cast(_glue.Buffer, b) for key, b in held if type(key) is Operand and key.written]
 
     def alive(self) -> bool:
         notice_ends()

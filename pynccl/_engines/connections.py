@@ -41,6 +41,7 @@ class Profile(NamedTuple):
     needs: list[Need]
     fifo_operations: int
     multicast: bool
+    is_launch: bool  # NCCL drops collectives of no elements, and then counts no launch
     steps: Steps | None  # if it is one collective, whose count may vary
     placement: object = None  # its kind and its addresses, if it uses registered memory
 
@@ -49,7 +50,7 @@ class Connections:
     def __init__(self, version: int, compute_capability: int, size: int) -> None:
         self.tasks: set[int] = set()  # the `kind` of each that src/glue/launch.c may run unasked
         # For one collective: the counts, in each power of two, that are as safe as one such kind.
-        self.brackets: dict[object, dict[object, tuple[int, int, int]]] = {}
+        self.brackets: dict[object, dict[object, tuple[int, int, int, int]]] = {}
         self.registered: dict[object, _glue.Buffer] = {}
         self._size = size
         self._profiles: dict[int, Profile] = {}  # of those that have connected
@@ -57,6 +58,7 @@ class Connections:
         self._placements: set[object] = set()  # of the tasks that have run on registered memory
         self._in_fifo: collections.deque[tuple[_glue.Task, int]] = collections.deque()
         self._reclaim_within = 0
+        self._of_ended_graphs: list[object] = []  # their memory, while NCCL has it registered
         self._nvls = size > 1 and compute_capability >= 90 and not _is("NCCL_NVLS_ENABLE", "0")
         self._always_compares = (
             self._nvls and 21900 <= version < 22400 and not _is("NCCL_LOCAL_REGISTER", "0")
@@ -85,6 +87,7 @@ class Connections:
             [_need(group) for group in groups],
             sum(count for count in operations if count > _FEW_OPERATIONS),
             any(native.function in _MULTICAST for group in groups for native, _ in group),
+            any(native.elements * repeats for group in groups for native, repeats in group),
             plans[0].steps if len(plans) == 1 and plans[0].steps.fusable else None,
         )
 
@@ -122,7 +125,6 @@ class Connections:
         for known in self._tables():
             if len(known) >= _MOST_REMEMBERED:
                 known.clear()
-        self._reclaim_within = max(0, self._reclaim_within - 1)
         if profile.placement:
             self._placements.add(profile.placement)
         if profile.placement or task.capturing:
@@ -138,15 +140,29 @@ class Connections:
     def _bracket(self, task: _glue.Task, profile: Profile) -> None:
         if (steps := profile.steps) is not None and (need := profile.needs[0]).count:
             unit, (least, most) = steps.rounds[0].natives[0].elements, self._counts[need.kind]
-            bracket = -(-least // unit), most // unit, task.kind
+            bracket = -(-least // unit), most // unit, task.kind, task.thread
             self.brackets.setdefault(steps, {})[need.kind] = bracket
 
     def _tables(self) -> tuple[set[Any] | dict[Any, Any], ...]:
         return self.tasks, self.brackets, self._profiles, self._counts, self._placements
 
-    def graph_has_ended(self) -> None:
+    def graph_has_ended(self, memory: object) -> None:
+        """NCCL registered its buffers with the peers, and undoes that only some launches later.
+        Until then a new buffer at the same address would take over the old mapping."""
         self._reclaim_within = _LAUNCHES_UNTIL_RECLAIM
+        self._of_ended_graphs += [memory] * (self._size > 1)
         self.tasks.clear()
+
+    def count_launch(self, profile: Profile) -> None:
+        if self._reclaim_within and profile.is_launch:
+            self._reclaim_within -= 1
+            if not self._reclaim_within:
+                self._of_ended_graphs = []
+
+    def release_memory(self) -> None:
+        """NCCL has freed the communicator."""
+        self.registered.clear()
+        self._of_ended_graphs = []
 
     def clear(self) -> None:
         for known in self._tables():

@@ -123,6 +123,14 @@ class Seat:
         member, queues = self.member(), self.runtime.busy.copy()
         return [task for queue in queues for task in queue.tasks if task.member is member]
 
+    def is_gpu_busy(self) -> bool:
+        """Whether another communicator has work in flight on its GPU."""
+        self.runtime.poll()
+        others = (
+            seat for seat in list(_seats) if seat is not self and seat.runtime is self.runtime
+        )
+        return any(seat._in_flight() for seat in others)
+
     def is_another_threads(self) -> bool:
         return self.thread is not threading.current_thread() and self.thread.is_alive()
 

@@ -217,7 +217,7 @@ class HostEngine(LibraryEngine):
         end = f", and then {gone[rank.presence]}" if rank.presence in gone else ""
         return rank.call + self.site_of(index, rank.sequence) + end
 
-    def halt(self, launching: Callable[[], bool]) -> None:
+    def halt(self, is_safe: Callable[[], bool]) -> None:
         with self.handle_lock:
             self.library.ncclCommRevoke(self.comm, 0)
 

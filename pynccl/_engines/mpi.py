@@ -215,7 +215,7 @@ class MpiEngine(Engine):
             "call."
         )
 
-    def halt(self, launching: Callable[[], bool]) -> None:
+    def halt(self, is_safe: Callable[[], bool]) -> None:
         self._halted = True
 
     def close(self, *, clean: bool) -> None:

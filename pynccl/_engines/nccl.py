@@ -23,7 +23,7 @@ from .._plans.dtypes import FLOATS, FP8, Type
 from .._plans.ops import Op
 from .._plans.steps import Capabilities
 from . import gpus
-from .base import Engine, Report, Stalled
+from .base import SHARED_FAILURE, Engine, Report, Stalled
 from .captures import Captures, notice_ends
 from .connections import Connections
 from .library import LibraryEngine
@@ -132,11 +132,18 @@ class NcclEngine(LibraryEngine):
                 self._worker.submit(engine._abort)
             for engine in made:
                 engine._worker.stop()
+            # Ranks of different releases misread each other before NCCL can compare versions.
+            release = nccl.version_text(self.library.version)
+            advice = f"All ranks must run the same release of NCCL, and this one has {release}. "
+            advice *= name == "init" and self.size > len(made)
             if isinstance(error, Stalled):
                 raise CommTimeoutError(
                     f"{name} on rank {self.rank}: NCCL was still waiting for other ranks after "
-                    f"{self.timeout:g} s; run with NCCL_DEBUG=INFO and read it with `pynccl log`"
+                    f"{self.timeout:g} s. {advice}To see where it stopped, run with "
+                    "NCCL_DEBUG=INFO and read that with `pynccl log`."
                 ) from None
+            if advice and isinstance(error, NcclError | PeerLostError) and _may_be_a_peer(error):
+                error.args = (f"{error}\n{advice.strip()}",)
             raise
 
     def _derive(self, name: str, rank: int, size: int, call: Callable[[object], int]) -> NcclEngine:
@@ -259,6 +266,7 @@ class NcclEngine(LibraryEngine):
         else:
             _glue.run(tasks)
         for engine, task, profile in launches:
+            engine._connections.count_launch(profile)
             if engine.blocking and engine._connections.add(task, profile):
                 engine._seat.allow_repeats(task)
 
@@ -350,8 +358,7 @@ class NcclEngine(LibraryEngine):
 
     def failure(self) -> Report | None:
         if self._family.halted:
-            text = "a communicator with which it shares resources (splitShare) has failed."
-            return Report(Error(text), None)
+            return Report(Error(SHARED_FAILURE), None)
         with self.handle_lock:
             code = nccl.ncclInProgress if self._starting else self.async_error()
         if code in (nccl.ncclSuccess, nccl.ncclInProgress):
@@ -369,9 +376,9 @@ class NcclEngine(LibraryEngine):
             with self.runtime:
                 self.library.ncclCommAbort(handle)
 
-    def halt(self, launching: Callable[[], bool]) -> None:
+    def halt(self, is_safe: Callable[[], bool]) -> None:
         def job() -> None:
-            while launching():
+            while not is_safe():
                 time.sleep(1e-3)
             # Revoking keeps the handle, which shrink needs. But it waits for a launch in progress,
             # and NCCL never forgets an error that the network has reported. An abort that follows
@@ -387,6 +394,18 @@ class NcclEngine(LibraryEngine):
 
         self._family.halted = True
         self._worker.submit(job)
+
+    def is_halted_with(self, other: Engine) -> bool:
+        return isinstance(other, NcclEngine) and other._family is self._family
+
+    def is_stuck(self) -> bool:
+        return self._worker.stuck
+
+    def has_graphs(self) -> bool:
+        return self._captures.alive()
+
+    def results_of_graphs(self) -> list[_glue.Buffer]:
+        return self._captures.results()
 
     def await_halt(self) -> None:
         """Give a halt the time to get the kernels off the GPU."""
@@ -418,7 +437,7 @@ class NcclEngine(LibraryEngine):
             if clean:
                 self._destroy()
         finally:
-            self._connections.registered.clear()
+            self._connections.release_memory()
 
     def close(self, *, clean: bool) -> None:
         self._seat.leave()
@@ -429,7 +448,14 @@ class NcclEngine(LibraryEngine):
             if stuck or self._captures.alive():
                 return
             seconds = min(self.timeout, CLOSE_SECONDS if clean else ABORT_SECONDS)
-            if job.wait(seconds):
+            if not (clean or job.wait(min(seconds, CLOSE_SECONDS))) and self._seat.is_gpu_busy():
+                self._warn(
+                    "NCCL frees the communicator only once its GPU is idle, and another "
+                    "communicator has calls in flight there. It will be freed when those have "
+                    "ended, or that one is aborted too."
+                )
+                return
+            if job.wait(began + seconds - time.monotonic()):
                 if job.error is not None:  # no result depends on it; it must not hide why we close
                     self._warn(f"NCCL could not free the communicator. {job.error}")
             elif not clean:
@@ -451,6 +477,12 @@ class NcclEngine(LibraryEngine):
         seconds = min(self.timeout, EXIT_SECONDS_WITH_NETWORK if network else EXIT_SECONDS)
         if not self._captures.alive():
             job.wait(closed_at + seconds - time.monotonic())
+
+
+def _may_be_a_peer(error: NcclError | PeerLostError) -> bool:
+    """Whether another rank may have caused it, rather than this one's arguments or GPU."""
+    own = nccl.ncclInvalidArgument, nccl.ncclUnhandledCudaError
+    return isinstance(error, PeerLostError) or error.code not in own
 
 
 def _asks_non_blocking(config: Mapping[str, object]) -> bool:

@@ -15,7 +15,7 @@ from .._glue import Buffer, Call, Task, commit, mark
 from .._plans.plan import Plan
 from .._plans.steps import Steps
 from .queue import Queue
-from .task import raise_if_failed, review, wait
+from .task import Failure, raise_if_failed, review, wait
 
 _NO_STEPS = Plan(Steps([]))
 
@@ -59,6 +59,11 @@ class Allocation(_glue.Allocation):
                 error = failure.exception()
                 error.add_note("This array was to hold the result; overwrite it to use it again.")
                 raise error
+
+    def spoil(self, buffer: Buffer, failure: Failure) -> None:
+        """This part may hold garbage, though no task says so."""
+        spoilt = buffer.address, buffer.address + buffer.nbytes, failure
+        self.damage = (*(self.damage or ()), spoilt)
 
     def heal(self, buffer: Buffer) -> None:
         """This part has been overwritten."""

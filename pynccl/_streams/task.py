@@ -58,12 +58,18 @@ def spread_failure(member: Any, runtime: _glue.Runtime) -> list[Any]:
     if member.holder is not None:
         tasks.append(member.holder)
     others: dict[Any, None] = {}
+    exposed: set[Task] = set()  # spoilt, on GPU memory that other libraries' kernels can read
     for task in sorted(tasks, key=attrgetter("serial")):
         if task.member is member and task.sequence > member.good:
             task.spoil(member.failure)
         for each in task.inputs:
             if each.failure is not None:
                 task.spoil(each.failure)
+        if task.is_shared and member.runtime.is_gpu:
+            if exposed and task.member and not exposed.isdisjoint(upstream([task])):
+                task.spoil(member.failure)  # such a kernel may have made its input from theirs
+            if task.failure is member.failure:
+                exposed.add(task)
         if task.failure is member.failure and (other := task.member) not in (None, member):
             others[other] = None
     return list(others)
@@ -140,6 +146,8 @@ class Watch:
         members, ahead = review(self._tasks), upstream(self._tasks)
         if self._endless:
             block_on(members)
+        else:
+            circles.unblock()
         for member, oldest in members.items():
             # It is also progress when what the communicator is queued behind moves on.
             alive, before = member.failure is None, upstream([oldest])
@@ -149,7 +157,7 @@ class Watch:
                 for other in members:  # they were only behind it
                     other.stall = Stall()
                 return
-            if not alive and seconds > GRACE:
+            if not alive and (seconds > GRACE or member.halting.is_held()):
                 raise member.failure.exception()
         if self._stall.seconds_in(len(ahead)) > default_timeout() and ahead and not members:
             raise CommTimeoutError(

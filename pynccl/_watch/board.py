@@ -21,11 +21,14 @@ import numpy as np
 
 from .. import _glue
 from .._plans.dtypes import DType, NDArray
-from .status import CLOSED, DEAD, PRESENT, Entry, Query, Status
+from .status import CLOSED, DEAD, FAILED, PRESENT, Entry, Query, Status
 
 NOTE_BYTES = 64 << 10
 _NOTE_HEADER = struct.Struct("II")  # length and checksum, by which a reader knows it to be whole
 _STALE_SECONDS = 5.0  # a rank that is still waiting says so more often than this
+
+# The shared words of `struct alarm` in src/glue/core.h.
+_FAULT, _NOTICES, _WAKINGS, _SPOILS_ALL = range(4)
 
 _ENTRY = np.dtype([(name, "u8") for name in (*Entry._fields,)])
 _TEXT = np.dtype([("name", "u8"), ("words", "S120")])
@@ -63,6 +66,8 @@ def layout(size: int, seats: int) -> DType:
             ("slots", "u8", _glue.ENTRIES + seats * seats * _pair_length(seats)),
             ("desks", desk, seats),
             ("farewells", "u1", (size * (seats < size), NOTE_BYTES)),  # of other machines' ranks
+            ("notices", "u1", (size, NOTE_BYTES)),  # see halts.py
+            ("has_notice", "?", size),
         ]
     )
 
@@ -94,6 +99,10 @@ def _process_state(pid: int, started: int = 0) -> tuple[str, int]:
     return fields[0].decode(), int(fields[19])
 
 
+def _has_ended(state: str, since: int, started: int) -> bool:
+    return state in ("Z", "X") or 0 < started != since
+
+
 class Board:
     def __init__(self, descriptor: int, offset: int, rank: int, seats: NDArray) -> None:
         """`seats` has each rank's place among those of this machine, or -1."""
@@ -104,7 +113,9 @@ class Board:
         self._shared = np.frombuffer(self._memory, form)[0]
         self._desks = self._shared["desks"]
         self._own = self._desks[seats[rank]]
+        self._alarm = self._shared["alarm"]
         self._note: dict[str, Any] = {}
+        self._notices: dict[int, Status] = {}  # those that have been read; they never change
         self._latest_post = object()
         self._own["who"] = 0, os.getpid(), _process_state(os.getpid())[1], this_process()
         self.set_presence(PRESENT)
@@ -133,7 +144,7 @@ class Board:
         self._latest_post = object()
         place = self._own["note"].data  # a memoryview copies with the GIL held, unlike NumPy
         while True:
-            latest, data = self._latest_post, _encode(self._note)
+            latest, data = self._latest_post, _encode(self._note.copy())
             length = len(data)
             # If another post came meanwhile, `data` is out of date. No function is called between
             # the test and the copy, so Python switches to no other thread or handler there.
@@ -143,7 +154,28 @@ class Board:
 
     def raise_alarm(self, rank: int) -> None:
         """That rank's note has a verdict that concerns all."""
-        self._shared["alarm"][0] = rank + 1
+        self._alarm[_FAULT] = rank + 1
+
+    def post_halt_notice(self, rank: int, notice: Status) -> None:
+        """This rank's own, or one that has come from another machine."""
+        if not self._shared["has_notice"][rank]:
+            data = _encode(notice.to_json())
+            self._shared["notices"][rank].data[: len(data)] = data
+            self._shared["has_notice"][rank] = True
+            _glue.count_up(self._alarm[_NOTICES:].ctypes.data)
+            self.wake_all()
+
+    def spoil_all(self) -> None:
+        """From now on a halt notice concerns every call, whichever ranks it is with."""
+        self._alarm[_SPOILS_ALL] = 1
+
+    def wake_all(self) -> None:
+        """End the `sleep` of every rank of this machine."""
+        _glue.wake_all(self._alarm[_WAKINGS:].ctypes.data)
+
+    def sleep(self, wakings: int) -> None:
+        """Block until `self.wakings` has another value."""
+        _glue.sleep_on(self._alarm[_WAKINGS:].ctypes.data, wakings)
 
     def keep_farewell(self, rank: int, status: Status) -> None:
         data = _encode(status.to_json())
@@ -161,8 +193,32 @@ class Board:
 
     @property
     def alarm(self) -> int | None:
-        word = int(self._shared["alarm"][0])
+        word = int(self._alarm[_FAULT])
         return word - 1 if word else None
+
+    @property
+    def wakings(self) -> int:
+        return int(self._alarm[_WAKINGS])
+
+    @property
+    def notice_count(self) -> int:
+        return int(self._alarm[_NOTICES])
+
+    @property
+    def spoils_all(self) -> bool:
+        return bool(self._alarm[_SPOILS_ALL])
+
+    def halt_notices(self) -> dict[int, Status]:
+        """Those of the other ranks. One that cannot be read declares all its rank's calls bad."""
+        found = {}
+        for rank in (
+            np.flatnonzero(self._shared["has_notice"]).tolist() if self.notice_count else ()
+        ):
+            if rank not in self._notices and (fields := _read(self._shared["notices"][rank])):
+                self._notices[rank] = Status.from_json(fields)
+            found[rank] = self._notices.get(rank, Status(FAILED))
+        found.pop(self.rank, None)
+        return found
 
     def other_processes(self) -> list[int]:
         """One rank of each of the machine's other processes, if possible one that has not left."""
@@ -183,14 +239,18 @@ class Board:
         # In this order, so that a rank which did its part and then left is seen to have done it.
         presence, pid, started, process = desk["who"].tolist()
         state, since = _process_state(pid, started) if presence == PRESENT else ("", started)
-        if state in ("Z", "X") or 0 < started != since:
+        if _has_ended(state, since, started):
             presence = desk["who"].tolist()[0]
             presence = DEAD if presence == PRESENT else presence
-        issued, good, grouping = desk["progress"][:3].tolist()
+        notices = self.notice_count
+        issued, good, grouping, captured = desk["progress"][:4].tolist()
         status = Status(presence, pid, process, state in ("T", "t"), issued, good, grouping)
         status.lanes, status.note = self._lanes(desk["lanes"]), _read(desk["note"])
         if time.monotonic() - status.note.get("waits", {}).get("time", 0) > _STALE_SECONDS:
             status.note.pop("waits", None)
+        status.notices = notices
+        if (good < issued or captured) and status.note.get("acknowledged", 0) < notices:
+            status.owes_answer = not _has_ended(*_process_state(pid, started), started)
         status.latest = self.entry(rank, issued)
         status.entries = self.entries(rank, query) if query else []
         return status

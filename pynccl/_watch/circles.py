@@ -56,12 +56,17 @@ def block_on(names: list[str]) -> None:
     _threads[threading.get_ident()] = {"beat": beat, "time": time.monotonic(), "needs": names}
 
 
+def unblock() -> None:
+    """This thread may go on before its waits are over."""
+    _threads.pop(threading.get_ident(), None)
+
+
 def own_graph(process: str) -> Graph:
     now = time.monotonic()
     for table in (waits, _threads):
-        for name, each in list(table.items()):
+        for name, each in table.copy().items():
             if now - each["time"] > FRESH_SECONDS:
-                table.pop(name, None)  # type: ignore[call-overload]
+                table.pop(name, None)  # type: ignore[arg-type]
     blocked = [_threads.get(ident) for ident in _users_threads()]
     if not any(blocked):
         return dict(waits)

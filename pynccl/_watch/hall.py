@@ -59,8 +59,12 @@ class Hall:
         if not self.boards and descriptor >= 0:
             self._descriptor = -1
             os.close(descriptor)
-            if self.relay is not None:
-                self.relay.close()
+            self.stop_listening()
+
+    def stop_listening(self) -> None:
+        relay, self.relay = self.relay, None
+        if relay is not None:
+            relay.close()
 
     def _answer(self, question: Message) -> Message:
         """The statuses of this machine's ranks, or of one; none if this rank cannot see them."""
@@ -70,8 +74,12 @@ class Hall:
         if farewell := question.get("farewell"):
             status = Status.from_json(farewell)
             board.keep_farewell(question["from"], status)
-            if status.note.get("verdict", {}).get("kind") == "mismatch":
+            if status.verdict.get("kind") == "mismatch":
                 board.raise_alarm(question["from"])
+        if question.get("spoils_all"):
+            board.spoil_all()
+        if notice := question.get("notice"):
+            board.post_halt_notice(question["from"], Status.from_json(notice))
         query = question.get("query") and Query(*question["query"])
         ranks: Any = question.get("ranks") or board.local
         return {"statuses": [(rank, board.status(rank, query).to_json()) for rank in ranks]}

@@ -7,6 +7,7 @@ has travelled through the communicator itself, so only the job's ranks get an an
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import fcntl
 import hmac
@@ -83,11 +84,15 @@ class Relay:
         return asyncio.run_coroutine_threadsafe(job, self._loop).cancel
 
     def run(self, job: Coroutine[Any, Any, _T], otherwise: _T) -> _T:
-        """The same, and wait for it, unless it takes too long."""
-        future = asyncio.run_coroutine_threadsafe(job, self._loop)
+        """The same, and wait for it, unless it takes too long or the relay is closed."""
+        try:
+            future = asyncio.run_coroutine_threadsafe(job, self._loop)
+        except RuntimeError:
+            job.close()
+            return otherwise
         try:
             return future.result(0 if self._is_here() else _LONGEST_JOB)
-        except TimeoutError:
+        except (TimeoutError, concurrent.futures.CancelledError):
             return otherwise
 
     def _is_here(self) -> bool:

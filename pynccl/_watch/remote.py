@@ -26,7 +26,7 @@ class Remote:
     def __init__(
         self, relay: Relay, board: Board, key: int, machines: NDArray, addresses: Sequence[Address]
     ) -> None:
-        self._relay, self._board, self._key, self._addresses = relay, board, key, addresses
+        self.relay, self._board, self._key, self._addresses = relay, board, key, addresses
         self._machine_of: list[int] = machines.tolist()
         self._ranks: dict[int, list[int]] = {}
         for rank, machine in enumerate(self._machine_of):
@@ -48,7 +48,7 @@ class Remote:
         for rank in ranks[first:] + ranks[:first]:
             try:
                 async with self._room:
-                    answer = await self._relay.ask(self._addresses[rank], question, PATIENCE / 2)
+                    answer = await self.relay.ask(self._addresses[rank], question, PATIENCE / 2)
             except ConnectionRefusedError:
                 now = time.monotonic()
                 self._refused.setdefault(rank, [now, now])[1] = now
@@ -77,7 +77,7 @@ class Remote:
             elif (times := self._refused.get(rank)) and times[1] - times[0] > PATIENCE / 2:
                 last = self._heard.get(rank, Status())
                 presence = last.presence if last.presence >= CLOSED else DEAD
-                found[rank] = dataclasses.replace(last, presence=presence)
+                found[rank] = dataclasses.replace(last, presence=presence, owes_answer=False)
         return found
 
     async def reaches_all(self) -> str:
@@ -87,7 +87,7 @@ class Remote:
             rank = ranks[int(self._board.seats[self._board.rank]) % len(ranks)]
             try:
                 async with self._room:
-                    await self._relay.ask(self._addresses[rank], {"key": None}, 2 * PATIENCE)
+                    await self.relay.ask(self._addresses[rank], {"key": None}, 2 * PATIENCE)
             except OSError as error:
                 return f"rank {rank} at {self._addresses[rank][0]}: {str(error) or 'no answer'}"
             return ""

@@ -56,7 +56,15 @@ class Status:
     lanes: dict[int, tuple[int, int]] = dataclasses.field(default_factory=dict)  # count, digest
     latest: Entry | None = None
     entries: list[Entry] = dataclasses.field(default_factory=list)  # those of the query
-    note: dict[str, Any] = dataclasses.field(default_factory=dict)  # "waits", "verdict", "summary"
+    # By topic: "waits", "verdict", "acknowledged" and "summary".
+    note: dict[str, Any] = dataclasses.field(default_factory=dict)
+    notices: int = 0  # how many halt notices its machine has had (halts.py)
+    owes_answer: bool = False  # it has work in flight, and has not acknowledged them all
+
+    @property
+    def verdict(self) -> dict[str, Any]:
+        """Why it has failed, if it has."""
+        return dict(self.note.get("verdict", {}))
 
     def count(self, lane: int) -> int:
         return self.lanes.get(lane, (0, 0))[0]

@@ -5,13 +5,20 @@ from __future__ import annotations
 import os
 import time
 import warnings
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._errors import Error, MismatchError, Names, PeerLostError, name_ranks, side_by_side
+from .._errors import (
+    CommTimeoutError,
+    Error,
+    MismatchError,
+    Names,
+    PeerLostError,
+    name_ranks,
+    side_by_side,
+)
 from .._plans.dtypes import NDArray
 from .._stopwatch import Stopwatch
 from . import circles, words
@@ -43,7 +50,7 @@ _LAST_TO_CLOSE = 5.0  # how long a summary waits for the other ranks' parts
 _LONGEST_VERDICT = 8000
 _LEAVERS, _PRINTERS = range(2)  # the board's counters
 
-_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+_watchers: dict[Watcher, None] = {}  # an ordered set, which `list` copies at one instant
 
 
 class Patience(NamedTuple):
@@ -83,7 +90,7 @@ class Watcher:
             addresses = [hall.addresses[each] for each in names.job_ranks]
             self.remote = Remote(hall.relay, self.board, key, machines, addresses)
             self._stop_comparing = hall.relay.start(self._keep_comparing(self.remote))
-        _watchers.add(self)
+        _watchers[self] = None
 
     def _wait_of(self, rank: int) -> str:
         return f"{self.key:x}.{rank}"
@@ -100,15 +107,38 @@ class Watcher:
 
     def ask_around(self) -> None:
         """Bring that up to date."""
-        if self.remote is not None and self.hall.relay is not None:
-            self.remote.known = self.hall.relay.run(self.remote.survey(), {})
+        if self.remote is not None:
+            self.remote.known = self.remote.relay.run(self.remote.survey(), {})
 
     def reach_all(self) -> None:
         """Raise OSError unless every other machine answers."""
-        if self.remote is not None and self.hall.relay is not None:
-            trouble = self.hall.relay.run(self.remote.reaches_all(), "no answer in time")
+        if self.remote is not None:
+            trouble = self.remote.relay.run(self.remote.reaches_all(), "no answer in time")
             if trouble:
                 raise OSError(trouble)
+
+    def keep_to_this_machine(self) -> None:
+        """Some other machine cannot be reached, so none will be asked."""
+        self._stop_comparing()
+        self.remote = None
+        self.hall.stop_listening()
+
+    @property
+    def is_on_one_machine(self) -> bool:
+        return len(self.board.local) == self.size
+
+    @property
+    def sees_all(self) -> bool:
+        return self.remote is not None or self.is_on_one_machine
+
+    def deliver(self, notice: Status, *, spoils_all: bool) -> dict[int, Status]:
+        """Send this rank's halt notice to the other machines. Returns the statuses of the ranks
+        that now have it, or have left."""
+        far: dict[int, Status] = {}
+        if (remote := self.remote) is not None:
+            question = {"from": self.rank, "notice": notice.to_json(), "spoils_all": spoils_all}
+            far = remote.relay.run(remote.survey(question), {})
+        return far | self.statuses(rank for rank in self.board.local if rank != self.rank)
 
     def site_of(self, rank: int, sequence: int) -> str:
         entry = self.board.entry(rank, sequence) if self.board.seats[rank] >= 0 else None
@@ -140,8 +170,8 @@ class Watcher:
                 if time.monotonic() > deadline:
                     break
                 time.sleep(0.005)
-        if self.remote is not None and self.hall.relay is not None and lane == COLLECTIVES:
-            far = self.hall.relay.run(self.remote.survey({"query": query}), {})
+        if self.remote is not None and lane == COLLECTIVES:
+            far = self.remote.relay.run(self.remote.survey({"query": query}), {})
         return MismatchError(words.mismatch(self.names, lane, self._table(lane, number, far)))
 
     async def _compare(self, remote: Remote, statuses: dict[int, Status]) -> None:
@@ -150,7 +180,7 @@ class Watcher:
             return
         text = None
         for status in statuses.values():
-            if (verdict := status.note.get("verdict", {})).get("kind") == "mismatch":
+            if (verdict := status.verdict).get("kind") == "mismatch":
                 text, self._entangled = verdict["text"], verdict["entangled"]
         if text is None and (found := await remote.first_difference(statuses)):
             lane, number, first = found
@@ -170,7 +200,7 @@ class Watcher:
         if rank is None:
             return None
         status = self.board.status(rank) if rank in self.board.local else self.board.farewell(rank)
-        verdict = (status or Status()).note.get("verdict", {})
+        verdict = (status or Status()).verdict
         text, self._entangled = verdict.get("text"), verdict.get("entangled", [])
         if verdict.get("kind", "mismatch") != "mismatch":
             return Error(f"{self.names([rank])} gave up, because {text}.")
@@ -226,7 +256,7 @@ class Watcher:
     def look(self, pending: Pending, *, finds_losses: bool) -> Error | None:
         """Say what this rank waits for, and return the fault if that can never come."""
         statuses, late = self._survey(pending)
-        if finds_losses and (lost := self._loss(statuses, late)):
+        if finds_losses and (lost := self._loss(statuses, late, self._looked)):
             return lost
         self._note_wait(pending, late)
         if 0 < self._warn_after <= self._looked and not self._warned:
@@ -248,7 +278,9 @@ class Watcher:
         self._entangled = sorted({name.partition(".")[0] for name in knot if "." in name})
         return MismatchError(words.circle(knot, self.name))
 
-    def _loss(self, statuses: dict[int, Status], late: dict[int, str]) -> PeerLostError | None:
+    def _loss(
+        self, statuses: dict[int, Status], late: Collection[int], waited: float = 0.0
+    ) -> PeerLostError | None:
         # One that has left harms nobody if it had finished its part.
         gone = {
             rank: status
@@ -258,22 +290,50 @@ class Watcher:
         }
         lost = {rank: status for rank, status in gone.items() if status.presence != FAILED}
         for status in () if lost else gone.values():
-            if (verdict := status.note.get("verdict", {})).get("kind") == "lost":
+            if (verdict := status.verdict).get("kind") == "lost":
                 return PeerLostError(verdict["text"], set(verdict["ranks"]) - {self.rank})
         # Ranks that wait for the same third give up one after another, and it is the one to blame.
-        soon_too = self._looked > self._timeout - min(1, self._timeout / 2)
-        if not lost and late.keys() <= gone.keys() and not soon_too:
+        soon_too = waited > self._timeout - min(1, self._timeout / 2)
+        if not lost and set(late) <= gone.keys() and not soon_too:
             lost = gone
         return PeerLostError(words.loss(self.names, lost), lost) if lost else None
 
-    def who_is_lost(self) -> Error | None:
+    def explain_halt(self, notices: dict[int, Status], pending: Pending | None) -> Error:
+        """The error for a call that those halt notices declare bad. It keeps the first cause."""
+        verdicts = {rank: notice.verdict for rank, notice in notices.items()}
+        for verdict in verdicts.values():
+            if verdict.get("kind") == "mismatch":
+                self._entangled = verdict["entangled"]
+                return MismatchError(verdict["text"])
+        statuses, late = self._survey(pending) if pending else ({}, {})
+        waited = self._looked if pending and pending.through == self._waiting_for else 0.0
+        if lost := self._loss(statuses | notices, {*late, *notices}, waited):
+            return lost
+        if any(verdict.get("kind") != "timeout" for verdict in verdicts.values()):
+            return PeerLostError(words.loss(self.names, notices), notices)
+        # This rank is waiting for the same ones as they were, so their deadline is also its own.
+        first = min(verdicts, key=lambda rank: len(verdicts[rank]["text"]))
+        text = verdicts[first]["text"].removeprefix("it ")
+        return CommTimeoutError(f"{text} on {self.names([first])}.")
+
+    def who_is_lost(self, pending: Pending | None) -> Error | None:
         """The library has lost a rank, and does not say which."""
         deadline = time.monotonic() + (_STRAGGLERS if self.remote is None else 3 * _FIRST_QUESTION)
         while True:  # a process closes its sockets a moment before it ends
             self.ask_around()
             statuses = self.statuses(rank for rank in range(self.size) if rank != self.rank)
-            gone = {rank: "" for rank, status in statuses.items() if status.presence > CLOSED}
-            if gone or time.monotonic() > deadline:
+            late, out_of_time = (
+                self._survey(pending)[1] if pending else {},
+                time.monotonic() > deadline,
+            )
+            # One that has closed is to blame if it had not done its part, or if nobody else is.
+            gone = [
+                rank
+                for rank, status in statuses.items()
+                if status.presence > CLOSED
+                or (status.presence == CLOSED and (rank in late or out_of_time))
+            ]
+            if gone or out_of_time:
                 return self.alarm() or self._loss(statuses, gone)
             time.sleep(0.02 if self.remote is None else 0.2)
 
@@ -335,14 +395,11 @@ class Watcher:
             text += f"\nWho waits for whom, by rank in the job:\n{words.waits(graph, self.name)}"
         return text
 
-    def at_deadline(self, pending: Pending) -> Error | str:
-        """A fault that explains the wait, or else who is holding it up."""
+    def at_deadline(self, pending: Pending) -> str:
+        """`awaited`, with the latest news. A circle in it is not confirmed, so it is only shown."""
         for watcher in list(_watchers):
             watcher.ask_around()
-        statuses, late = self._survey(pending)
-        self._note_wait(pending, late)
-        if found := circles.knot(self._graph(statuses, everyone=True), self.name):
-            return self._circle(found)
+        self._note_wait(pending, self._survey(pending)[1])
         return self.awaited(pending)
 
     # Leaving
@@ -352,7 +409,9 @@ class Watcher:
         if isinstance(error, MismatchError | PeerLostError):
             kind = "mismatch" if isinstance(error, MismatchError) else "lost"
         else:  # it is to follow "gave up, because"
-            text = "it " * isinstance(error, TimeoutError) + text.partition("\n")[0].rstrip(".")
+            text = text.partition("\n")[0].rstrip(".")
+            if isinstance(error, TimeoutError):
+                text, kind = f"it {text}", "timeout"
         verdict = {"kind": kind, "text": text[:_LONGEST_VERDICT], "entangled": self._entangled}
         verdict["ranks"] = getattr(error, "ranks", [])[:1024]
         # The others in a circle must hear of it, and not just find this rank gone.
@@ -374,7 +433,7 @@ class Watcher:
         """Tell the other machines, and compare with them one last time."""
         self.board.set_presence(CLOSED)
         self._stop_comparing()
-        if (remote := self.remote) is None or self.hall.relay is None:
+        if (remote := self.remote) is None:
             return self.alarm()
         status = self.board.status(self.rank, Query(COLLECTIVES, 0, 32))
         status.note.pop("waits", None)
@@ -383,7 +442,7 @@ class Watcher:
             remote.known = await remote.survey({"from": self.rank, "farewell": status.to_json()})
             await self._compare(remote, remote.known)
 
-        self.hall.relay.run(farewell(), None)
+        remote.relay.run(farewell(), None)
         return self.alarm()
 
     def collect(self, topic: str) -> dict[int, Any] | None:
@@ -404,7 +463,7 @@ class Watcher:
         return {rank: each.note[topic] for rank, each in statuses.items() if each.note.get(topic)}
 
     def leave(self, *, warn_of_groups: bool) -> None:
-        _watchers.discard(self)
+        _watchers.pop(self, None)
         self._stop_comparing()
         circles.waits.pop(self.name, None)
         self.hall.leave(self.key)

@@ -64,7 +64,7 @@ def loss(names: Names, lost: Mapping[int, Status]) -> str:
     rank, status = next(iter(lost.items()))
     end = _ENDS[status.presence]
     if status.presence == FAILED:
-        end += f", because {status.note.get('verdict', {}).get('text', 'it failed')}"
+        end += f", because {status.verdict.get('text', 'it failed')}"
     who = names([rank]) + (f" (pid {status.pid})" if status.pid else "")
     last = f"; its last call was {status.last_call}" if status.pid else ""
     return f"{who} {end}{last}{f'; {names(lost)} are gone' * (len(lost) > 1)}."

@@ -59,7 +59,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *connected; /* the kinds of task that cannot block in the library; None: all */
-    PyObject *brackets;  /* by Steps: a dict of (least, most, kind), counts that are as safe as kind */
+    PyObject *brackets;  /* by Steps: a dict of (least, most, kind, thread), counts as safe as kind */
     void *comm;          /* NULL once it is destroyed */
     char troubled;       /* only Python can tell whether it has failed */
     char blocking;       /* a call has reached its stream when it returns */
@@ -95,10 +95,11 @@ typedef struct {
     Py_ssize_t load; /* the sum of their costs */
 } Queue;
 
-/* What a queue may have in flight. The driver blocks at about 1,000 launches, and NCCL at about
- * 10,000 operations, where no deadline reaches. So a launch costs 16, and each further operation
- * inside an NCCL group costs 1. */
-enum { LAUNCH_COST = 16, BUDGET = 256 * LAUNCH_COST };
+/* What a queue may have in flight. The driver blocks at about 1,000 entries on a stream, and NCCL at
+ * about 10,000 operations, where no deadline reaches. A launch costs 16, which leaves room for its
+ * event and two waits. NCCL surrounds each of its kernels with up to four entries of its own. Each
+ * further operation inside an NCCL group costs 1. */
+enum { LAUNCH_COST = 16, NCCL_LAUNCH_COST = 24, BUDGET = 256 * LAUNCH_COST };
 
 /* Memory, and the last tasks on it. */
 typedef struct {
@@ -214,12 +215,15 @@ enum { ENTRIES = 8192, TEXTS = 1024 };
 typedef struct {
     PyObject_HEAD
     PyObject *memory; /* keeps what follows mapped */
-    struct progress { uint64_t issued, good, grouping; } *progress;
+    struct progress { uint64_t issued, good, grouping, captured; } *progress;
     struct lane { uint64_t count, digest; } *lanes;
     struct entry { uint64_t sequence, lane, number, digest, fused, call, site; } *entries; /* a ring */
     struct text { uint64_t name; char words[120]; } *texts; /* what `call` and `site` name */
     uint64_t *slots;          /* shared: a ring for the collectives, and one for each pair */
-    volatile uint64_t *alarm; /* shared: not 0 once a rank has found a fault that concerns all */
+    struct alarm {
+        _Atomic uint64_t fault;   /* not 0 once a rank has found one that concerns all */
+        _Atomic uint64_t notices; /* how many ranks are about to abort kernels (_watch/halts.py) */
+    } *alarm;                 /* shared */
     int64_t *seats;           /* each rank's place among those of this machine, or -1 */
     Py_ssize_t seat, seat_count, pair_length;
     Py_ssize_t disputed_lane, disputed_number; /* the first call that differed, or 0 */
@@ -264,9 +268,11 @@ struct Task {
     Py_ssize_t serial;   /* the order in which launches were noted */
     Py_ssize_t ticket;   /* the order in which they reached their streams */
     Py_ssize_t sequence; /* the number of its last call */
+    Py_ssize_t named;    /* the latest search of `name_sources` that has passed it */
     Py_ssize_t cost;
     Py_ssize_t leaves; /* how many of its calls are leaves */
-    uint64_t kind; /* equal for one thread's tasks with the same plans */
+    uint64_t thread; /* that made it; unlike a thread's ident, the number is never used again */
+    uint64_t kind;   /* equal for one thread's tasks with the same plans */
     int state;
     char here;      /* it runs on the caller's thread, and not on the stream */
     char capturing; /* into a CUDA graph */

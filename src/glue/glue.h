@@ -50,9 +50,8 @@ bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type);
 bool add_objects(PyObject *module);
 bool add_tasks(PyObject *module);
 bool add_spans(PyObject *module);
-PyObject *count_up(PyObject *module, PyObject *address);
 bool look_around(void);
-extern PyMethodDef submit_functions[], recall_functions[], exit_functions[];
+extern PyMethodDef submit_functions[], recall_functions[], exit_functions[], watch_functions[];
 extern PyMethodDef call_functions[], launch_functions[], envelope_functions[];
 extern PyMethodDef dlpack_functions[], notice_functions[], leaf_functions[];
 

@@ -3,6 +3,8 @@
  * A launch has a task for each communicator in it; nearly always that is one. */
 #include "core.h"
 
+#include <stdatomic.h>
+
 /* The launches that this thread is in. There are several only in a signal handler or finalizer. */
 static _Thread_local struct frame {
     PyObject *tasks;
@@ -105,19 +107,31 @@ static bool note(Task *task, Py_ssize_t serial)
         assign(&member->holder, task);
         member->inside++;
     }
-    if (task->capturing) /* nothing runs now, and pynccl will not hear when it does */
+    if (task->capturing) { /* nothing runs now, and pynccl will not hear when it does */
+        if (is_set(member->desk))
+            member->desk->progress->captured = true;
         return true;
+    }
     for (Py_ssize_t i = 0, count = member ? PyTuple_Size(task->calls) : 0; i < count; i++)
         if (!CALL_OF(task, i)->plan->leaf)
             number(task, i);
     return note_on_buffers(task);
 }
 
+/* Whether the other ranks have nothing against the calls that have just been published. */
 static bool is_undisputed(Task *task)
 {
     Member *member = task->member;
-    return !member || !task->sequence || !is_set(member->desk) || !member->desk->disputed_number ||
-           ask(member, "dispute", NULL, NULL);
+    if (!member || !(task->sequence || task->capturing) || !is_set(member->desk))
+        return true;
+    if (member->desk->disputed_number)
+        return ask(member, "dispute", NULL, NULL);
+    if (!member->desk->like_nccl)
+        return true;
+    /* A rank that halts posts a notice and then looks for calls in flight. This one has published
+     * its call and now looks for notices. With a fence on each side, at least one sees the other. */
+    atomic_thread_fence(memory_order_seq_cst);
+    return !member->desk->alarm->notices || ask(member, "admit", task, NULL);
 }
 
 /* Waits on the CPU for predecessors that other threads are still launching, since those have no
@@ -132,13 +146,16 @@ static bool take_turn(Task *task)
 
 /* The host engine lets a stream go on by itself after a failure, so it has to be told whose results
  * a task sends. On other engines Member.fail gets there first. */
-static void name_sources(const Task *task, const Engine *engine, int depth)
+static void name_sources(const Task *task, const Engine *engine, Py_ssize_t search)
 {
     EACH(input, task->inputs) {
+        if (input->named == search) /* many chains of copies may lead to one task */
+            continue;
+        input->named = search;
         const Engine *source = input->member ? input->member->engine : NULL;
-        if (!source && depth < BUDGET / LAUNCH_COST)
-            name_sources(input, engine, depth + 1); /* a copy */
-        else if (source && source != engine && source->pyncclHostDependOn && source->comm)
+        if (!source)
+            name_sources(input, engine, search); /* a copy */
+        else if (source != engine && source->pyncclHostDependOn && source->comm)
             engine->pyncclHostDependOn(engine->comm, source->comm, (uint64_t)input->sequence);
     }
 }
@@ -148,8 +165,9 @@ static bool order_stream(Task *task)
     Member *member = task->member;
     if (!task->event)
         return true;
+    static Py_ssize_t searches;
     if (member && member->engine->pyncclHostDependOn && member->engine->comm)
-        name_sources(task, member->engine, 0);
+        name_sources(task, member->engine, ++searches);
     /* A communicator runs its calls in order, also when it moves to another stream. */
     if (member && is_set(member->last) && !wait_for(task, member->last))
         return false;
@@ -214,7 +232,8 @@ static bool run(PyObject *tasks)
     return ok || give_up(tasks, RUNNING);
 }
 
-/* Whether it is one call with a new count, between two for which NCCL has connected. */
+/* Whether it is one call with a new count, between two for which NCCL has connected. Another
+ * thread's calls do not count, since this one may have to be ordered with them (_engines/gpus.py). */
 static bool is_bracketed(Task *task)
 {
     const Engine *engine = task->member->engine;
@@ -222,7 +241,8 @@ static bool is_bracketed(Task *task)
     PyObject *brackets = plan ? PyDict_GetItem(engine->brackets, (PyObject *)plan->steps) : NULL, *bracket;
     for (Py_ssize_t at = 0; brackets && PyDict_Next(brackets, &at, NULL, &bracket);)
         if (PyLong_AsSsize_t(PyTuple_GetItem(bracket, 0)) <= plan->repeats &&
-            plan->repeats <= PyLong_AsSsize_t(PyTuple_GetItem(bracket, 1)))
+            plan->repeats <= PyLong_AsSsize_t(PyTuple_GetItem(bracket, 1)) &&
+            PyLong_AsUnsignedLongLong(PyTuple_GetItem(bracket, 3)) == task->thread)
             return PySet_Contains(engine->connected, PyTuple_GetItem(bracket, 2)) > 0;
     return false;
 }

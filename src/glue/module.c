@@ -128,7 +128,6 @@ static PyMethodDef functions[] = {
      "Raise what a signal handler raised while this thread was in the host engine, if anything."},
     {"memfd_create", create_memfd, METH_O, "The descriptor of a new, empty file in memory."},
     {"copy_bytes", FAST(copy_bytes), "Copy between a NumPy array and an address."},
-    {"count_up", count_up, METH_O, "Add one to a word of shared memory."},
     {"unguard", unguard, METH_O, "Turn a Guarded into a plain NumPy array."},
     {"convert_pointer", FAST(convert_pointer), "Convert an argument for ctypes."},
     {"use_numpy", use_numpy, METH_O, "Name NumPy's array type, and return the subclass Guarded."},
@@ -155,6 +154,7 @@ PyMODINIT_FUNC PyInit__glue(void)
                    PyModule_AddFunctions(module, dlpack_functions) ||
                    PyModule_AddFunctions(module, exit_functions) ||
                    PyModule_AddFunctions(module, leaf_functions) ||
+                   PyModule_AddFunctions(module, watch_functions) ||
                    PyModule_AddFunctions(module, launch_functions) ||
                    PyModule_AddFunctions(module, notice_functions) ||
                    PyModule_AddFunctions(module, envelope_functions) ||

@@ -238,6 +238,8 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
         /* A launch that is more than its queue's budget waits for its own beginning. */
         bool exhausted = spent >= BUDGET;
         spent = (exhausted ? 0 : spent) + LAUNCH_COST + (end - first - 1);
+        if (first->engine && first->task->queue->runtime->context)
+            spent += NCCL_LAUNCH_COST;
         bool stepwise = first->engine && first->engine->stepwise;
         for (Py_ssize_t i = 0; (exhausted || stepwise) && i < PyTuple_Size(tasks); i++) {
             Task *task = TASK_OF(tasks, i);

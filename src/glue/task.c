@@ -98,15 +98,24 @@ static void take_stock(Task *task, PyObject *object, const struct side *side, bo
         task->chores |= writer->failure != NULL;
 }
 
+static uint64_t this_thread(void)
+{
+    static uint64_t threads;
+    static _Thread_local uint64_t number;
+    return number ? number : (number = ++threads);
+}
+
 static bool take_calls(Task *task, PyObject *calls)
 {
+    bool on_nccl = task->member && task->queue->runtime->context;
     Buffer *scratch = task->member ? task->member->scratch : NULL;
     Py_ssize_t room = is_set(scratch) ? scratch->nbytes : 0;
     if (!PyTuple_Check(calls))
         return PyErr_Format(PyExc_TypeError, "expected a tuple of calls");
     assign(&task->calls, calls);
     task->cost = LAUNCH_COST;
-    task->kind = PyThread_get_thread_ident();
+    task->thread = this_thread();
+    task->kind = mix(1, task->thread);
     for (Py_ssize_t i = 0, count = PyTuple_Size(calls); i < count; i++) {
         Call *call = CALL_OF(task, i);
         const Plan *plan = call->plan;
@@ -120,6 +129,8 @@ static bool take_calls(Task *task, PyObject *calls)
             continue;
         task->chores |= call->snapshot || plan->to_self || plan->steps->scratch_bytes > room;
         task->cost += plan->steps->cost - (!i ? LAUNCH_COST : plan->steps->fusable ? LAUNCH_COST - 1 : 0);
+        if (on_nccl && (!i || !plan->steps->fusable))
+            task->cost += plan->steps->round_count * NCCL_LAUNCH_COST;
         task->kind = mix(task->kind + 1, (uint64_t)plan->serial);
     }
     return true;
@@ -147,7 +158,7 @@ bool is_healthy(Member *member)
 {
     Engine *engine = member->engine;
     int error = 0;
-    if (is_set(member->desk) && *member->desk->alarm)
+    if (is_set(member->desk) && (member->desk->alarm->fault || member->desk->alarm->notices))
         return false;
     if (engine->troubled || !engine->ncclCommGetAsyncError)
         return !engine->troubled;
@@ -338,12 +349,20 @@ static PyObject *get_done(PyObject *self, void *unused)
     return PyBool_FromLong(((Task *)self)->state == DONE);
 }
 
+/* Whether another library can see some of its memory. */
+static PyObject *get_is_shared(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(((Task *)self)->borrows || ((Task *)self)->shared);
+}
+
 #define FIELD(kind, name) {#name, kind, offsetof(Task, name), READONLY, NULL}
 static PyMemberDef fields[] = {
     FIELD(T_OBJECT, member), FIELD(T_OBJECT, queue), FIELD(T_OBJECT, calls),
     FIELD(T_OBJECT, failure), FIELD(T_OBJECT, behind), FIELD(T_ULONGLONG, event),
     FIELD(T_PYSSIZET, serial), FIELD(T_PYSSIZET, ticket), FIELD(T_PYSSIZET, sequence),
-    FIELD(T_PYSSIZET, cost), FIELD(T_ULONGLONG, kind), FIELD(T_BOOL, here),
+    FIELD(T_PYSSIZET, cost), FIELD(T_ULONGLONG, kind), FIELD(T_ULONGLONG, thread),
+    FIELD(T_BOOL, here),
     FIELD(T_BOOL, capturing), FIELD(T_BOOL, blocks), FIELD(T_BOOL, chores), {0},
 };
 
@@ -352,6 +371,7 @@ static PyGetSetDef properties[] = {
     {"inputs", get_tasks, NULL, NULL, (void *)offsetof(Task, inputs)},
     {"launching", get_launching, NULL, NULL, NULL},
     {"done", get_done, NULL, NULL, NULL},
+    {"is_shared", get_is_shared, NULL, NULL, NULL},
     {0},
 };
 

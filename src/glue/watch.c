@@ -5,9 +5,13 @@
  * a lane belongs with the n-th at the lane's other ends, so all must have the same digest of their
  * first n calls. The first rank to get there leaves its digest in a slot, and the others compare
  * theirs with it before they send anything. So calls that differ never meet. */
-#include <stdatomic.h>
-
 #include "core.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define PUBLISH(word, value) atomic_store_explicit((_Atomic uint64_t *)&(word), value, memory_order_release)
 
@@ -108,10 +112,42 @@ void publish_call(Desk *desk, const Call *call, Py_ssize_t sequence, int fused)
         }
 }
 
-/* count_up(address): adds one to a word of shared memory, and returns the sum. */
-PyObject *count_up(PyObject *module, PyObject *address)
+/* ---- What Python cannot do with a word of shared memory ---- */
+
+/* count_up(address): adds one to the word, and returns the sum. */
+static PyObject *count_up(PyObject *module, PyObject *address)
 {
     (void)module;
     _Atomic int64_t *word = PyLong_AsVoidPtr(address);
     return PyErr_Occurred() ? NULL : PyLong_FromLongLong(atomic_fetch_add(word, 1) + 1);
 }
+
+/* wake_all(address): the same, and it wakes the threads of any process that sleep on the word. */
+static PyObject *wake_all(PyObject *module, PyObject *address)
+{
+    PyObject *sum = count_up(module, address);
+    if (sum)
+        syscall(SYS_futex, PyLong_AsVoidPtr(address), FUTEX_WAKE, INT_MAX);
+    return sum;
+}
+
+/* sleep_on(address, value): blocks while the word has that value, or until a signal comes. */
+static PyObject *sleep_on(PyObject *module, PyObject *args)
+{
+    (void)module;
+    unsigned long long address;
+    unsigned value; /* a futex is the word's lower half */
+    if (!PyArg_ParseTuple(args, "KI", &address, &value))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    syscall(SYS_futex, (uintptr_t)address, FUTEX_WAIT, value, NULL);
+    Py_END_ALLOW_THREADS
+    return Py_NewRef(Py_None);
+}
+
+PyMethodDef watch_functions[] = {
+    {"count_up", count_up, METH_O, NULL},
+    {"wake_all", wake_all, METH_O, NULL},
+    {"sleep_on", sleep_on, METH_VARARGS, NULL},
+    {0},
+};

@@ -204,13 +204,14 @@ def test_a_result_raises_even_if_the_revocation_stalls(job):
 
 @on(gpus())
 def test_a_revocation_that_fails_is_followed_by_an_abort(job):
-    comm, x = job.init(timeout=SHORT, watch=False), ones("array")
+    comm, x = job.init(timeout=SHORT), ones("array")
     warm_up(comm, x)
     job.gpu.plan(Fault("ncclCommRevoke", code=3))
-    job.lose_last_rank()
-    with raises_at_deadline():
-        all_reduce(comm, x)
-    eventually(lambda: job.gpu.usage().communicators == 0)
+    if not job.last:
+        with raises_at_deadline():
+            all_reduce(comm, x)
+        eventually(lambda: job.gpu.usage().communicators == 0)
+    job.meet()
 
 
 @on(gpus(1))

@@ -198,14 +198,13 @@ def test_unwatched_silence_meets_the_deadline(job, kind, path):
 
 @on(gpus(nccl_version=21803), gpus(nccl_version=22803), non_blocking(nccl_version=21803))
 def test_an_nccl_that_cannot_revoke_is_aborted(job):
-    comm, x = job.init(timeout=SHORT, watch=False), ones("array")
+    comm, x = job.init(), ones("array")
     warm_up(comm, x)
     job.lose_last_rank()
-    result = comm.all_reduce(x)
-    with raises_at_deadline():
-        result.numpy()
+    with raises_within(2, pynccl.PeerLostError):
+        (result := comm.all_reduce(x)).numpy()
     eventually(lambda: job.gpu.usage().communicators == 0)
-    with pytest.raises(pynccl.CommTimeoutError):
+    with pytest.raises(pynccl.PeerLostError):
         result.numpy()  # its event has fired by now, over garbage
     assert x.numpy().tolist() == [1] * 8
 
@@ -249,3 +248,16 @@ def test_unwatched_mpi_meets_the_deadline_when_a_rank_has_closed_early(job, kind
             comm.barrier()
     with within(2):
         comm.close()
+
+
+@on(gpus(remote_errors=True))
+def test_a_rank_that_closes_early_is_named_also_when_the_network_reports_it(job):
+    comm, x = job.init(), ones("numpy")
+    warm_up(comm, x)
+    if job.last:
+        comm.close()
+    job.meet()
+    if not job.last:
+        with raises_within(2, pynccl.PeerLostError, "rank 1 .*closed") as caught:
+            all_reduce(comm, x)
+        assert caught.value.ranks == [1]

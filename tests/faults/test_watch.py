@@ -321,6 +321,27 @@ def test_with_an_idle_thread_a_circle_shows_at_the_deadline(job):
             second.all_reduce(ones("numpy"))
 
 
+@on(host(2), gpus(), mpi())
+@pytest.mark.parametrize("then", ["waits with a timeout", "sleeps"])
+def test_a_wait_that_is_over_makes_no_circle_at_a_deadline(job, then):
+    first = job.init()
+    second, x = first.split(0), ones("numpy")
+    warm_up(second, x)
+    time.sleep(0.5 * (job.rank == 0))  # so the other rank says that it is blocked on `first`
+    first.all_reduce(x)
+    if job.rank == 0:
+        second._member.timeout = 0.7
+        with pytest.raises(pynccl.CommTimeoutError):
+            second.all_reduce(ones("array")).wait()
+        job.board.post("timed out")
+    elif then == "sleeps":
+        job.board.read("timed out")
+    with pynccl.group(wait=False) as work:
+        total = first.all_reduce(x)
+    work.wait(50)
+    assert total.tolist() == [2] * 8
+
+
 @on(gpus())
 def test_a_rank_without_file_descriptors_still_waits_for_a_slow_one(job):
     comm = job.init()

@@ -49,6 +49,13 @@ def _start(item):
         _started[item] = processes.start(place, functools.partial(_be_rank, place, body))
 
 
+def run_function(place, function):
+    """For a test that needs fixtures: runs `function(job)` on new ranks. It must be picklable."""
+    if reason := place.why_not():
+        pytest.skip(reason)
+    finish(processes.start(place, functools.partial(_be_rank, place, function)))
+
+
 def finish(ranks):
     """Waits for the ranks, and fails the test unless each ends as it has announced."""
     judge = _mpi_problems if isinstance(ranks, processes.MpiRanks) else _problems

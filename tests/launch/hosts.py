@@ -1,6 +1,7 @@
 """Pretend machines: namespaces with their own network, host name, /etc/hosts and /dev/shm."""
 
 import contextlib
+import ctypes
 import os
 import shlex
 import shutil
@@ -21,6 +22,14 @@ class Host:
     def command(self, *words, folder="/"):
         return ["nsenter", f"--target={self.pid}", "--net", "--uts", "--mount", f"--wd={folder}",
                 *map(str, words)]  # fmt: skip
+
+    def enter(self):
+        """Move this process there. It must not have started a thread yet."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        for kind in ("net", "uts", "mnt"):
+            with open(f"/proc/{self.pid}/ns/{kind}") as namespace:
+                assert libc.setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
+        os.environ["NCCL_SOCKET_IFNAME"] = INTERFACE
 
     def shell(self, script):
         subprocess.run(self.command("sh", "-ec", script), check=True)

@@ -339,9 +339,11 @@ def test_trouble_hangs_the_stream_until_an_abort_leaves_garbage(gpu, trouble, op
     else:
         time.sleep(0.12)  # the engine has noticed by then
         assert comm.state() == SUCCESS
-    assert not comm.is_idle()
-    assert gpu.nccl.ncclCommAbort(comm.handle) == SUCCESS
+    if options or not odd:  # else the other rank's abort ends this kernel too, with no error
+        assert not comm.is_idle()
+        assert gpu.nccl.ncclCommAbort(comm.handle) == SUCCESS
     comm.wait()
+    assert options or not odd or comm.state() == SUCCESS
     assert odd == "dtype" or is_garbage(buffer.read())
 
 

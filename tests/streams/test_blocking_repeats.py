@@ -1,5 +1,6 @@
 """A call that has run before can still block inside NCCL. A late peer must not cost it Ctrl-C."""
 
+import contextlib
 import os
 import signal
 import time
@@ -44,8 +45,9 @@ def assert_interruptible(comm, second, call, seconds=0.15):
             interrupt(call, seconds)
         # If a worker of rank 0 is still inside NCCL, rank 1 catches up, which lets it go.
         issued = beside.broadcast_object(member.engine._worker.stuck and member.issued)
-        while comm.rank == 1 and member.issued < issued:
-            call()
+        with contextlib.suppress(pynccl.PeerLostError):  # once that is out, it says so
+            while comm.rank == 1 and member.issued < issued:
+                call()
         second.abort()
     eventually(lambda: not member.engine._worker.stuck and member.runtime.poll())
 

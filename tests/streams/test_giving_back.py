@@ -5,7 +5,16 @@ import threading
 from unittest import mock
 
 import pytest
-from streams.support import controls, delay, eventually, in_threads, standin_only, total, warm
+from streams.support import (
+    Graph,
+    controls,
+    delay,
+    eventually,
+    in_threads,
+    standin_only,
+    total,
+    warm,
+)
 
 import pynccl
 from pynccl._streams import cache
@@ -204,3 +213,29 @@ def test_an_old_nccl_says_which_version_can_suspend(comm):
     with pytest.raises(pynccl.Error, match=r"2\.29\.7"), comm.suspended():
         pass
     assert comm.all_reduce(1) == 2
+
+
+@standin_only(sizes=(2,))
+def test_a_destroyed_graphs_memory_is_held_until_nccl_has_dropped_its_registration(comm):
+    def allocations():
+        pynccl.empty_cache()
+        return controls().usage().device_allocations
+
+    with comm.split(0) as own:
+        stream, small, nothing = pynccl.Stream(), pynccl.ones(1).wait(), pynccl.ones(0)
+        x = pynccl.empty(1 << 20, "u1", registrable=True)
+        with Graph(stream) as graph:
+            own.send(x, 0, stream=stream) if own.rank else own.recv(x, 1, stream=stream)
+        with graph.replays() as replay:
+            replay()
+            stream.wait()
+        before = allocations()
+        del x
+        eventually(lambda: not own._member.engine.has_graphs())
+        for _ in range(20):  # NCCL does not count these
+            own.all_reduce(nothing, out=nothing)
+        for _ in range(11):
+            assert allocations() == before
+            own.all_reduce(small, out=small).wait()
+        own.all_reduce(small, out=small).wait()
+        assert allocations() == before - 1

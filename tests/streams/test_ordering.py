@@ -229,3 +229,15 @@ def test_a_dropped_buffer_is_sent_only_if_it_is_kept_alive(comm, protected):
         others = [pynccl.full(200, -1, "i4").wait() for _ in range(20)]
     assert np.array_equal(received, np.arange(200)) == protected
     assert all((other == -1).all() for other in others)
+
+
+@pytest.mark.worlds("host", sizes=(2,))
+def test_copies_back_and_forth_behind_a_pending_call_take_no_exponential_time(comm):
+    a, b = pynccl.ones((4, 8)), pynccl.ones((4, 8))
+    with held(comm.stream):
+        comm.all_reduce(a, out=a)
+        for _ in range(50):
+            a[0] = b[2]
+            b[3] = a[1]
+        total = comm.all_reduce(a)
+    assert total.numpy()[:, 0].tolist() == [2, 4, 4, 4]

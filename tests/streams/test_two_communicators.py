@@ -117,3 +117,17 @@ def test_calls_return_at_once_again_when_the_other_thread_has_ended(comm):
 def test_the_implicit_order_is_asked_for_unless_it_is_unwanted(comm, config, variables, expected):
     with mock.patch.dict(os.environ, variables), pynccl.init(config=config):
         assert controls().last_config().get("launchOrderImplicit") == expected
+
+
+@pytest.mark.worlds("nccl", sizes=(2,))
+def test_nor_after_the_main_thread_has_made_the_same_calls(comm):
+    with two_more(comm) as (first, second, x, y):
+
+        def work(mine, array, late):
+            time.sleep(0.1 * late)
+            return mine.all_reduce(array).tolist()
+
+        found = in_threads(
+            lambda: work(first, x, comm.rank), lambda: work(second, y, 1 - comm.rank)
+        )
+        assert found == [[2] * 4] * 2

@@ -71,18 +71,39 @@ static bool translate(const struct call *call, struct buffers *buffers, struct o
     return true;
 }
 
+/* An aborted kernel stops waiting, but still marks each of its steps as sent. So a peer's kernel
+ * ends with garbage and no error, then or later, and passes that on. Over sockets it gets an error
+ * instead. The engine's excuses carry the mark. */
+enum { SENT_GARBAGE = 1 };
+
+static bool receives_garbage(struct communicator *comm, const struct op *ops, size_t count)
+{
+    for (int rank = 0; rank < comm->size && !reports_remote_errors(); rank++) {
+        struct rank_report report;
+        engine_report_rank(comm->data, rank, &report);
+        for (size_t i = 0; i < count && report.excuse_for == SENT_GARBAGE; i++)
+            if (!is_transfer(ops[i].kind) || ops[i].peer == rank)
+                return true;
+    }
+    return false;
+}
+
 /* Returns false if the results are garbage. It hangs while a peer is missing or disagrees. */
 static bool communicate(struct communicator *comm, const struct op *ops, size_t count)
 {
     static const struct patience endless = {.seconds = INFINITY};
     pthread_mutex_lock(&comm->data_lock);
+    if (receives_garbage(comm, ops, count)) /* the engine might still find the peer's good data */
+        engine_abort(comm->data);
     enum failure failure = engine_run(comm->data, ops, count, &endless);
     pthread_mutex_unlock(&comm->data_lock);
     if (!failure)
         return true;
     if (reports_remote_errors() && !comm->halted)
         comm->error = refuse(ncclRemoteError, "a peer is gone or disagrees");
-    keep_silent(&comm->halted);
+    while (!comm->halted && !receives_garbage(comm, ops, count))
+        standin_sleep(2e-3);
+    engine_excuse(comm->data, SENT_GARBAGE, "");
     return false;
 }
 
@@ -151,6 +172,10 @@ static size_t add_once(struct stream **streams, size_t count, struct stream *str
     return count + 1;
 }
 
+/* NCCL puts a wait and an event beside each kernel, and two more for the implicit launch order.
+ * Here they only take up room in the stream's queue. */
+static CUresult add_entry(struct stream *stream) { return standin_launch(&stream, 1, NULL); }
+
 static ncclResult_t submit(struct launch *launch, struct stream *const *streams, size_t count)
 {
     struct communicator *comm = launch->comm;
@@ -169,6 +194,8 @@ static ncclResult_t submit(struct launch *launch, struct stream *const *streams,
     launch->work.destroy = destroy_launch;
     launch->work.chain = &comm->chain;
     CUresult error = standin_launch(streams, count, &launch->work);
+    for (int i = 0; comm->size > 1 && i < (comm->settings.implicit_order ? 4 : 2) && !error; i++)
+        error = add_entry(streams[0]);
     return error ? refuse(ncclUnhandledCudaError, "Cuda failure %d", error) : ncclSuccess;
 }
 

@@ -33,7 +33,7 @@ def solve(comm, shape, tolerance, most_steps):
         steps, change = 0, np.inf
         while steps < most_steps and change > tolerance:
             grid.exchange(u)
-            change = comm.all_reduce(relax(u), np.maximum)  # "max" would skip a NaN
+            change = comm.all_reduce(relax(u), "max")
             steps += 1
     want = ... if comm.rank == 0 else None
     return comm.redistribute(u[1:-1, 1:-1], shape, have=block, want=want), steps

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     )
     from ._launch.init import UniqueId, init, init_all, unique_id
     from ._launch.spawn import spawn
-    from ._plans.ops import premul_sum
+    from ._plans.ops import native, premul_sum
     from ._plans.signature import Record
     from ._streams.cache import empty_cache
     from ._streams.scope import deterministic
@@ -70,6 +70,7 @@ __all__ = [
     "group",
     "init",
     "init_all",
+    "native",
     "nccl",
     "ones",
     "premul_sum",
@@ -91,7 +92,7 @@ _MODULES = {
     "_launch.init": "UniqueId init init_all unique_id",
     "_launch.spawn": "spawn",
     "_arrays.creation": "arange empty empty_like from_dlpack full ones zeros zeros_like",
-    "_plans.ops": "premul_sum",
+    "_plans.ops": "native premul_sum",
     "_plans.signature": "Record",
     "_streams.stream": "Event Stream",
     "_streams.cache": "empty_cache",

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -35,10 +36,12 @@ def view(buffer: Buffer, shape: Shape, dtype: DType, offset: int = 0) -> Buffer:
     return Buffer(buffer.runtime, address, nbytes, shape, dtype, *shared)
 
 
-def copy(target: Buffer, source: Buffer, queue: Queue) -> None:
+def copy(
+    target: Buffer, source: Buffer, queue: Queue, launch: Callable[..., Task] = launch_local
+) -> None:
     """Queue a copy between buffers of equal size that do not overlap."""
     if target.nbytes:
-        launch_local(_COPY, source, target, queue)
+        launch(_COPY, source, target, queue)
 
 
 @functools.lru_cache(256)
@@ -52,7 +55,9 @@ def _restriding(shape: Shape, itemsize: int, to: Shape | None, source: Shape | N
     return Plan(Steps([Round([Strided((box(*views),))])]))
 
 
-def restride(target: Buffer, source: Buffer, queue: Queue) -> Task:
+def restride(
+    target: Buffer, source: Buffer, queue: Queue, launch: Callable[..., Task] = launch_local
+) -> Task:
     """Queue a copy between buffers of one shape and any strides. It does not wait for either."""
     plan = _restriding(source.shape, source.dtype.itemsize, target.strides, source.strides)
     # A strided buffer's bytes are not those after its address, where the other buffer may well lie.
@@ -60,7 +65,7 @@ def restride(target: Buffer, source: Buffer, queue: Queue) -> Task:
         view(each, (0,) if each.strides else each.shape, each.dtype) for each in (source, target)
     )
     x.producer, out.producer = source.producer, target.producer
-    return launch_local(plan, x, out, queue)
+    return launch(plan, x, out, queue)
 
 
 def duplicate(source: Buffer, queue: Queue) -> Buffer:

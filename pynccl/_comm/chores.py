@@ -16,7 +16,7 @@ from .._devices.cuda import PER_THREAD_STREAM
 from .._glue import Buffer, Call, Task
 from .._plans.dtypes import NDArray, Type
 from .._plans.signature import Signature
-from .._streams.allocation import Sharing
+from .._streams.allocation import Sharing, launch_local
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from . import graphs
@@ -34,7 +34,7 @@ class StagedCall(Call):
 class Chores:
     """Making it does all that comes before the launch. Nothing has been sent if that fails."""
 
-    __slots__ = ("_after", "_staged", "_strided", "deliveries", "downloads", "tasks")
+    __slots__ = ("_after", "_launch", "_staged", "_strided", "deliveries", "downloads", "tasks")
 
     def __init__(
         self, tasks: tuple[Task, ...], joins: Mapping[Member, Sequence[Queue]] | None
@@ -45,6 +45,7 @@ class Chores:
         self._staged: list[tuple[NDArray, Buffer, Queue, Buffer | None]] = []
         self._strided: list[tuple[Buffer, Buffer, Queue]] = []  # those for a strided array there
         self._after: list[Callable[[], None]] = []
+        self._launch: Callable[..., Task] = launch_local  # how a copy reaches the stream
         if unfinished and not tasks[0].capturing:
             _await_unfinished(tasks)
         self.tasks: tuple[Task, ...] = ()
@@ -63,9 +64,7 @@ class Chores:
         if to_self:
             refuse_lone_halves(calls)
         if task.capturing:
-            graphs.order_replays(task)
-            self._after.append(partial(graphs.keep_buffers, member, queue, calls))
-            return task
+            return self._prepare_capture(task, scratch_bytes)
         if not member.open:
             member.admit(task)
         if scratch_bytes:
@@ -75,24 +74,36 @@ class Chores:
         if staging:
             for other in joins:  # the copies read what the work on those streams writes
                 _glue.mark(queue, (_glue.mark(other, ()),))
-            calls = tuple(map(self._stage, calls, repeat(queue)))
+            allocate = pool_of(queue.runtime).allocate
+            calls = tuple(map(self._stage, calls, repeat(queue), repeat(allocate)))
         if staging or queue is not task.queue:
             task = Task(member, queue, calls)
         if task.chores or joins:
             self._after.append(partial(self._hand_back, Sharing(task, joins), task, queue))
         return task
 
+    def _prepare_capture(self, task: Task, scratch_bytes: int) -> Task:
+        member, queue, calls = task.member, task.queue, task.calls
+        scratch = graphs.Scratch(task, scratch_bytes)
+        graphs.order_replays(task)
+        self._after.append(partial(graphs.keep_buffers, member, queue, calls))
+        self._launch = graphs.launch_copy
+        task = Task(member, queue, tuple(self._stage(c, queue, scratch.allocate) for c in calls))
+        task.capture(scratch.memory)
+        return task
+
     def _hand_back(self, sharing: Sharing, task: Task, queue: Queue) -> None:
         sharing.after(_glue.mark(queue, ()) if self._strided else task)
 
-    def _stage(self, call: Call, queue: Queue) -> Call:
-        plan, x, out = call.plan, call.source, call.target
-        allocate, on_gpu = pool_of(queue.runtime).allocate, queue.runtime.is_gpu
+    def _stage(self, call: Call, queue: Queue, allocate: Callable[..., Buffer]) -> Call:
+        plan, x, out, on_gpu = call.plan, call.source, call.target, queue.runtime.is_gpu
         source: Any = x
         target: Any = out
         pinned = None
         if type(x) is Buffer:
-            source = copies.duplicate(x, queue) if call.snapshot or x.strides else x
+            if call.snapshot or x.strides:
+                source = allocate(x.shape, x.dtype, queue)
+                (copies.restride if x.strides else copies.copy)(source, x, queue, self._launch)
         elif x is not None and on_gpu:
             source = allocate(plan.shape, plan.dtype, queue)
             pinned = copies.upload(source, x, queue)
@@ -121,7 +132,7 @@ class Chores:
 
     def follow_up(self) -> None:
         for each in self._strided:
-            self.downloads.append(copies.restride(*each))
+            self.downloads.append(copies.restride(*each, self._launch))
         for job in self._after:
             job()
         for out, target, queue, spare in self._staged:

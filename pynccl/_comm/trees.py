@@ -14,7 +14,6 @@ from .._plans.buckets import Leaf, TreePlan, plan_tree
 from .._plans.dtypes import spelling
 from .._plans.overlap import Operand
 from .._plans.signature import squeezed
-from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.scope import current_scope
 from . import graphs
@@ -123,9 +122,7 @@ def _bind(
     calls = _each_leaf("x", structure, Call, plan.leaves, sources, targets)
     if any_overlap(calls):
         _refuse_overlap(calls, structure)
-    if plan.buckets and queue.exposed and queue.capturing():
-        graphs.cannot_capture("it would allocate buckets; prepare it before the capture")
-    allocate = pool_of(queue.runtime).allocate
+    allocate = graphs.allocate
     calls += [Call(each, None, allocate(each.shape, each.dtype, queue)) for each in plan.buckets]
     return tuple(map(calls.__getitem__, plan.order))
 

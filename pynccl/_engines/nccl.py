@@ -42,7 +42,9 @@ def capabilities(version: int, compute_capability: int) -> Capabilities:
         types |= FP8
     pairs = {(code, op) for code in types for op in (Op.SUM, Op.PROD, Op.MAX, Op.MIN)}
     pairs |= {(code, Op.AVG) for code in types & FLOATS}
-    return Capabilities(frozenset(pairs), premultiplies=True, personal_collectives=version >= 22803)
+    return Capabilities(
+        frozenset(pairs), premultiplies=True, takes_keys=True, personal_collectives=version >= 22803
+    )
 
 
 class _Family:

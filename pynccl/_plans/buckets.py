@@ -61,7 +61,10 @@ def plan_tree(
     # An empty tree still makes one call, so that the ranks' trees are compared.
     like = each[by_path[0]] if leaves else _nothing(alone)
     detail += ", deterministic" * (deterministic and COLLECTIVES[name].reduces)
-    shown = like.signature._replace(shape=None, dtype=None, detail=detail)
+    # Floats tell ops apart that are one op to integers: "fmax" is "max" to those.
+    names = [plan.signature.op for plan in (like, *stand_ins.values())]
+    op_name = max(names, key=lambda name: len(name or ""))
+    shown = like.signature._replace(shape=None, dtype=None, op=op_name, detail=detail)
     made = TreePlan([], [], [], each.copy())
     for dtype, numbers in _groups(plans, name, each, by_path) or [(like.dtype, [])]:
         if len(numbers) == 1:

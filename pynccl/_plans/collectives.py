@@ -165,7 +165,7 @@ class Plans:
         """A `_v` call. `sent` and `received` have a number of rows for each rank."""
         even, dtype = name.removesuffix("_v"), plain(dtype)
         row = COLLECTIVES[even]
-        reduction = ops.resolve(op, dtype) if row.reduces else None
+        reduction = ops.resolve(op, dtype, only_plain=self.only_plain) if row.reduces else None
         planner = self._planner(reduction, dtype)
         width = math.prod(shape[1:]) * dtype.itemsize // planner.width
         outgoing, incoming = ([rows * width for rows in counts] for counts in (sent, received))
@@ -253,7 +253,7 @@ class Plans:
         row, dtype = COLLECTIVES[name], plain(dtype)
         peer = rank_argument(row.peer, peer, self.size) if row.peer else None
         flag = flag_argument(row.flag, flag)
-        reduction = ops.resolve(op, dtype) if row.reduces else None
+        reduction = ops.resolve(op, dtype, only_plain=self.only_plain) if row.reduces else None
         rounds_off = reduction and (reduction.type in FLOATS or reduction.type in COMPLEX_PARTS)
         ordered = bool(deterministic and rounds_off) and name != "scan"  # which always is
         form = _Form(name, reduction, peer, flag, dtype, ordered)

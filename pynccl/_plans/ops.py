@@ -6,7 +6,7 @@ import enum
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, SupportsFloat, TypeAlias
+from typing import Literal, NamedTuple, SupportsFloat, TypeAlias, get_args
 
 import numpy as np
 
@@ -27,6 +27,10 @@ class Op(enum.IntEnum):
     OR = 8
     XOR = 9
     SCALE = 10
+    DOUBLE = 11
+    MAX_KEY = 12
+    MIN_KEY = 13
+    FROM_KEY = 14
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,45 @@ def premul_sum(scale: SupportsFloat) -> PremulSum:
 
 premul_sum.__module__ = "pynccl"
 
-OpName: TypeAlias = Literal["sum", "prod", "max", "min", "avg", "and", "or", "xor"]
-OpLike: TypeAlias = OpName | np.ufunc | PremulSum
+NativeName: TypeAlias = Literal["sum", "prod", "max", "min", "avg"]
+
+
+@dataclass(frozen=True)
+class NativeOp:
+    """The operation that `native` returns."""
+
+    op: NativeName | PremulSum
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return native, (self.op,)
+
+    def __repr__(self) -> str:
+        return f"native({self.op!r})"
+
+
+def native(op: NativeName | PremulSum | NativeOp) -> NativeOp:
+    """An `op`: NCCL's own "sum", "prod", "max", "min", "avg" or `premul_sum(scale)`, as one call.
+
+    It can be faster than the plain name, and is less safe: "max" and "min" skip NaN, narrow floats
+    may round at every hop, fp8 saturates, and "avg" can overflow. On CPUs, and in deterministic
+    mode, the only difference is that "max" and "min" skip NaN.
+
+        comm.all_reduce(gradients, pynccl.native("sum"), out=gradients)
+    """
+    if isinstance(op, NativeOp):
+        return op
+    if isinstance(op, PremulSum) or (isinstance(op, str) and op in get_args(NativeName)):
+        return NativeOp(op)
+    raise (ValueError if isinstance(op, str) else TypeError)(
+        f"native: NCCL has no op {op!r}; pass 'sum', 'prod', 'max', 'min', 'avg' or "
+        "premul_sum(scale)"
+    )
+
+
+native.__module__ = "pynccl"
+
+OpName: TypeAlias = NativeName | Literal["and", "or", "xor"]
+OpLike: TypeAlias = OpName | np.ufunc | PremulSum | NativeOp
 
 
 class Reduction(NamedTuple):
@@ -71,16 +112,17 @@ class Reduction(NamedTuple):
     op: Op
     scale: float | None = None  # every rank multiplies its input by this first
     truth: bool = False  # the bytes are bools: the result must be made 0 or 1
+    native: bool = False  # the engine's own rounding and overflow will do
 
 
 _NAMES: dict[object, str] = {
     **{name: name for name in ("sum", "prod", "max", "min", "avg", "and", "or", "xor")},
     np.add: "sum",
     np.multiply: "prod",
-    np.fmax: "max",
-    np.fmin: "min",
-    np.maximum: "maximum",
-    np.minimum: "minimum",
+    np.maximum: "max",
+    np.minimum: "min",
+    np.fmax: "fmax",
+    np.fmin: "fmin",
     np.bitwise_and: "and",
     np.bitwise_or: "or",
     np.bitwise_xor: "xor",
@@ -94,8 +136,14 @@ _BOOL_SUBSTITUTES = {
 }
 
 _EXACT = ("sum", "prod", "max", "min", "and", "or", "xor")
-_FLOATING = ("sum", "prod", "max", "min", "avg", "maximum", "minimum", "premul_sum")
-_SHOWN = {"maximum": "np.maximum", "minimum": "np.minimum", "premul_sum": "premul_sum(scale)"}
+_FLOATING = ("sum", "prod", "max", "min", "avg", "fmax", "fmin", "premul_sum")
+_SHOWN = {"fmax": "np.fmax", "fmin": "np.fmin", "premul_sum": "premul_sum(scale)"}
+_FLOAT_COMPARISONS = {"max": Op.MAXIMUM, "min": Op.MINIMUM, "fmax": Op.MAX, "fmin": Op.MIN}
+
+# What people who come from elsewhere pass: "mean", the built-in max, np.sum, MPI.SUM, ReduceOp.SUM.
+_SYNONYMS = {"mean": "avg", "average": "avg", "add": "sum", "product": "prod", "multiply": "prod"}
+_SYNONYMS |= {"maximum": "max", "minimum": "min", "amax": "max", "amin": "min"}
+_SYNONYMS |= {prefix + name: name for prefix in "bl" for name in ("and", "or", "xor")}
 
 
 def _allowed(code: Type) -> tuple[str, ...]:
@@ -110,13 +158,39 @@ def _name(op: object, code: Type) -> str | None:
     if not isinstance(op, str | np.ufunc):
         return None
     name = _NAMES.get(op) or (_LOGICAL.get(op) if code is Type.BOOL else None)
-    if name in ("maximum", "minimum") and code not in FLOATS:  # there is no NaN to propagate
-        return name[:3]
+    if name in ("fmax", "fmin") and code not in FLOATS:  # there is no NaN to skip
+        return name[1:]
     return name
 
 
-def resolve(op: object, dtype: DType) -> Reduction:
-    """What `op` means for `dtype`. Raises TypeError if nothing, and ValueError for a bad name."""
+def _hint(op: object, code: Type) -> str:
+    """The spelling that was probably meant."""
+    word = op if isinstance(op, str) else getattr(op, "__name__", None) or getattr(op, "name", "")
+    if getattr(op, "is_predefined", None) is True:  # mpi4py's ops are pickled as their names
+        word = op.__reduce__()
+    word = str(word).lower()
+    meant = _SYNONYMS.get(word, word)
+    known = meant in _NAMES and meant in _allowed(code)
+    return f"; pass op={meant!r}" if known else ""
+
+
+def resolve(op: object, dtype: DType, *, only_plain: bool = False) -> Reduction:
+    """What `op` means for `dtype`. Raises TypeError if nothing, and ValueError for a bad name.
+
+    `only_plain`: the peers call NCCL themselves, so names stand for NCCL's own operations.
+    """
+    if not (only_plain or isinstance(op, NativeOp)):
+        return _resolve(op, dtype)
+    asked = op.op if isinstance(op, NativeOp) else op
+    found = _resolve(asked, dtype)
+    if isinstance(asked, str) and found.op in (Op.MAXIMUM, Op.MINIMUM):
+        found = found._replace(op=Op[found.name.upper()])
+    if asked is not op and found.type in FLOATS:  # nothing else is reduced in two ways
+        found = found._replace(name=f"native({found.name})")
+    return found._replace(native=True)
+
+
+def _resolve(op: object, dtype: DType) -> Reduction:
     code = TYPES.get(dtype)
     if code is None:
         raise TypeError(
@@ -126,17 +200,20 @@ def resolve(op: object, dtype: DType) -> Reduction:
     name = _name(op, code)
     if name is None or name not in _allowed(code):
         takes = ", ".join(_SHOWN.get(known, repr(known)) for known in _allowed(code))
+        remedy = _hint(op, code)
         if name is None and isinstance(op, str):
-            raise ValueError(f"there is no op {op!r}; {dtype} takes {takes}")
+            raise ValueError(f"there is no op {op!r}; {dtype} takes {takes}{remedy}")
         shown = f"np.{op.__name__}" if isinstance(op, np.ufunc) else repr(op)
-        needs_floats = name in ("avg", "premul_sum") and code not in COMPLEX_PARTS
-        remedy = "; convert to a float dtype such as float64 first" if needs_floats else ""
+        if name in ("avg", "premul_sum") and code not in COMPLEX_PARTS:
+            remedy = "; convert to a float dtype such as float64 first"
         raise TypeError(f"op {shown} has no meaning for {dtype}, which takes {takes}{remedy}")
 
     if isinstance(op, PremulSum):
         return Reduction(name, code, Op.SUM, scale=_round_scale(op.scale, dtype))
     if code is Type.BOOL and name != "xor":
         return Reduction(name, Type.UINT8, _BOOL_SUBSTITUTES[name], truth=True)
+    if code in FLOATS and name in _FLOAT_COMPARISONS:
+        return Reduction(name, code, _FLOAT_COMPARISONS[name])
     if code in COMPLEX_PARTS and name != "prod":
         code = COMPLEX_PARTS[code]  # pairs of reals
     return Reduction(name, code, Op[name.upper()])

@@ -33,5 +33,5 @@ def refuse_unless_plain(plan: Plan) -> None:
         why, remedy = "NCCL does not reduce in rank order", "turn deterministic mode off"
     else:
         why = f"{function} cannot do op {signature.op!r} on {signature.dtype} here"
-        remedy = "use an op and a dtype that NCCL has"
+        remedy = "use a dtype that NCCL has, and the name of one of its ops"
     raise ValueError(f"with handshake=False each call must be one NCCL call, and {why}; {remedy}")

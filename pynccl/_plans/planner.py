@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from .dtypes import COMPLEX_PARTS, FLOATS, Type
+from .dtypes import COMPLEX_PARTS, FLOATS, FP8, Type
 from .ops import Op, Reduction
 from .steps import (
     FUNCTIONS,
@@ -39,18 +39,50 @@ DIRECT_RANKS = 16  # beyond this, a message between every pair is not chosen for
 FEW_RANKS = 3  # up to this many, a scan that does not divide its work moves no more bytes
 PACKET_BYTES = 16  # a GPU folds rows at full speed only if they are a multiple of this apart
 LONG_BYTES = 1 << 20  # from here on that is worth one more, short chunk
+HALF_RANKS = 8  # up to this many, float16 and bfloat16 may be rounded at every hop
+
+# Integers that sort as floats do, with NaN at the end that wins. See src/fold/arithmetic.h.
+_KEY_TYPES = {Type.FLOAT32: Type.UINT32, Type.FLOAT64: Type.UINT64}
+_KEY_OPS = {Op.MAXIMUM: (Op.MAX_KEY, Op.MAX), Op.MINIMUM: (Op.MIN_KEY, Op.MIN)}
 
 
-def route(reduction: Reduction, can: Capabilities, *, deterministic: bool) -> str:
-    """Whether the engine does this reduction itself."""
-    rounds_off = reduction.type in FLOATS or reduction.type in COMPLEX_PARTS
-    if (
-        (reduction.type, reduction.op) not in can.reductions
-        or (reduction.scale is not None and not can.premultiplies)
-        or (deterministic and rounds_off and not can.in_rank_order)
+def route(
+    name: str, reduction: Reduction, can: Capabilities, size: int, *, deterministic: bool
+) -> str:
+    """Whether the engine does this reduction itself, does another in its place, or neither."""
+    code, op = reduction.type, reduction.op
+    rounds_off = code in FLOATS or code in COMPLEX_PARTS
+    if not can.in_rank_order and (
+        (deterministic and rounds_off) or (_too_narrow(reduction, size) and not reduction.native)
     ):
         return "ordered"
+    if reduction.scale is not None and not can.premultiplies:
+        return "ordered"
+    if (code, op) not in can.reductions:
+        # The keys are made in `out`, which only an all-reduce has in full on every rank.
+        keyed = name == "all_reduce" and code in _KEY_TYPES and op in _KEY_OPS
+        return "substituted" if keyed and can.takes_keys and not reduction.native else "ordered"
+    if op is Op.AVG and can.premultiplies and not reduction.native:
+        return "substituted" if average_can_overflow(code, size) else "native"
     return "substituted" if reduction.truth else "native"
+
+
+def _too_narrow(reduction: Reduction, size: int) -> bool:
+    """Whether too much is lost by rounding to the type at every hop."""
+    if reduction.type in FP8:  # even in a maximum, NCCL turns an infinity into a finite number
+        return True
+    is_half = reduction.type in (Type.FLOAT16, Type.BFLOAT16)
+    return is_half and size > HALF_RANKS and reduction.op in (Op.SUM, Op.PROD, Op.AVG)
+
+
+def average_can_overflow(code: Type, size: int) -> bool:
+    """Whether NCCL's sum of `x * (1 / size)` can be rounded up beyond the largest finite number.
+
+    It cannot if `size` is a power of two. For few ranks, a test tries every order of adding.
+    """
+    if size <= HALF_RANKS:
+        return size == {Type.BFLOAT16: 6, Type.FLOAT32: 6, Type.FLOAT64: 5}.get(code)
+    return size.bit_count() > 1
 
 
 Stretch: TypeAlias = tuple[Place, int]  # a place, and a number of elements
@@ -187,30 +219,50 @@ class Planner:
         self, name: str, count: int, reduction: Reduction, root: int, *, deterministic: bool
     ) -> None:
         """all_reduce, reduce or reduce_scatter. `count` is that of the result."""
-        self.route = route(reduction, self.can, deterministic=deterministic)
+        self.route = route(name, reduction, self.can, self.size, deterministic=deterministic)
         if self.size == 1 and reduction.scale is not None:
             self.route = "ordered"  # NCCL's one-rank kernel has dropped elements at some lengths
         if name == "reduce_scatter" and count > self.can.largest_count:
             self.route = "ordered"
         if count * self.width >= self.can.slow_from_bytes and self.size <= DIRECT_RANKS:
             self.route = "ordered"
-        receives = name != "reduce" or self.rank == root
+        peer = root if name == "reduce" else None
         if self.route != "ordered":
             op = Op.SUM if reduction.op is Op.AVG and self.size == 1 else reduction.op
-            target, peer = (OUT if receives else None), (root if name == "reduce" else None)
-            # The largest of the bytes 2 and 0 is 2, and a true result should be 1. An engine that
-            # can read a uint8 as 0 or 1 saves the pass that puts it right.
-            fused = reduction.truth and (Type.BOOL, op) in self.can.reductions
-            kind = Type.BOOL if fused else self.element
-            self.launch(
-                [Native(FUNCTIONS[name], X, target, count, kind, op, peer, reduction.scale)]
+            target = OUT if peer in (None, self.rank) else None
+            call = Native(
+                FUNCTIONS[name], X, target, count, self.element, op, peer, reduction.scale
             )
-            if reduction.truth and not fused and receives and count:
-                self.local(Fold(OUT, OUT, 1, 0, count, Type.BOOL, Op.OR))
+            if self.route == "native":
+                self.launch([call])
+            else:
+                self._substitute(call)
         elif name == "reduce_scatter":
             self.reduce_uneven([count] * self.size, reduction)
         else:
-            self._reduce_in_order(count, reduction, root if name == "reduce" else None)
+            self._reduce_in_order(count, reduction, peer)
+
+    def _substitute(self, call: Native) -> None:
+        """Make another call of the engine in its place, with passes over the data around it."""
+
+        def convert(source: Place, code: Type, op: Op) -> None:
+            if call.target is not None and call.elements:
+                self.local(Fold(OUT, source, 1, 0, call.elements, code, op))
+
+        if call.op in _KEY_OPS:
+            keys, (to_keys, op) = _KEY_TYPES[call.type], _KEY_OPS[call.op]
+            convert(X, keys, to_keys)
+            self.launch([call._replace(source=OUT, type=keys, op=op)])
+            convert(OUT, keys, Op.FROM_KEY)
+        elif call.op is Op.AVG:
+            # Half the average cannot overflow, and but for subnormals it has the same digits.
+            self.launch([call._replace(op=Op.SUM, scale=0.5 / self.size)])
+            convert(OUT, call.type, Op.DOUBLE)
+        elif (Type.BOOL, call.op) in self.can.reductions:  # it reads a uint8 as 0 or 1
+            self.launch([call._replace(type=Type.BOOL)])
+        else:  # the largest of the bytes 2 and 0 is 2, and a true result should be 1
+            self.launch([call])
+            convert(OUT, Type.BOOL, Op.OR)
 
     def _scratch(self, area: int, elements: int) -> Place:
         """Scratch is cut into areas of one size, so that chunks do not tread on each other."""

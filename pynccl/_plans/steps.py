@@ -41,7 +41,8 @@ class Capabilities:
     """What a communicator's engine can do, on all its ranks."""
 
     reductions: frozenset[tuple[Type, Op]]
-    premultiplies: bool = False
+    premultiplies: bool = False  # it has NCCL's pre-multiplied sum, and its average is one
+    takes_keys: bool = False  # its device can turn floats into integers that sort alike
     in_rank_order: bool = False  # its own reductions are the ordered fold already
     compares_calls: bool = False  # it finds mismatches between collectives by itself
     personal_collectives: bool = True  # it has all-to-all, gather and scatter

@@ -126,7 +126,7 @@ class GpuPool(Pool):
 
     def __init__(self, runtime: CudaRuntime) -> None:
         super().__init__(runtime)
-        self._shelves: dict[tuple[MemoryKind, int], Shelf] = {}
+        self._shelves: dict[tuple[MemoryKind | None, int], Shelf] = {}
         # Those that streams which pynccl cannot see may still be using.
         self._unfit: dict[tuple[MemoryKind | None, int], Shelf] = {}
         self._shelf_of = functools.lru_cache(1024)(self._find_shelf)
@@ -142,6 +142,21 @@ class GpuPool(Pool):
         allocation = self._reuse(shelf, queue) or self._obtain(
             shelf, queue, kind, size_class(nbytes)
         )
+        lease = allocation.lease(nbytes, shelf, True)
+        return Buffer(
+            self.runtime, allocation.address, nbytes, shape, dtype, lease, allocation, False
+        )
+
+    def allocate_for_graph(self, shape: Shape, dtype: DType) -> Buffer:
+        """New memory during a capture, with no work pending on it.
+
+        It has shelves of its own. Taking memory that another library has seen would use the
+        default stream, and that can spoil a capture.
+        """
+        nbytes = math.prod(shape) * dtype.itemsize
+        size = size_class(max(1, nbytes))
+        shelf = self._shelves.setdefault((None, size), collections.deque())
+        allocation = self._reuse(shelf, None) or self._obtain(shelf, None, "device", size)
         lease = allocation.lease(nbytes, shelf, True)
         return Buffer(
             self.runtime, allocation.address, nbytes, shape, dtype, lease, allocation, False

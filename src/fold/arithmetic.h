@@ -5,6 +5,8 @@
  *
  * Each type T has a form in memory (T_stored), a form to accumulate in (T_wide), and
  *     T_load(stored)   T_combine(op, wide, wide)   T_finish(op, wide, n, scale)   T_store(wide)
+ * An average whose sum may overflow also needs
+ *     T_overflowed(total)   T_add_shrunk(shrunk, term)   T_average(total, shrunk, n)
  * The conversions have no branches, only selections, so that compilers can vectorize them. */
 #ifndef PYNCCL_FOLD_ARITHMETIC_H
 #define PYNCCL_FOLD_ARITHMETIC_H
@@ -24,6 +26,10 @@ FOLD_INLINE float float_of(unsigned bits) { return (union float_bits){.bits = bi
 
 #define F32_INFINITY 0x7f800000u
 #define F32_NAN 0x7fc00000u
+#define F64_INFINITY 0x7ff0000000000000ull
+#define F32_LARGEST 3.40282346638528859812e38f
+#define F64_LARGEST 1.79769313486231570815e308
+#define BF16_LARGEST 3.38953138925153547590e38f
 
 /* `yes` if the condition holds, else `no`. A plain ?: lets the compiler move the float
  * arithmetic behind one side into a branch, and then it cannot vectorize a CPU's loop. */
@@ -95,6 +101,25 @@ FOLD_INLINE unsigned narrow_bf16(float value)
     return pick((bits & 0x7fffffffu) > F32_INFINITY, bits | F32_NAN, rounded) >> 16;
 }
 
+/* ---- Keys: NCCL's maximum of floats skips NaN, so it is given integers instead. ----
+ * With the sign bit set in positive floats and all bits flipped in negative ones, the bits sort as
+ * the floats do. NaN gets the largest key for a maximum and the smallest for a minimum, so it wins.
+ * Both of those turn back into a NaN. */
+#define DEFINE_KEYS(NAME, BITS, INFINITY_BITS)                                                \
+    FOLD_INLINE BITS NAME(int op, BITS x)                                                     \
+    {                                                                                         \
+        const BITS ones = ~(BITS)0, sign = ~(ones >> 1);                                      \
+        if (op == FOLD_FROM_KEY)                                                              \
+            return x ^ (x & sign ? sign : ones);                                              \
+        if (op != FOLD_MAX_KEY && op != FOLD_MIN_KEY)                                         \
+            return x;                                                                         \
+        if ((x & ~sign) > INFINITY_BITS)                                                      \
+            return op == FOLD_MAX_KEY ? ones : 0;                                             \
+        return x ^ (x & sign ? ones : sign);                                                  \
+    }
+DEFINE_KEYS(keyed32, unsigned, F32_INFINITY)
+DEFINE_KEYS(keyed64, unsigned long long, F64_INFINITY)
+
 /* ---- The types. `op` is a constant wherever speed matters, so each switch folds away. ---- */
 
 #define DEFINE_FORMS(T, STORED, WIDE, LOAD, STORE)                                            \
@@ -103,9 +128,23 @@ FOLD_INLINE unsigned narrow_bf16(float value)
     FOLD_INLINE WIDE T##_load(STORED x) { return LOAD; }                                      \
     FOLD_INLINE STORED T##_store(WIDE x) { return STORE; }
 
+#define WITHOUT_AVERAGE(T, FINISH)                                                            \
+    FOLD_INLINE int T##_overflowed(T##_wide total) { return (void)total, 0; }                 \
+    FOLD_INLINE T##_wide T##_add_shrunk(T##_wide shrunk, T##_wide x) { return (void)x, shrunk; } \
+    FOLD_INLINE T##_wide T##_average(T##_wide total, T##_wide shrunk, int n)                  \
+    {                                                                                         \
+        return (void)shrunk, (void)n, total;                                                  \
+    }                                                                                         \
+    FOLD_INLINE T##_wide T##_finish(int op, T##_wide x, int n, double scale)                  \
+    {                                                                                         \
+        (void)op, (void)n, (void)scale;                                                       \
+        return FINISH;                                                                        \
+    }
+
 /* Sums and products wrap. They run in an unsigned type, because signed overflow is undefined. */
-#define DEFINE_INTEGER(T, TYPE, UNSIGNED, LOAD)                                               \
+#define DEFINE_INTEGER(T, TYPE, UNSIGNED, LOAD, FINISH)                                       \
     DEFINE_FORMS(T, TYPE, TYPE, LOAD, x)                                                      \
+    WITHOUT_AVERAGE(T, FINISH)                                                                \
     FOLD_INLINE TYPE T##_combine(int op, TYPE a, TYPE b)                                      \
     {                                                                                         \
         switch (op) {                                                                         \
@@ -117,15 +156,15 @@ FOLD_INLINE unsigned narrow_bf16(float value)
         case FOLD_XOR: return a ^ b;                                                          \
         default: return (TYPE)((UNSIGNED)a + (UNSIGNED)b);                                    \
         }                                                                                     \
-    }                                                                                         \
-    FOLD_INLINE TYPE T##_finish(int op, TYPE a, int n, double scale)                          \
-    {                                                                                         \
-        (void)op, (void)n, (void)scale;                                                       \
-        return a;                                                                             \
     }
 
+/* A sum can overflow where the average does not. So an average keeps a second, shrunk sum, of terms
+ * that are 2^32 times smaller, and uses that where the first is not finite. float16 and fp8 are too
+ * small to overflow a float32, and need none. */
+#define SHRINKING 4294967296.0f
+
 /* Only a NaN differs from itself. */
-#define DEFINE_FLOAT(T, STORED, WIDE, LOAD, STORE)                                            \
+#define DEFINE_FLOAT(T, STORED, WIDE, LOAD, STORE, LARGEST)                                   \
     DEFINE_FORMS(T, STORED, WIDE, LOAD, STORE)                                                \
     FOLD_INLINE WIDE T##_combine(int op, WIDE a, WIDE b)                                      \
     {                                                                                         \
@@ -138,9 +177,26 @@ FOLD_INLINE unsigned narrow_bf16(float value)
         default: return a + b;                                                                \
         }                                                                                     \
     }                                                                                         \
-    FOLD_INLINE WIDE T##_finish(int op, WIDE a, int n, double scale)                          \
+    FOLD_INLINE int T##_overflowed(WIDE total)                                                \
     {                                                                                         \
-        return op == FOLD_AVG ? a / (WIDE)n : op == FOLD_SCALE ? a * (WIDE)scale : a;         \
+        return LARGEST > SHRINKING && total - total != 0; /* inf - inf is NaN */              \
+    }                                                                                         \
+    FOLD_INLINE WIDE T##_add_shrunk(WIDE shrunk, WIDE x) { return shrunk + x * (1 / SHRINKING); } \
+    FOLD_INLINE WIDE T##_average(WIDE total, WIDE shrunk, int n)                              \
+    {                                                                                         \
+        const int overflowed = T##_overflowed(total);                                         \
+        return (overflowed ? shrunk : total) / (WIDE)n * (overflowed ? SHRINKING : 1);        \
+    }                                                                                         \
+    FOLD_INLINE WIDE T##_finish(int op, WIDE x, int n, double scale)                          \
+    {                                                                                         \
+        const WIDE most = LARGEST / 2;                                                        \
+        switch (op) {                                                                         \
+        case FOLD_AVG: return x / (WIDE)n;                                                    \
+        case FOLD_SCALE: return x * (WIDE)scale;                                              \
+        case FOLD_DOUBLE:                                                                     \
+            return T##_overflowed(x) ? x : 2 * (x > most ? most : x < -most ? -most : x);     \
+        default: return x;                                                                    \
+        }                                                                                     \
     }
 
 /* GCC 12's vectorizer recognizes a complex product and fuses it, even under -ffp-contract=off.
@@ -155,6 +211,7 @@ FOLD_INLINE unsigned narrow_bf16(float value)
 #define DEFINE_COMPLEX(T, REAL)                                                               \
     struct T##_parts { REAL re, im; };                                                        \
     DEFINE_FORMS(T, struct T##_parts, struct T##_parts, x, x)                                 \
+    WITHOUT_AVERAGE(T, x)                                                                     \
     FOLD_INLINE T##_wide T##_combine(int op, T##_wide a, T##_wide b)                          \
     {                                                                                         \
         UNFUSED REAL re_re = a.re * b.re, im_im = a.im * b.im;                                \
@@ -162,28 +219,23 @@ FOLD_INLINE unsigned narrow_bf16(float value)
         T##_wide product = {re_re - im_im, re_im + im_re};                                    \
         (void)op;                                                                             \
         return product;                                                                       \
-    }                                                                                         \
-    FOLD_INLINE T##_wide T##_finish(int op, T##_wide a, int n, double scale)                  \
-    {                                                                                         \
-        (void)op, (void)n, (void)scale;                                                       \
-        return a;                                                                             \
     }
 
-DEFINE_INTEGER(BOOL, unsigned char, unsigned, x != 0)
-DEFINE_INTEGER(I8, signed char, unsigned, x)
-DEFINE_INTEGER(U8, unsigned char, unsigned, x)
-DEFINE_INTEGER(I16, short, unsigned, x)
-DEFINE_INTEGER(U16, unsigned short, unsigned, x)
-DEFINE_INTEGER(I32, int, unsigned, x)
-DEFINE_INTEGER(U32, unsigned, unsigned, x)
-DEFINE_INTEGER(I64, long long, unsigned long long, x)
-DEFINE_INTEGER(U64, unsigned long long, unsigned long long, x)
-DEFINE_FLOAT(E4M3, unsigned char, float, widen(x, 4, 3, 0), (unsigned char)narrow(x, 4, 3, 0))
-DEFINE_FLOAT(E5M2, unsigned char, float, widen(x, 5, 2, 1), (unsigned char)narrow(x, 5, 2, 1))
-DEFINE_FLOAT(F16, unsigned short, float, widen(x, 5, 10, 1), (unsigned short)narrow(x, 5, 10, 1))
-DEFINE_FLOAT(BF16, unsigned short, float, float_of((unsigned)x << 16), (unsigned short)narrow_bf16(x))
-DEFINE_FLOAT(F32, float, float, x, x)
-DEFINE_FLOAT(F64, double, double, x, x)
+DEFINE_INTEGER(BOOL, unsigned char, unsigned, x != 0, x)
+DEFINE_INTEGER(I8, signed char, unsigned, x, x)
+DEFINE_INTEGER(U8, unsigned char, unsigned, x, x)
+DEFINE_INTEGER(I16, short, unsigned, x, x)
+DEFINE_INTEGER(U16, unsigned short, unsigned, x, x)
+DEFINE_INTEGER(I32, int, unsigned, x, x)
+DEFINE_INTEGER(U32, unsigned, unsigned, x, keyed32(op, x))
+DEFINE_INTEGER(I64, long long, unsigned long long, x, x)
+DEFINE_INTEGER(U64, unsigned long long, unsigned long long, x, keyed64(op, x))
+DEFINE_FLOAT(E4M3, unsigned char, float, widen(x, 4, 3, 0), (unsigned char)narrow(x, 4, 3, 0), 448.0f)
+DEFINE_FLOAT(E5M2, unsigned char, float, widen(x, 5, 2, 1), (unsigned char)narrow(x, 5, 2, 1), 57344.0f)
+DEFINE_FLOAT(F16, unsigned short, float, widen(x, 5, 10, 1), (unsigned short)narrow(x, 5, 10, 1), 65504.0f)
+DEFINE_FLOAT(BF16, unsigned short, float, float_of((unsigned)x << 16), (unsigned short)narrow_bf16(x), BF16_LARGEST)
+DEFINE_FLOAT(F32, float, float, x, x, F32_LARGEST)
+DEFINE_FLOAT(F64, double, double, x, x, F64_LARGEST)
 DEFINE_COMPLEX(C64, float)
 DEFINE_COMPLEX(C128, double)
 
@@ -197,7 +249,7 @@ FOLD_INLINE int element_bytes(int type)
     return EACH_TYPE(SIZE_IF_IT_IS) 0;
 }
 
-/* The operations that each kind of type has loops for. Signed sums, products and bitwise
+/* The operations that each kind of type has loops for on a CPU. Signed sums, products and bitwise
  * operations give the same bits as unsigned ones, and borrow their loops. */
 #define SIGNED_OPS(X, T) X(T, FOLD_MAX) X(T, FOLD_MIN)
 #define BITWISE_OPS(X, T) X(T, FOLD_AND) X(T, FOLD_OR) X(T, FOLD_XOR)

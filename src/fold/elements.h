@@ -16,17 +16,22 @@
         KEEP_ROLLED                                                                           \
         for (unsigned long long i = first; i < job.count; i += step) {                        \
             T##_stored *out = (T##_stored *)job.out + i;                                      \
-            T##_wide total = T##_load(((const T##_stored *)job.rows)[i]);                     \
+            T##_wide term = T##_load(((const T##_stored *)job.rows)[i]);                      \
+            T##_wide total = term, shrunk = {0};                                              \
             KEEP_ROLLED                                                                       \
             for (int k = 1;; k++) {                                                           \
+                if (job.op == FOLD_AVG)                                                       \
+                    shrunk = T##_add_shrunk(shrunk, term);                                    \
                 if (job.prefixes || k == job.n)                                               \
-                    *out = T##_store(T##_finish(job.op, total, k, job.scale));                \
+                    *out = T##_store(job.op == FOLD_AVG ? T##_average(total, shrunk, k)       \
+                                                        : T##_finish(job.op, total, k, job.scale)); \
                 if (k == job.n)                                                               \
                     break;                                                                    \
                 if (job.prefixes)                                                             \
                     out = (T##_stored *)(job.out + k * job.stride) + i;                       \
                 const T##_stored *row = (const T##_stored *)(job.rows + k * job.stride);      \
-                total = T##_combine(job.op, total, T##_load(row[i]));                         \
+                term = T##_load(row[i]);                                                      \
+                total = T##_combine(job.op, total, term);                                     \
             }                                                                                 \
         }                                                                                     \
         break;

@@ -31,9 +31,10 @@
 /* Two rows need no running totals. */
 #define FOLD_PAIR(T, OP)                                                                      \
     case OP:                                                                                  \
-        FOR_EACH(i, count)                                                                    \
-            out[i] = T##_store(                                                               \
-                T##_finish(OP, T##_combine(OP, T##_load(a[i]), T##_load(b[i])), 2, scale));   \
+        FOR_EACH(i, count) {                                                                  \
+            T##_wide total = T##_combine(OP, T##_load(a[i]), T##_load(b[i]));                 \
+            out[i] = T##_store(T##_finish(OP, total, 2, scale));                              \
+        }                                                                                     \
         break;
 
 #define ADD_ROW(T, OP)                                                                        \
@@ -41,19 +42,54 @@
         FOR_EACH(i, length) total[i] = T##_combine(OP, total[i], T##_load(row[i]));           \
         break;
 
+/* The average of a block of two rows is stored only if no sum has overflowed, since `out` may be
+ * one of them. Otherwise the block goes the way of more rows. */
+#define AVERAGE_PAIR(T)                                                                       \
+    {                                                                                         \
+        int any = 0;                                                                          \
+        for (size_t i = 0; i < length; i++) {                                                 \
+            total[i] = T##_combine(FOLD_AVG, T##_load(a[start + i]), T##_load(b[start + i])); \
+            any |= T##_overflowed(total[i]);                                                  \
+        }                                                                                     \
+        if (!any) {                                                                           \
+            FOR_EACH(i, length) out[start + i] = T##_store(T##_finish(FOLD_AVG, total[i], 2, 1)); \
+            continue;                                                                         \
+        }                                                                                     \
+    }
+
+/* Overflow is rare, so the rows are read again for the shrunk sums only where it has happened. */
+#define MEND_AVERAGES(T)                                                                      \
+    {                                                                                         \
+        int any = 0;                                                                          \
+        for (size_t i = 0; i < length; i++)                                                   \
+            any |= T##_overflowed(total[i]);                                                  \
+        for (size_t i = 0; any && i < length; i++) {                                          \
+            if (!T##_overflowed(total[i]))                                                    \
+                continue;                                                                     \
+            T##_wide shrunk = {0};                                                            \
+            for (int k = 0; k < n; k++) {                                                     \
+                row = (const T##_stored *)rows[k] + start;                                    \
+                shrunk = T##_add_shrunk(shrunk, T##_load(row[i]));                            \
+            }                                                                                 \
+            total[i] = T##_average(total[i], shrunk, n);                                      \
+        }                                                                                     \
+    }
+
 #define DEFINE_LOOP(SET, T, OPS)                                                              \
     TARGET_##SET static void SET##_##T(int op, void *result, const void *const *rows, int n,  \
                                        size_t count, double scale)                            \
     {                                                                                         \
         T##_stored *out = result;                                                             \
-        if (n == 2) {                                                                         \
-            const T##_stored *a = rows[0], *b = rows[1];                                      \
+        const T##_stored *a = rows[0], *b = rows[n - 1];                                      \
+        if (n == 2 && op != FOLD_AVG) {                                                       \
             switch (op) { OPS(FOLD_PAIR, T) }                                                 \
             return;                                                                           \
         }                                                                                     \
         for (size_t start = 0; start < count; start += BLOCK) {                               \
             size_t length = count - start < BLOCK ? count - start : BLOCK;                    \
             _Alignas(64) T##_wide total[BLOCK];                                               \
+            if (n == 2)                                                                       \
+                AVERAGE_PAIR(T)                                                               \
             const T##_stored *row = (const T##_stored *)rows[0] + start;                      \
             FOR_EACH(i, length) total[i] = T##_load(row[i]);                                  \
             for (int k = 1; k < n; k++) {                                                     \
@@ -64,6 +100,8 @@
                 FOR_EACH(i, length) total[i] = T##_finish(FOLD_AVG, total[i], n, scale);      \
             if (op == FOLD_SCALE)                                                             \
                 FOR_EACH(i, length) total[i] = T##_finish(FOLD_SCALE, total[i], n, scale);    \
+            if (op == FOLD_AVG)                                                               \
+                MEND_AVERAGES(T)                                                              \
             FOR_EACH(i, length) out[start + i] = T##_store(total[i]);                         \
         }                                                                                     \
     }

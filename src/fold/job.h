@@ -16,10 +16,14 @@ enum fold_type {
 enum fold_op {
     FOLD_SUM, FOLD_PROD,
     FOLD_MAX, FOLD_MIN,         /* skip NaN */
-    FOLD_AVG,                   /* the sum, divided once */
+    FOLD_AVG,                   /* the sum, divided once; it does not overflow */
     FOLD_MAXIMUM, FOLD_MINIMUM, /* propagate NaN */
     FOLD_AND, FOLD_OR, FOLD_XOR,
     FOLD_SCALE,                 /* the sum, multiplied once by the job's scale */
+    /* These are a GPU's passes over one row, before or after a reduction of NCCL's. */
+    FOLD_DOUBLE,                /* twice a float, or the largest finite one if that overflows */
+    FOLD_MAX_KEY, FOLD_MIN_KEY, /* a float's bits as an unsigned integer that sorts alike */
+    FOLD_FROM_KEY,              /* the way back */
     FOLD_OPS
 };
 

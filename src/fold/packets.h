@@ -37,13 +37,19 @@ struct cursor {
 #define COMBINE_PACKET(T, OP)                                                                 \
     case OP: EACH_LANE of[lane] = T##_combine(OP, of[lane], terms[lane]); break;
 
-#define DEFINE_TOTALS(T, OPS)                                                                 \
+#define FINISH_PACKET(T, OP)                                                                  \
+    case OP:                                                                                  \
+        EACH_LANE done.of[lane] = OP == FOLD_AVG ? T##_average(of[lane], shrunk[lane], n)     \
+                                                 : T##_finish(OP, of[lane], n, scale);        \
+        break;
+
+#define DEFINE_TOTALS(T, OPS, FINISHING)                                                      \
     struct T##_totals {                                                                       \
         enum { LANES = PACKET_BYTES / sizeof(T##_stored) };                                   \
         union packet { uint4 whole; T##_stored lanes[LANES]; };                               \
-        T##_wide of[LANES];                                                                   \
+        T##_wide of[LANES], shrunk[LANES];                                                    \
                                                                                               \
-        __device__ void add(int op, int row, uint4 whole)                                     \
+        __device__ void add(int op, bool averaging, int row, uint4 whole)                     \
         {                                                                                     \
             const packet x = {whole};                                                         \
             T##_wide terms[LANES];                                                            \
@@ -52,15 +58,14 @@ struct cursor {
                 OPS(COMBINE_PACKET, T)                                                        \
             default: EACH_LANE of[lane] = terms[lane]; /* the first row */                    \
             }                                                                                 \
+            if (averaging)                                                                    \
+                EACH_LANE shrunk[lane] = T##_add_shrunk(row ? shrunk[lane] : T##_wide{}, terms[lane]); \
         }                                                                                     \
                                                                                               \
         __device__ uint4 result(int op, int n, double scale) const                            \
         {                                                                                     \
             T##_totals done = *this;                                                          \
-            if (op == FOLD_AVG)                                                               \
-                EACH_LANE done.of[lane] = T##_finish(FOLD_AVG, of[lane], n, scale);           \
-            else if (op == FOLD_SCALE)                                                        \
-                EACH_LANE done.of[lane] = T##_finish(FOLD_SCALE, of[lane], n, scale);         \
+            switch (op) { FINISHING(FINISH_PACKET, T) }                                       \
             packet x;                                                                         \
             EACH_LANE x.lanes[lane] = T##_store(done.of[lane]);                               \
             return x.whole;                                                                   \
@@ -68,18 +73,27 @@ struct cursor {
     };
 
 /* Four bools in a word. Adding 0x7f to a byte's lower bits carries into its top bit if any is set. */
-DEFINE_INTEGER(BOOLS, unsigned, unsigned, (((x & 0x7f7f7f7f) + 0x7f7f7f7f | x) >> 7) & 0x01010101)
+DEFINE_INTEGER(BOOLS, unsigned, unsigned, (((x & 0x7f7f7f7f) + 0x7f7f7f7f | x) >> 7) & 0x01010101, x)
 enum { FOLD_BOOLS = FOLD_BOOL };
+
+/* What may be done to a type's totals before they are stored. */
+#define NO_OPS(X, T)
+#define KEY_OPS(X, T) X(T, FOLD_MAX_KEY) X(T, FOLD_MIN_KEY) X(T, FOLD_FROM_KEY)
+#define SCALING_OPS(X, T) X(T, FOLD_AVG) X(T, FOLD_SCALE)
+#define WIDE_SCALING_OPS(X, T) SCALING_OPS(X, T) X(T, FOLD_DOUBLE)
 
 /* A bitwise operation does not care where elements end, so U32 serves all integers. */
 #define COMBINING_FLOAT_OPS(X, T) NUMBER_OPS(X, T) X(T, FOLD_MAXIMUM) X(T, FOLD_MINIMUM)
 #define EACH_PACKET_LOOP(X)                                                                   \
-    X(BOOLS, BITWISE_OPS)                                                                     \
-    X(I8, SIGNED_OPS) X(I16, SIGNED_OPS) X(I32, SIGNED_OPS) X(I64, SIGNED_OPS)                \
-    X(U8, NUMBER_OPS) X(U16, NUMBER_OPS) X(U32, UNSIGNED_OPS) X(U64, NUMBER_OPS)              \
-    X(E4M3, COMBINING_FLOAT_OPS) X(E5M2, COMBINING_FLOAT_OPS) X(F16, COMBINING_FLOAT_OPS)     \
-    X(BF16, COMBINING_FLOAT_OPS) X(F32, COMBINING_FLOAT_OPS) X(F64, COMBINING_FLOAT_OPS)      \
-    X(C64, COMPLEX_OPS) X(C128, COMPLEX_OPS)
+    X(BOOLS, BITWISE_OPS, NO_OPS)                                                             \
+    X(I8, SIGNED_OPS, NO_OPS) X(I16, SIGNED_OPS, NO_OPS)                                      \
+    X(I32, SIGNED_OPS, NO_OPS) X(I64, SIGNED_OPS, NO_OPS)                                     \
+    X(U8, NUMBER_OPS, NO_OPS) X(U16, NUMBER_OPS, NO_OPS)                                      \
+    X(U32, UNSIGNED_OPS, KEY_OPS) X(U64, NUMBER_OPS, KEY_OPS)                                 \
+    X(E4M3, COMBINING_FLOAT_OPS, SCALING_OPS) X(E5M2, COMBINING_FLOAT_OPS, SCALING_OPS)       \
+    X(F16, COMBINING_FLOAT_OPS, SCALING_OPS) X(BF16, COMBINING_FLOAT_OPS, WIDE_SCALING_OPS)   \
+    X(F32, COMBINING_FLOAT_OPS, WIDE_SCALING_OPS) X(F64, COMBINING_FLOAT_OPS, WIDE_SCALING_OPS) \
+    X(C64, COMPLEX_OPS, NO_OPS) X(C128, COMPLEX_OPS, NO_OPS)
 EACH_PACKET_LOOP(DEFINE_TOTALS)
 
 FOLD_INLINE int combining_op(const fold_job &job)
@@ -115,7 +129,7 @@ FOLD_INLINE void fold_packets_as(const fold_job &job, unsigned long long first,
             UNROLLED /* the queue moves up, because registers cannot be indexed */
             for (int j = 1; j < IN_FLIGHT; j++)
                 queue[j - 1] = queue[j];
-            totals.add(combine, at.row, packet);
+            totals.add(combine, job.op == FOLD_AVG, at.row, packet);
             if (!job.prefixes && at.row != job.n - 1)
                 continue;
             const uint4 result = totals.result(job.op, at.row + 1, job.scale);
@@ -129,7 +143,7 @@ FOLD_INLINE void fold_packets_as(const fold_job &job, unsigned long long first,
 FOLD_INLINE void fold_packets(const fold_job &job, unsigned long long first,
                               unsigned long long step, unsigned long long end)
 {
-#define FOLD_PACKETS(T, OPS)                                                                  \
+#define FOLD_PACKETS(T, OPS, FINISHING)                                                       \
     case FOLD_##T: return fold_packets_as<T##_totals, FOLD_##T == FOLD_BOOLS>(job, first, step, end);
     bool bitwise = job.op == FOLD_AND || job.op == FOLD_OR || job.op == FOLD_XOR;
     switch (bitwise && job.type != FOLD_BOOL ? FOLD_U32 : loop_type(job.type, job.op)) {

@@ -375,9 +375,18 @@ static PyGetSetDef properties[] = {
     {0},
 };
 
+/* capture(scratch): it is to go into a CUDA graph, and use that graph's scratch, if any. */
+static PyObject *task_capture(PyObject *self, PyObject *scratch)
+{
+    ((Task *)self)->capturing = true;
+    assign(&((Task *)self)->scratch, is_set(scratch) ? scratch : NULL);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"poll", task_poll, METH_NOARGS, NULL},
     {"spoil", task_spoil, METH_O, NULL},
+    {"capture", task_capture, METH_O, NULL},
     {0},
 };
 

@@ -172,12 +172,24 @@ def test_a_graph_is_captured_once_and_launched_again_and_again(comm):
 
 @pytest.mark.worlds("nccl", sizes=(3,))
 @pytest.mark.parametrize("name", COLLECTIVES)
-def test_what_cannot_be_captured_is_timed_without_a_graph_and_says_so(comm, name):
-    code, text, (row,) = bench(comm, f"{name} -b 1K -e 1K -G 2 -m 2")
-    plain = [half for half in ("out_of_place", "in_place") if "not_captured" in row[half]]
-    copies = ["in_place"] if name in ("all_to_all", "send_recv") else []
-    assert (code, plain) == (0, ["out_of_place", "in_place"] if name == "scan" else copies)
-    assert text.count("# Timed without a graph") == len(plain)
+def test_every_collective_can_be_captured(comm, name):
+    code, text, _ = bench(comm, f"{name} -b 1K -e 1K -G 2 -m 2")
+    assert code == 0 and "without a graph" not in text
+
+
+@pytest.mark.worlds("nccl", sizes=(2,), options={"check": True})
+def test_what_cannot_be_captured_is_timed_without_a_graph_and_says_so(comm):
+    code, text, (row,) = bench(comm, "all_reduce -b 1K -e 1K -G 2")
+    assert code == 0 and "check=True" in row["in_place"]["not_captured"]
+    assert text.count("# Timed without a graph") == 2
+
+
+@STANDIN
+@pytest.mark.parametrize("flags", ["-d float -o max", "-d f8e5m2 -o sum", "-d f8e4m3 -o mulsum"])
+def test_reductions_are_nccls_own(comm, flags):
+    with controls().counting() as calls:
+        code, _, _ = bench(comm, f"all_reduce -b 1K -e 1K {flags}")
+    assert code == 0 and calls["ncclAllReduce"] and not calls["cuLaunchKernel"]
 
 
 @STANDIN

@@ -17,15 +17,15 @@ REDUCIBLE = ["bool", *INTEGERS, *FLOATS, *COMPLEX]
 UFUNCS = {
     **dict.fromkeys(["sum", "avg", "premul_sum"], np.add),
     "prod": np.multiply,
-    "max": np.fmax,
-    "min": np.fmin,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
+    "max": np.maximum,
+    "min": np.minimum,
+    "fmax": np.fmax,
+    "fmin": np.fmin,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
-COMPARISONS = ["max", "min", "maximum", "minimum"]
+COMPARISONS = ["max", "min", "fmax", "fmin"]
 
 
 def ops_of(dtype):
@@ -36,11 +36,17 @@ def ops_of(dtype):
     return ["sum", "prod", *COMPARISONS, *extras]
 
 
+def name_of(code):
+    """The name here of the fold's `Op`, whose MAX skips NaN as NCCL's does."""
+    names = {"max": "fmax", "min": "fmin", "maximum": "max", "minimum": "min"}
+    return names.get(code.name.lower(), code.name.lower())
+
+
 def spell(op, scale=0.5):
     """The op as a user passes it."""
     if op == "premul_sum":
         return pynccl.premul_sum(scale)
-    return UFUNCS[op] if op in ("maximum", "minimum") else op
+    return UFUNCS[op] if op in ("fmax", "fmin") else op
 
 
 @np.errstate(all="ignore")
@@ -62,7 +68,10 @@ def fold(xs, op, scales=None):
             factors = np.array(scales or [0.5] * len(xs)).astype(dtype).astype(wide)
             xs = [(x * k).astype(dtype).astype(wide) for x, k in zip(xs, factors, strict=False)]
     total = functools.reduce(UFUNCS[op], xs)
-    return (total / len(xs) if op == "avg" else total).astype(dtype).reshape(shape)
+    if op == "avg":  # where the sum overflows, it is taken of terms that are 2**32 times smaller
+        shrunk = functools.reduce(np.add, [x / 2**32 for x in xs])
+        total = np.where(np.isfinite(total), total / len(xs), shrunk / len(xs) * 2**32)
+    return total.astype(dtype).reshape(shape)
 
 
 def _multiply_pairs(a, b):
@@ -79,7 +88,7 @@ def identity(op, dtype):
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         else:
             low, high = (-448, 448) if dtype.name == "float8_e4m3fn" else (-np.inf, np.inf)
-        return np.array(low if op.startswith("max") else high, dtype)
+        return np.array(low if op.endswith("max") else high, dtype)
     return np.array(UFUNCS[op].identity).astype(dtype)
 
 
@@ -121,7 +130,7 @@ def tame(random, shape, dtype, op):
     values = random.integers(-2, 3, math.prod(shape)).astype(float)
     if op in ("sum", *COMPARISONS):
         values[::5] *= float(ml_dtypes.finfo(dtype).smallest_subnormal)
-    specials = [np.nan] if dtype.itemsize == 1 else [np.nan, np.inf, -np.inf]  # NCCL saturates fp8
+    specials = [np.nan, np.inf, -np.inf]
     chosen = random.random(values.shape) < 0.06
     values[chosen] = random.choice(specials, np.count_nonzero(chosen))
     return values.astype(dtype).reshape(shape)

@@ -70,10 +70,10 @@ def test_both_rules_for_nan(comm, dtype):
     nan = np.nan
     x = np.array([[nan, 1, nan, 1], [2, nan, nan, 2]][comm.rank], dtype)
     for ops, expected in [
-        (["max", np.fmax], [2, 1, nan, 2]),
-        (["min", np.fmin], [2, 1, nan, 1]),
-        ([np.maximum], [nan, nan, nan, 2]),
-        ([np.minimum], [nan, nan, nan, 1]),
+        ([np.fmax, pynccl.native("max")], [2, 1, nan, 2]),
+        ([np.fmin, pynccl.native("min")], [2, 1, nan, 1]),
+        (["max", np.maximum], [nan, nan, nan, 2]),
+        (["min", np.minimum], [nan, nan, nan, 1]),
     ]:
         for op in ops:
             oracle.assert_same(comm.all_reduce(x, op), np.array(expected, dtype))

@@ -22,6 +22,7 @@ TOTAL, BLOCKS = ROWS.sum(axis=0), ROWS.reshape(2, 2, 2)
 CALLS = [
     ("all_reduce", {}, "allreduce", {"op": "SUM"}, ROWS, [TOTAL] * 2),
     ("all_reduce", {"op": "avg"}, "allreduce", {"op": "AVG"}, ROWS, [TOTAL / 2] * 2),
+    ("all_reduce", {"op": "max"}, "allreduce", {"op": "MAX"}, ROWS, [ROWS.max(axis=0)] * 2),
     ("all_reduce", {}, "allreduce", {"op": "MAX"}, FLAGS, [FLAGS.any(axis=0)] * 2),
     ("all_reduce", {"op": "and"}, "allreduce", {"op": "MIN"}, FLAGS, [FLAGS.all(axis=0)] * 2),
     ("reduce", {"root": 0}, "reduce", {"op": "SUM", "root": 0}, ROWS, [TOTAL, None]),
@@ -56,6 +57,7 @@ def refused_calls(pynccl, comm):
         "NCCL has no all_to_all_v": lambda: comm.all_to_all_v(x, [2, 2], recv_counts=[2, 2]),
         "asks the other ranks": lambda: comm.split(0),
         "op 'xor' on int32": lambda: comm.all_reduce(x.astype("i4"), "xor"),
+        "op 'max' on float32": lambda: comm.all_reduce(x.astype("f4"), np.maximum),
         "op 'sum' on int16": lambda: comm.reduce(x.astype("i2")),
         "only along axis 0": lambda: comm.all_gather(ROWS, axis=1),
         "rank order": in_rank_order,

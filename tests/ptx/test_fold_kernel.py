@@ -1,8 +1,10 @@
 """The shipped fold.ptx, executed, against NumPy."""
 
+import functools
 import itertools
 import struct
 
+import ml_dtypes
 import numpy as np
 import pytest
 from conformance import oracle
@@ -12,6 +14,7 @@ from pynccl._plans.dtypes import Type
 from pynccl._plans.ops import Op
 
 SCALE = 0.3
+CODES = {oracle.name_of(code): code for code in Op}
 
 
 def ops_of(code):
@@ -20,7 +23,7 @@ def ops_of(code):
         return ["prod"]  # a sum is planned as one of reals
     if name in oracle.FLOATS:
         return ["sum", "prod", "avg", "scale", *oracle.COMPARISONS]
-    return ["max", "min", "and", "or", "xor", *([] if name == "bool" else ["sum", "prod"])]
+    return ["fmax", "fmin", "and", "or", "xor", *([] if name == "bool" else ["sum", "prod"])]
 
 
 def each_case(codes):
@@ -30,13 +33,40 @@ def each_case(codes):
 
 def job(code, op, out, rows, count, stride, n, prefixes=False):
     """`struct fold_job` of src/fold/job.h."""
-    return struct.pack(
-        "QQQqd4i", out, rows, count, stride, SCALE, n, code, Op[op.upper()], prefixes
-    )
+    return struct.pack("QQQqd4i", out, rows, count, stride, SCALE, n, code, CODES[op], prefixes)
+
+
+def doubled(x):
+    largest = float(ml_dtypes.finfo(x.dtype).max)
+    wide = x.astype(float)
+    return np.where(np.isfinite(wide), np.clip(2 * wide, -largest, largest), wide).astype(x.dtype)
+
+
+def to_keys(bits, *, nan_is_largest):
+    """Positive floats count up from the middle of the integers, and negative ones down."""
+    floats, middle = bits.view(f"f{bits.itemsize}"), 1 << (8 * bits.itemsize - 1)
+    magnitude = np.abs(floats).view(bits.dtype)
+    keys = np.where(np.signbit(floats), middle - 1 - magnitude, middle + magnitude)
+    return np.where(np.isnan(floats), bits.dtype.type((2 * middle - 1) * nan_is_largest), keys)
+
+
+def from_keys(keys):
+    middle = 1 << (8 * keys.itemsize - 1)
+    return np.where(keys >= middle, keys - middle, middle + (middle - 1 - keys))
+
+
+PASSES = {
+    "double": doubled,
+    "max_key": functools.partial(to_keys, nan_is_largest=True),
+    "min_key": functools.partial(to_keys, nan_is_largest=False),
+    "from_key": from_keys,
+}
 
 
 @np.errstate(all="ignore")
 def expected(rows, op):
+    if op in PASSES:
+        return PASSES[op](rows[0])
     if op != "scale":
         return oracle.fold(list(rows), op)
     wide = np.promote_types(np.float32, f"f{max(rows.itemsize, 4)}")
@@ -109,6 +139,25 @@ def test_every_pair_of_bools_and_of_fp8_and_every_16_bit_float(code, op):
     else:
         rows = np.stack([patterns, np.random.default_rng(0).permutation(patterns)])
     check(code, op, rows.view(code.dtype))
+
+
+@pytest.mark.parametrize("code", [Type.BFLOAT16, Type.FLOAT32, Type.FLOAT64], ids=str)
+def test_the_passes_around_a_reduction_of_nccls(code):
+    row = random_rows(code, 1, 1003)
+    cases = [(code, "double", row)]
+    if keys := {4: Type.UINT32, 8: Type.UINT64}.get(code.size):
+        cases += [(keys, op, row.view(keys.dtype)) for op in ("max_key", "min_key", "from_key")]
+    for case in cases:
+        for shifts, onto in itertools.product([(0, 0, 0), (8, 0, 0)], [None, 0]):
+            check(*case, shifts=shifts, onto=onto)
+
+
+@pytest.mark.parametrize("code", [Type.BFLOAT16, Type.FLOAT32, Type.FLOAT64], ids=str)
+def test_every_prefix_of_the_largest_floats_has_a_finite_average(code):
+    rows = np.full((9, 21), ml_dtypes.finfo(code.dtype).max)
+    rows[:, ::2] = -rows[:, ::2]
+    assert all(np.isfinite(expected(rows[:k], "avg")).all() for k in range(1, 10))
+    check(code, "avg", rows, prefixes=True, onto=0)
 
 
 @pytest.mark.parametrize("grid", [(1, 1), (3, 32), (2, 256)], ids=str)

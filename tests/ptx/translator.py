@@ -203,6 +203,10 @@ class Translator:
         operator = COMPARISONS[name]
         return self.set_bits(target, f"{self.value(a, kind)} {operator} {self.value(b, kind)}")
 
+    @instruction(rf"setp\.neu\.({FLOAT})")  # true for NaN, as != is in C
+    def differs(self, kind, target, a, b):
+        return self.set_bits(target, f"{self.value(a, kind)} != {self.value(b, kind)}")
+
     @instruction(rf"setp\.nan\.({FLOAT})")
     def either_is_nan(self, kind, target, a, b):
         return self.set_bits(target, f"isunordered({self.value(a, kind)}, {self.value(b, kind)})")

@@ -72,7 +72,7 @@ def test_views_are_ordered_on_each_stream_of_a_group(comm):
 
 
 @on_gpu
-def test_what_needs_no_scratch_can_be_captured(comm):
+def test_trees_boxes_halos_and_other_axes_can_be_captured(comm):
     stream, r = pynccl.Stream(), comm.rank
     tree = {"a": pynccl.ones(2), "b": pynccl.ones(3)}
     u, row, rows = pynccl.full((3, 4), r), pynccl.full((1, 2), r), pynccl.empty((1, 4), int)
@@ -86,26 +86,26 @@ def test_what_needs_no_scratch_can_be_captured(comm):
             ),
             lambda: grid.exchange(u),
             lambda: comm.all_gather(row, axis=1, tiled=True, out=rows),
+            lambda: comm.all_reduce(tree, "prod", out=tree),
+            lambda: comm.all_gather(square, axis=1, tiled=True, out=wide),
+            lambda: comm.all_reduce(column, out=column),
         ]
         with stream:
             for call in calls:
                 call()
-            row.fill(r + 5), u[1].fill(r + 7)
+            square.fill(r + 2), row.fill(r + 5), u[1].fill(r + 7)
         stream.wait()
         with Graph(stream) as graph, stream:
             for call in calls:
                 call()
-            for refused, words in [
-                (lambda: comm.all_reduce(tree, out=tree), "prepare it before the capture"),
-                (lambda: comm.all_gather(square, axis=1, tiled=True, out=wide), "scratch"),
-                (lambda: comm.all_reduce(column, out=column), "not contiguous"),
-                (lambda: comm.redistribute(row, (1, 2), have=..., want=...), "prepare it"),
-            ]:
-                with pytest.raises(ValueError, match=words):
-                    refused()
+            with pytest.raises(ValueError, match="prepare it"):
+                comm.redistribute(row, (1, 2), have=..., want=...)
         with graph.replays() as replay:
             replay()
-            assert (tree["b"].tolist(), rows.tolist()) == ([4] * 3, [[5, 5, 6, 6]])
+            assert (tree["b"].tolist(), rows.tolist()) == ([64] * 3, [[5, 5, 6, 6]])
+            assert wide.tolist() == [[2, 2, 3, 3]] * 2
+            stream.wait()
+            assert column.arena[column.offset :][:48].view("f8").tolist()[::2] == [4] * 3
             assert (moved.tolist(), u[2 - 2 * r].tolist()) == ([[5, 5]], [8 - r] * 4)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from conformance import oracle
 from streams.producers import foreign, protocols
 from streams.support import (
     Graph,
@@ -63,6 +64,105 @@ def test_a_replay_gives_what_the_calls_give(comm):
                 call()
             assert found == [out.tolist() for _, out in plain]
             assert np.any(found[0])
+
+
+def calls_with_scratch(comm):
+    """Functions that each take an array of one row for each rank, and overwrite it."""
+    ring = {"dest": (comm.rank + 1) % comm.size, "source": (comm.rank - 1) % comm.size}
+
+    def in_rank_order(x):
+        with pynccl.deterministic():
+            comm.all_reduce(x, out=x)
+
+    def in_a_group(x):
+        with pynccl.group():
+            comm.scan(x[0], out=x[0])
+            comm.send_recv(x[1], out=x[1], **ring)
+
+    return [
+        ("float32", lambda x: comm.all_reduce(x, "max", out=x)),
+        ("float32", lambda x: comm.reduce_scatter(x, "min", out=x[comm.rank])),
+        ("float16", lambda x: comm.reduce(x, "max", root=1, out=x)),
+        ("bfloat16", lambda x: comm.all_reduce(x, out=x)),
+        ("float8_e5m2", lambda x: comm.all_reduce(x, "avg", out=x)),
+        ("float64", lambda x: comm.all_reduce(x, "avg", out=x)),
+        ("int16", lambda x: comm.all_reduce(x, "xor", out=x)),
+        ("int64", lambda x: comm.scan(x, exclusive=True, out=x)),
+        ("int32", lambda x: comm.all_to_all(x, out=x)),
+        ("float32", in_rank_order),
+        ("float32", in_a_group),
+    ]
+
+
+def check_calls_with_scratch(comm, columns=(3, 9_000)):
+    stream, random = pynccl.Stream(), np.random.default_rng(comm.rank)
+    cases = [
+        (call, pynccl.zeros((comm.size, length), dtype).wait())
+        for length in columns
+        for dtype, call in calls_with_scratch(comm)
+    ]
+    with Graph(stream) as graph, stream:
+        for call, x in cases:
+            call(x)
+    with graph.replays() as replay:
+        for _ in range(2):
+            plain = []
+            for _, x in cases:
+                values = random.uniform(0, 99, x.shape)
+                values[:, 0] = np.nan if x.dtype.kind != "i" and comm.rank == 1 else 1
+                x[...] = values.astype(x.dtype)
+                plain.append(x.copy().wait())
+            replay()
+            stream.wait()
+            for (call, x), expected in zip(cases, plain, strict=True):
+                call(expected)
+                oracle.assert_same(x, expected.numpy())
+
+
+@on_two
+def test_a_replay_of_calls_with_scratch_gives_what_they_give(comm):
+    check_calls_with_scratch(comm)
+
+
+@pytest.mark.slow
+@standin_only(sizes=(9,), devices=9)
+def test_on_nine_ranks_too(comm):
+    check_calls_with_scratch(comm, columns=(500,))
+
+
+@standin_only(sizes=(2,))
+def test_a_graph_has_one_scratch_for_each_stream_until_it_is_destroyed(comm):
+    x, stream = pynccl.full(1 << 19, comm.rank + 1, "i2").wait(), pynccl.Stream()
+    pynccl.empty_cache()
+    before = controls().usage().device_bytes
+    for _ in range(3):
+        with Graph(stream) as graph:
+            for _ in range(8):
+                comm.all_reduce(x, "or", out=x, stream=stream)
+        pynccl.empty_cache()
+        assert 0.9 * x.nbytes < controls().usage().device_bytes - before < 2 * x.nbytes
+        with graph.replays() as replay:
+            replay()
+            stream.wait()
+        assert x.item(-1) == 3
+        for _ in range(16):  # NCCL lets go of a graph within so many launches
+            comm.barrier()
+    pynccl.empty_cache()
+    assert controls().usage().device_bytes - before < 0.1 * x.nbytes
+
+
+@on_gpus(sizes=(2,))
+def test_taking_scratch_spoils_no_capture_of_a_blocking_stream(comm):
+    """Memory that another library has seen is handed out only behind the default stream."""
+    x = pynccl.full(4, comm.rank + 1, "i2").wait()
+    pynccl.empty(256, "u1").__cuda_array_interface__  # noqa: B018
+    with raw_stream(blocking=True) as stream:
+        with Graph(stream) as graph:
+            comm.all_reduce(x, out=x, stream=stream)
+        with graph.replays() as replay:
+            replay()
+            cuda("cuStreamSynchronize", stream)
+    assert x.tolist() == [total(comm)] * 4
 
 
 @standin_only(sizes=(2,))
@@ -159,18 +259,10 @@ def test_what_cannot_be_captured_says_why_and_spoils_nothing(comm):
             comm.all_reduce(x, out=x)
             comm.all_reduce(y, out=y, stream=other)
 
-    def in_deterministic_mode():
-        with pynccl.deterministic():
-            comm.all_reduce(x.view("f4"), out=x.view("f4"))
-
     with Graph(stream) as graph, stream:
         for refused, words in [
             (lambda: comm.all_reduce(x), "pass out="),
             (lambda: comm.all_reduce(np.ones(4, "i4"), out=x), "host data"),
-            (lambda: comm.all_reduce(x, "xor", out=x), "ordered reduction"),
-            (in_deterministic_mode, "deterministic"),
-            (lambda: comm.scan(x, out=y), "scratch"),
-            (lambda: comm.all_to_all(x, out=x), "temporary copy"),
             (lambda: comm.all_gather_v(x), "captured"),
             (lambda: comm.broadcast_object(1), "captured"),
             (comm.barrier, "captured"),

@@ -55,7 +55,7 @@ def unwaited_call(comm, kind):
         "in place": lambda number: comm.all_reduce(x, "max", out=x),
         "new results": lambda number: comm.all_reduce(x),
         "two streams": lambda number: comm.all_reduce(x, stream=streams[number % 2]),
-        "ordered": lambda number: comm.all_reduce(x, np.maximum, out=x),
+        "ordered": lambda number: comm.reduce(x, "max", out=x),
         "numpy": on_numpy,
         "foreign": lambda number: comm.all_reduce(Lender(x), stream=streams[0]),
     }[kind]

@@ -87,6 +87,7 @@ def test_an_array_gives_an_array(comm):
 OPS = [
     *["sum", "prod", "max", "min", "avg", "and", "or", "xor", "mean", None],
     *[np.add, np.multiply, np.fmax, np.fmin, np.maximum, np.minimum, np.subtract],
+    *map(pynccl.native, ["sum", "max", "min", "avg"]),
     *[np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.logical_and, np.logical_or, np.logical_xor],
 ]
 DTYPES = [

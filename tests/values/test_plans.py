@@ -70,7 +70,7 @@ class Rank:
             nbytes, dtype = step.elements * step.type.size, step.type.dtype
             offsets = [row * step.stride for row in range(step.rows)]
             rows = [self.at(step.source.plus(at), nbytes).copy().view(dtype) for at in offsets]
-            op = "premul_sum" if step.op is Op.SCALE else step.op.name.lower()
+            op = "premul_sum" if step.op is Op.SCALE else oracle.name_of(step.op)
             for last, at in enumerate(offsets) if step.prefixes else [(step.rows - 1, 0)]:
                 total = oracle.fold(rows[: last + 1], op, [step.scale])
                 self.at(step.target.plus(at), nbytes)[:] = total.view(np.uint8)

@@ -81,7 +81,7 @@ def test_what_the_page_says_of_the_cpu_backends_is_true():
         for (dtype, op), word in documented().items():
             if word != "refused":
                 reduction = resolve(oracle.spell(op), np.dtype(dtype))
-                found[dtype, op] = planner.route(reduction, can, **options)
+                found[dtype, op] = planner.route("all_reduce", reduction, can, 2, **options)
         return found
 
     on_host = routes(host.CAPABILITIES, deterministic=True)
@@ -124,6 +124,24 @@ def test_bools_and_complex_numbers_reach_nccl_as_types_that_it_has(comm):
 
 
 @standin
+def test_a_maximum_of_wide_floats_is_one_call_on_integers(comm):
+    for dtype, op, expected in [
+        ("float32", "max", (6, nccl.ncclUint32, nccl.ncclMax)),
+        ("float64", "min", (6, nccl.ncclUint64, nccl.ncclMin)),
+    ]:
+        comm.all_reduce(np.ones(6, dtype), op)
+        call = controls().last_nccl_call()
+        assert (call.count, call.datatype, call.op) == expected
+
+
+@standin
+def test_a_native_op_is_one_call_and_nothing_else(comm):
+    for dtype in oracle.FLOATS:
+        for op in ("sum", "prod", "max", "min", "avg", pynccl.premul_sum(2)):
+            assert observed(comm, dtype, pynccl.native(op)) == "native"
+
+
+@standin
 def test_a_long_fold_stays_on_the_gpu_in_bounded_scratch(comm):
     x = pynccl.full(4_000_003, comm.rank + 1, "int16")
     before = controls().usage().device_bytes
@@ -141,9 +159,10 @@ def test_native_fp8_saturates_and_the_fold_overflows(comm):
         pytest.skip("needs sm_90 and NCCL 2.24")
     for dtype, largest, beyond in [("float8_e4m3fn", 448, np.nan), ("float8_e5m2", 57344, np.inf)]:
         x = np.array([largest], dtype)
-        oracle.assert_same(comm.all_reduce(x), x)
+        oracle.assert_same(comm.all_reduce(x, pynccl.native("sum")), x)
+        oracle.assert_same(comm.all_reduce(x), np.array([beyond], dtype))
         with pynccl.deterministic():
-            oracle.assert_same(comm.all_reduce(x), np.array([beyond], dtype))
+            oracle.assert_same(comm.all_reduce(x, pynccl.native("sum")), np.array([beyond], dtype))
 
 
 def check_older_nccl(comm):
@@ -157,7 +176,7 @@ def check_older_nccl(comm):
 
 def check_ordered_fp8(comm):
     for dtype in ("float8_e4m3fn", "float8_e5m2"):
-        assert observed(comm, dtype, "sum") == "ordered"
+        assert observed(comm, dtype, pynccl.native("sum")) == "ordered"
         for op in oracle.ops_of(dtype):
             problem = Problem(comm, "all_reduce", dtype, (300,), op, ordered=True)
             problem.check(problem.run(problem.x))
@@ -173,7 +192,7 @@ def test_nccl_2_18_gets_grouped_transfers_and_ordered_fp8(comm):
 @pytest.mark.worlds("standin", sizes=(2,), nccl_version=22707)
 def test_nccl_2_27_gets_grouped_transfers_and_native_fp8(comm):
     check_older_nccl(comm)
-    assert observed(comm, "float8_e4m3fn", "sum") == "native"
+    assert observed(comm, "float8_e4m3fn", pynccl.native("sum")) == "native"
 
 
 @pytest.mark.worlds("standin", sizes=(2,), compute_capability=80)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ... import Communicator, Stream, premul_sum
+from ... import Communicator, Stream, native, premul_sum
 from ..._plans.dtypes import DType, NDArray
 from . import values
 from .buffers import Buffers
@@ -79,7 +79,7 @@ class Trial:
         if stream is not None:
             options["stream"] = stream
         if collective.reduces:
-            options["op"] = premul_sum(values.scale_of(rank)) if op == "mulsum" else op
+            options["op"] = _like_nccl_tests(op, rank)
         if collective.rooted:
             options["root"] = root
         if collective.sends_blocks != collective.receives_blocks:
@@ -137,6 +137,13 @@ class Trial:
             periods = list(table)
         skipped = rank * count if name in ("reduce_scatter", "scatter", "all_to_all") else 0
         return [(block * count, np.roll(each, -skipped)) for block, each in enumerate(periods)]
+
+
+def _like_nccl_tests(op: Any, rank: int) -> object:
+    """NCCL's own operation, where it has one."""
+    if op in ("and", "or", "xor"):
+        return op
+    return native(premul_sum(values.scale_of(rank)) if op == "mulsum" else op)
 
 
 def _chunks(start: int, length: int, period: NDArray) -> Iterator[tuple[slice, NDArray]]:

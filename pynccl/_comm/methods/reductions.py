@@ -40,7 +40,7 @@ class Reductions(Methods):
 
         The result has the shape and dtype of `x`, which may be a tree of arrays.
         `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
-        `np.maximum`, or `premul_sum(scale)`. "max" and "min" skip NaN.
+        `np.fmax`, `premul_sum(scale)` or `native(op)`. "max" and "min" propagate NaN.
 
             comm.all_reduce(np.array([1, comm.rank]))  # [2, 1] on both of 2 ranks
             comm.all_reduce(grads, "avg", out=grads)   # a dict of arrays, in place
@@ -91,7 +91,7 @@ class Reductions(Methods):
 
         The result has the shape and dtype of `x`, which may be a tree of arrays.
         `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
-        `np.maximum`, or `premul_sum(scale)`. "max" and "min" skip NaN.
+        `np.fmax`, `premul_sum(scale)` or `native(op)`. "max" and "min" propagate NaN.
 
             comm.reduce(np.array([1, comm.rank]))  # of 2 ranks: [2, 1] on rank 0, None on rank 1
         """
@@ -161,7 +161,7 @@ class Reductions(Methods):
         With `axis=0` the shape goes from `(size, *s)` to `s`, or tiled from `(size * m, *s)` to
         `(m, *s)`.
         `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
-        `np.maximum`, or `premul_sum(scale)`. "max" and "min" skip NaN.
+        `np.fmax`, `premul_sum(scale)` or `native(op)`. "max" and "min" propagate NaN.
 
             comm.reduce_scatter(np.ones((3, 8)), axis=1, tiled=True)  # (3, 4) on each of 2 ranks
         """
@@ -205,7 +205,7 @@ class Reductions(Methods):
 
         The result has the shape and dtype of `x`. An exclusive scan gives rank 0 the identity.
         `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
-        `np.maximum`, or `premul_sum(scale)`. "max" and "min" skip NaN.
+        `np.fmax`, `premul_sum(scale)` or `native(op)`. "max" and "min" propagate NaN.
 
             offset = comm.scan(len(rows), exclusive=True)  # how many rows the lower ranks have
         """

@@ -192,7 +192,7 @@ class Rows(Methods):
 
         The shape goes from `(sum(counts), *s)` to `(counts[rank], *s)`.
         `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
-        `np.maximum`, or `premul_sum(scale)`. "max" and "min" skip NaN.
+        `np.fmax`, `premul_sum(scale)` or `native(op)`. "max" and "min" propagate NaN.
 
             comm.reduce_scatter_v(np.arange(3), [1, 2])  # [0] on rank 0, [2, 4] on rank 1
         """

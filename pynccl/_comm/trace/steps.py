@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._glue import Call, Task, steps_in_order
 from ..._plans.dtypes import Type
+from ..._plans.ops import Op
 from ..._plans.steps import Copy, Fill, Local, Native, Strided
 from .. import history
 from ..chores import StagedCall
@@ -19,6 +20,12 @@ _NCCL_TYPES = {
     Type.BOOL: "ncclUint8",
     Type.FLOAT8_E4M3FN: "ncclFloat8e4m3",
     Type.FLOAT8_E5M2: "ncclFloat8e5m2",
+}
+_PASSES = {
+    Op.MAX_KEY: "store the floats as integers that sort alike, with NaN as the largest",
+    Op.MIN_KEY: "store the floats as integers that sort alike, with NaN as the smallest",
+    Op.FROM_KEY: "turn the integers back into floats",
+    Op.DOUBLE: "double the result, without overflow",
 }
 
 
@@ -45,6 +52,8 @@ def _local_text(step: Local) -> str:
         return "fill out with the identity"
     if step.rows == 1 and step.type is Type.BOOL:
         return "store every true byte as 1"
+    if step.op in _PASSES:
+        return _PASSES[step.op]
     kind = "prefixes" if step.prefixes else "fold"
     what = f"{step.type.name.lower()}, {step.op.name.lower()}"
     return f"{kind}({what}) of {step.rows} x {step.elements} elements, in rank order"

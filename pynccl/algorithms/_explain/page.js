@@ -1,10 +1,12 @@
 // Puts the page together, and moves through the steps.
 
 const PLAY_MILLISECONDS = 1000;
+const PHONE = 700; // its greatest width, as in page.css
 const CARD_EDGES = 30; // the padding and borders on both sides of a card
 
 const lastFrame = steps ? steps.frames.length - 1 : 0;
 let drawings, buffers; // as `fitStage` has built them
+let fittedWidth = 0;
 let current = 0;
 let timer = null;
 
@@ -143,7 +145,10 @@ function fitStage() {
 }
 
 function fit() {
-  if (!innerWidth) return; // in a notebook's hidden cell; it is resized when it is shown
+  const width = document.documentElement.clientWidth;
+  if (!width) return; // in a notebook's hidden cell; it is resized when it is shown
+  if (width === fittedWidth && width <= PHONE) return; // a phone's height changes as it scrolls
+  fittedWidth = width;
   const scrolled = scrollY;
   if (steps) fitStage();
   if (data.times) plotAllTimes(data.times);

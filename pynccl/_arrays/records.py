@@ -7,6 +7,7 @@ field y, and there only the runs of bytes between the gaps are written.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from .. import _glue
 from .._plans.dtypes import DType, NDArray
 
 _FEW_BYTES = 4096  # up to this, NumPy has copied them before it has checked a view
-_MOST_RUNS = 8  # each takes a pass over the array; with more, NumPy's way is as good
+_MOST_RUNS = 8  # each takes a pass over the array; with more, field by field is as good
 _LONGEST_RECORD = 4096  # and so it is for a longer record, whose fields are few for its bytes
 
 
@@ -22,7 +23,9 @@ _LONGEST_RECORD = 4096  # and so it is for a longer record, whose fields are few
 def _runs(dtype: DType) -> DType:
     """A record of the same size, with one field of raw bytes for each run of adjacent fields."""
     marks = np.zeros(dtype.itemsize + 2, np.int8)
-    _mark_fields(marks[1:-1].view(dtype))
+    for field in _fields(marks[1:-1].view(dtype)):
+        if field.itemsize:
+            field[..., None].view(np.int8)[...] = 1
     starts, stops = np.flatnonzero(np.diff(marks)).reshape(-1, 2).T.tolist()
     formats = [f"V{stop - start}" for start, stop in zip(starts, stops, strict=True)]
     names = [str(start) for start in starts]
@@ -31,28 +34,34 @@ def _runs(dtype: DType) -> DType:
     )
 
 
-def _mark_fields(array: NDArray) -> None:
-    if array.dtype.names is not None:
-        for name in array.dtype.names:
-            _mark_fields(array[name])
-    elif array.itemsize:
-        array[..., None].view(np.int8)[...] = 1
+def _fields(array: NDArray) -> Iterator[NDArray]:
+    """A view of each field that is not itself a record."""
+    if array.dtype.names is None:
+        yield array
+    for name in array.dtype.names or ():
+        yield from _fields(array[name])
 
 
 def assign(out: NDArray, values: NDArray, *, new: bool = False) -> None:
     """`out[...] = values`, for arrays that do not overlap. `new`: all of out's bytes are free."""
     dtype = out.dtype
-    if dtype.names and out.nbytes > _FEW_BYTES and dtype == values.dtype:
-        if new or _glue.owns_padding(out):
+    if not dtype.names:
+        out[...] = values
+        return
+    is_long = out.nbytes > _FEW_BYTES and dtype == values.dtype
+    if new or _glue.owns_padding(out):
+        if is_long:
             raw = np.dtype((np.void, dtype.itemsize))
-            out.view(raw)[...] = values.view(raw)
-            return
-        runs = _runs(dtype) if dtype.itemsize <= _LONGEST_RECORD else None
-        if runs is not None and len(runs.names or ()) <= _MOST_RUNS:
-            for name in runs.names or ():
-                out.view(runs)[name] = values.view(runs)[name]
-            return
-    out[...] = values
+            out, values = out.view(raw), values.view(raw)
+        out[...] = values
+        return
+    if is_long and dtype.itemsize <= _LONGEST_RECORD:
+        runs = _runs(dtype)
+        if len(runs.names or ()) <= _MOST_RUNS:
+            out, values = out.view(runs), values.view(runs)
+    # From version 2.5 on, NumPy's own assignment may write the gaps too.
+    for field, source in zip(_fields(out), _fields(values), strict=True):
+        field[...] = source
 
 
 def contiguous(values: NDArray, dtype: DType) -> NDArray:

@@ -39,10 +39,16 @@ def test_only_the_fields_of_out_are_written(comm, fields, step):
 
 
 @pytest.mark.worlds(sizes=(2,))
-def test_records_in_borrowed_memory_keep_the_bytes_between_their_fields(comm):
-    memory = bytearray(b"\xee" * 16)
-    comm.all_gather(np.array((comm.rank, -1), PAIR), out=np.frombuffer(memory, PAIR))
-    assert memory.hex(" ", 4) == "00eeeeee ffffffff 01eeeeee ffffffff"
+@pytest.mark.parametrize("call", ["all_gather", "all_gather_v", "all_to_all_v"])
+@pytest.mark.parametrize("count", [1, 1000])
+def test_records_in_borrowed_memory_keep_the_bytes_between_their_fields(comm, call, count):
+    memory = bytearray(b"\xee" * 16 * count)
+    x, out = np.array([(comm.rank, -1)] * count, PAIR), np.frombuffer(memory, PAIR)
+    if call == "all_to_all_v":
+        comm.all_to_all_v(np.tile(x, 2), [count] * 2, out=out)
+    else:
+        getattr(comm, call)(x, out=out.reshape(2, -1) if call == "all_gather" else out)
+    assert memory.hex() == "00eeeeeeffffffff" * count + "01eeeeeeffffffff" * count
 
 
 @pytest.mark.worlds("host", sizes=(1,))

@@ -5,6 +5,17 @@
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 
+/* From Python 3.12 on, these objects are never freed, and some releases' headers return them without
+ * a new reference. Python 3.11, which runs the same build, would then free them. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+#define Py_RETURN_TRUE return Py_NewRef(Py_True)
+#define Py_RETURN_FALSE return Py_NewRef(Py_False)
+#define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
+
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>

@@ -1,10 +1,17 @@
 """Builds the C: the host library, which ctypes loads, and the Python glue."""
 
 import re
+import sysconfig
 from glob import glob
 from pathlib import Path
 
 from setuptools import Extension, setup
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    raise SystemExit(
+        "pynccl does not run on free-threaded Python, because its C relies on the GIL. "
+        "Use the ordinary build of this Python version."
+    )
 
 FLAGS_FILE = "src/flags.mk"
 FLAGS = {

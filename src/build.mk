@@ -5,6 +5,9 @@ include src/flags.mk
 OBJECTS ?= build/objects
 LIBRARIES ?= pynccl
 INCLUDE := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('include'))")
+ifeq ($(shell $(PYTHON) -c "import sys; print('t' in sys.abiflags)"),True)
+$(error pynccl does not run on free-threaded Python, because its C relies on the GIL)
+endif
 FLAGS := $(COMMON_FLAGS) $(CFLAGS)
 
 HOST := $(patsubst %.c,$(OBJECTS)/%.o,$(wildcard src/fold/*.c src/host/*.c src/host/*/*.c))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .arguments import axis_argument, flag_argument
 from .dtypes import Shape, Type
 from .messages import exchange, piece_bytes
-from .planner import Planner
+from .planner import Planner, refuse_too_many_pieces
 from .signature import squeezed
 from .steps import OUT, SCRATCH, Capabilities, Place, Steps, X, relocated
 from .views import View, box, packing, reverse
@@ -119,6 +119,7 @@ def by_chunks(
     `lower` gives the steps for plain blocks of so many elements.
     """
     cuts, count = blocks.split is not None, math.prod(blocks.shape)
+    refuse_too_many_pieces(count * itemsize)
     axis = blocks.split if cuts else blocks.concat
     first, second = blocks.views(X if cuts else OUT, axis, size, itemsize)[:2]
     apart = second.place.offset - first.place.offset

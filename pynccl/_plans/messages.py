@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from .dtypes import Type
-from .planner import Planner, Stretch
+from .planner import Planner, Stretch, refuse_too_many_pieces
 from .steps import SCRATCH, Box, Capabilities, Steps
 from .views import View, packing, reverse, window
 
@@ -41,7 +41,8 @@ def exchange(
     planner = Planner(can, rank, size, Type.UINT8)
     planner.route, piece = route, piece_bytes(can, 2 * min(size - 1, most_peers or size))
     lengths = [sum(view.nbytes for view in views) for views in (*sends.values(), *recvs.values())]
-    for start in range(0, max([1, *lengths]), piece):
+    refuse_too_many_pieces(longest := max([1, *lengths]))
+    for start in range(0, longest, piece):
         used = 0
         stretches: tuple[dict[int, Stretch], ...] = {}, {}
         boxes: tuple[list[Box], ...] = [] if start else list(own), []

@@ -39,6 +39,7 @@ DIRECT_RANKS = 16  # beyond this, a message between every pair is not chosen for
 FEW_RANKS = 3  # up to this many, a scan that does not divide its work moves no more bytes
 PACKET_BYTES = 16  # a GPU folds rows at full speed only if they are a multiple of this apart
 LONG_BYTES = 1 << 20  # from here on that is worth one more, short chunk
+MOST_BYTES = 1 << 40  # of what goes in pieces, each of which takes time and memory to plan
 HALF_RANKS = 8  # up to this many, float16 and bfloat16 may be rounded at every hop
 
 # Integers that sort as floats do, with NaN at the end that wins. See src/fold/arithmetic.h.
@@ -83,6 +84,15 @@ def average_can_overflow(code: Type, size: int) -> bool:
     if size <= HALF_RANKS:
         return size == {Type.BFLOAT16: 6, Type.FLOAT32: 6, Type.FLOAT64: 5}.get(code)
     return size.bit_count() > 1
+
+
+def refuse_too_many_pieces(nbytes: int) -> None:
+    """A view that repeats its elements can be far larger than any memory."""
+    if nbytes > MOST_BYTES:
+        raise ValueError(
+            f"{nbytes:,} bytes are over the limit of 1 TiB for a call that goes in pieces; "
+            "pass a part of the array at a time"
+        )
 
 
 Stretch: TypeAlias = tuple[Place, int]  # a place, and a number of elements
@@ -307,6 +317,7 @@ class Planner:
     def _chunks(self, count: int, *, divide: bool = True) -> Iterator[tuple[int, int, bool]]:
         """Cut into (offset in bytes, length, divided). A divided chunk has that length per rank."""
         n = self.size
+        refuse_too_many_pieces(count * self.width)
         if count * n * self.width <= SHORT_BYTES and self._size_areas(count) >= count:
             yield 0, count, False
             return
@@ -356,6 +367,7 @@ class Planner:
     def reduce_uneven(self, counts: Sequence[int], reduction: Reduction) -> None:
         """A reduce-scatter that gives rank r `counts[r]` elements."""
         self.route = "ordered"
+        refuse_too_many_pieces(max(counts) * self.width)
         piece, parts = self._size_areas(max(counts)), self.blocks(X, counts)
         for done in range(0, max(*counts, 1), piece):
             sends = {}

@@ -220,3 +220,22 @@ def test_the_cpu_backends_notice_wrong_recv_counts(comm):
     recv_counts = [1, 2] if comm.rank == 0 else [2, 1]
     with pytest.raises(pynccl.MismatchError), comm.split(0) as other:
         other.all_to_all_v(np.ones(2), [1, 1], recv_counts=recv_counts)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [
+        ("all_reduce", (), {}),
+        ("all_reduce", ("xor",), {}),
+        ("scan", (), {}),
+        ("reduce_scatter_v", ([1, 1],), {}),
+        ("all_gather", (), {"axis": 1}),
+        ("all_to_all", (), {"split_axis": 1}),
+    ],
+)
+def test_a_view_that_is_larger_than_any_memory_is_refused_at_once(comm, name, arguments, options):
+    if comm.rank == 0:
+        x = np.broadcast_to(np.uint8(1), (2, 2**61 if name == "all_reduce" else 2**59))
+        with pytest.raises(ValueError, match=f"^{name} on rank 0: .* over the limit of 1 TiB"):
+            getattr(comm, name)(x, *arguments, **options)
+    assert comm.all_reduce(comm.rank + 1) == 3

@@ -26,7 +26,8 @@ def lay_out(values, layout):
     arena = np.full(extent + 2 * _MARGIN, _FILLER, np.uint8)
     dtype = values.dtype
     if layout == "swapped" and width > 1:
-        values, dtype = values.byteswap(), dtype.newbyteorder()
+        dtype = dtype.newbyteorder()
+        values = values.astype(dtype)  # before ml_dtypes 0.5.4, `byteswap` leaves its types alone
     array = np.ndarray(shape, dtype, arena, offset, strides)
     array.view(f"V{width}")[...] = values.view(f"V{width}")
     return array

@@ -144,7 +144,7 @@ def assert_same(got, expected, *, compare="bits", tolerance=0.0):
     native = got.dtype.newbyteorder("=")
     assert native == expected.dtype, f"dtype {got.dtype}, expected {expected.dtype}"
     if not got.dtype.isnative:
-        got = np.ascontiguousarray(got).byteswap().view(native)
+        got = got.astype(native)
     got, expected = np.ascontiguousarray(got).ravel(), np.ascontiguousarray(expected).ravel()
     if got.tobytes() == expected.tobytes():
         return

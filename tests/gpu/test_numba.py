@@ -1,5 +1,6 @@
 """The real numba-cuda. The stand-in GPU cannot run its kernels, so there a memset acts as one."""
 
+import importlib
 import os
 import warnings
 
@@ -13,8 +14,15 @@ pytestmark = [pytest.mark.deadline(120), pytest.mark.worlds("nccl", sizes=(2,))]
 STREAMS = ["none", "default_stream", "legacy_default_stream", "per_thread_default_stream", "stream"]
 
 
+def import_or_skip(name):
+    try:
+        return importlib.import_module(name)
+    except (ImportError, AttributeError) as error:  # 0.30.4 uses a name that NumPy 2.5 lacks
+        pytest.skip(f"{name} does not import: {error}")
+
+
 def library(comm):
-    numba = pytest.importorskip("numba.cuda", exc_type=ImportError)
+    numba = import_or_skip("numba.cuda")
     numba.select_device(comm.device.index)
     return numba
 
@@ -36,6 +44,7 @@ def slow_fill(numba, x, value, stream, kernels={}):  # noqa: B006
         cuda("cuMemsetD32Async", address, value, x.size, int(stream))
         return
     if not kernels:  # compiling and loading it would outlast the hold
+        import_or_skip("numba.cuda.np.arrayobj")  # which it loads for its first kernel
         kernels["fill"] = numba.jit("void(int32[::1], int64)")(fill)
     with warnings.catch_warnings(action="ignore"):  # that one thread is too few
         launch = kernels["fill"][1, 1, stream]

@@ -131,6 +131,8 @@ def test_memory_that_numpy_can_see_is_never_left_in_flight(comm, lend):
     comm.all_reduce(x, out=x)
     view = np.from_dlpack(x) if lend == "dlpack" else np.asarray(x, copy=False)
     assert (view == total(comm)).all()
+    if lend == "dlpack" and np.lib.NumpyVersion(np.__version__) < "2.2.5":
+        return  # whose from_dlpack gives only read-only arrays
     for _ in range(3):
         view[...] = comm.rank + 1
         delay(comm.stream, 5)

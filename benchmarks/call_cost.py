@@ -28,6 +28,7 @@ GROUP = "with pynccl.group():\n for a, b in pairs: comm.all_reduce(a, out=b)"
 ROWS = {
     "call/arrays": ("comm.all_reduce(x, out=y)", 1 / 8, "all_reduce", None),
     "call/prepared": ("prepared()", 1 / 15, "all_reduce", None),
+    "call/max": ("comm.all_reduce(x, 'max', out=y)", 1 / 8, "all_reduce", None),
     "call/bool": ("comm.all_reduce(flags, out=found)", 1 / 5, "all_reduce", None),
     "call/send_recv": ("comm.send_recv(x, dest=1, source=1, out=y)", 1 / 5, "send_recv", None),
     "call/group_of_16": (GROUP, 1 / 5, "group", None),

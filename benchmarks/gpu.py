@@ -12,11 +12,11 @@ from statistics import median
 
 import pynccl
 
-from . import hardware, jobs, kernels, report, timing
+from . import gpu_routes, hardware, jobs, kernels, report, timing
 from .cases import KIB, MIB
 
 SIZES = (8, 64 * KIB, MIB, 16 * MIB, 256 * MIB)
-JOB_SECONDS = 140  # there are at most three
+JOB_SECONDS = 115  # there are at most four
 
 
 def rows(answer: dict) -> list[report.Row]:
@@ -63,6 +63,7 @@ def measure(run: report.Run, ranks: int, *, shared: bool) -> list[str]:
     if not attempt("the calls", calls("torch,cupy")):  # it may be a peer's doing
         attempt("the calls without PyTorch and CuPy", calls(""))
     attempt("the kernels", kernels.rows(run, command, JOB_SECONDS))
+    attempt("the routes", gpu_routes.rows(run, command, JOB_SECONDS))
     return failures
 
 
@@ -82,6 +83,7 @@ def summary(run: report.Run, facts: dict[str, str], failures: list[str], *, shar
     notes = [
         "`launch` is the CPU's time to queue a call, and `complete` that of calls back to back, to",
         "their end. Their ratios are to the bare ctypes call, and a kernel's is to its peer.",
+        "A `route` is against `pynccl.native` of the same op.",
         *["Ranks take turns on a shared GPU, so `complete` times that, not the libraries."]
         * shared,
         *["This was a quick run, so the figures are rough."] * run.quick,

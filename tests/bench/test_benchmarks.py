@@ -47,7 +47,7 @@ def test_contestants_take_turns_in_alternating_order():
 def test_every_part_runs_and_reports(tmp_path):
     names = ["call", "host/1MiB", "host/8B", "4ranks", "open_mpi/1MiB", "launch"]
     names += ["mpi/all_reduce/1MiB", "deterministic/8B", "memory/default", "curve/8B", "curve/2KiB"]
-    names += ["busy/1KiB", "records/64KiB", "waking/1ms"]
+    names += ["busy/1KiB", "operations/64KiB", "records/64KiB", "waking/1ms"]
     files = ["--json", tmp_path / "figures.json", "--plot", tmp_path / "curves.svg"]
     done = run("benchmarks", "--quick", *files, *names)
     assert done.returncode == 0, done.stderr
@@ -74,6 +74,8 @@ def test_the_gpu_benchmark_shares_a_single_gpu(tmp_path):
     assert {"launch/8B", "launch/8B/prepared", "complete/64KiB"} <= set(rows)
     for name in ("fold/uint8", "fold/complex128", "strided", "bool_all_reduce"):
         assert rows[f"kernel/{name}/64KiB"]["ratio"] > 0
+    for name in ("max/float32/substituted", "sum/float8_e4m3fn/ordered", "sum/bfloat16/native"):
+        assert rows[f"route/all_reduce/{name}/1KiB"]["peers"]["native"] > 0
     assert rows["complete/64KiB"]["peers"]["bare ctypes"] > 0
     assert "shared GPU" in done.stdout
 

@@ -92,3 +92,27 @@ def cause_of(log):
     """The finding that the report leads with, or None if nothing was fatal."""
     report = report_of(log)
     return report["cause"] and report["findings"][0]
+
+
+def torch(rank, text, level="E203 04:05:06.123456789"):
+    return f"[rank{rank}]:[{level} ProcessGroupNCCL.cpp:600] {text}"
+
+
+def timeout(rank, name="ALLREDUCE", elements=64, number=17, member=None):
+    work = f"WorkNCCL(SeqNum={number}, OpType={name}, NumelIn={elements}, NumelOut={elements}, "
+    return torch(
+        rank,
+        f"[Rank {rank if member is None else member}] Watchdog caught collective operation "
+        f"timeout: {work}Timeout(ms)=1000) ran for 1002 milliseconds before timing out.",
+    )
+
+
+def nccl_error(last, prefix="[rank1]: "):
+    lines = [
+        "torch.distributed.DistBackendError: NCCL error in: a.cpp:9, unhandled system error (run "
+        "with NCCL_DEBUG=INFO for details), NCCL version 2.21.5",
+        "ncclSystemError: System call failed.",
+        "Last error:",
+        last,
+    ]
+    return [prefix.format(number) + line for number, line in enumerate(lines)]

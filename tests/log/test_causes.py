@@ -85,6 +85,7 @@ def test_a_fatal_warning_leads_with_its_own_advice(text, topic, words):
         ("transport/nvls.cc:", "NCCL_NVLS_ENABLE=0"),
         ("transport/p2p.cc:20", "NCCL_P2P_DISABLE=1"),
         ("include/alloc.h:20", "NCCL_CUMEM_HOST_ENABLE=0"),
+        ("misc/shmutils.cc:20", "NCCL_SHM_DISABLE=1"),
         ("misc/cudawrap.cc:20", "libcuda.so"),
         ("enqueue.cc:20", "earlier kernels"),
         ("init.cc:20", "small CUDA program"),
@@ -184,6 +185,12 @@ def test_a_known_warning_explains_the_unknown_one_before_it():
     assert cause_of([*log, TRACE])["id"] == "shm-failed"
 
 
+def test_another_ranks_line_can_say_why_a_segment_was_not_made():
+    log = [warn("Error while creating shared memory segment /dev/shm/a (size 9)")]
+    log.append(warn("Error: failed to extend /dev/shm/b to 9 bytes", pid=9))
+    assert list(findings_of(log)) == ["shm-full"]
+
+
 def test_the_cause_leads_though_its_effects_and_harmless_warnings_came_first():
     log = [PLUGIN, *four_ranks(), PEER_CLOSED, warn("Proxy Call to rank 1 failed"), NO_MEMORY]
     log.append(warn("Duplicate GPU detected", "oak"))
@@ -253,3 +260,55 @@ def test_the_plugins_slow_choices_are_findings():
     findings = findings_of(log)
     assert list(findings) == ["slow-provider", "no-gpu-direct"]
     assert "the OFI plugin turned GPUDirect RDMA off" in findings["no-gpu-direct"]["evidence"]
+
+
+@pytest.mark.parametrize(
+    ("local", "remote", "words"),
+    [
+        ("::ffff:10.0.1.2", "::ffff:10.0.2.2", "different /24 subnets"),
+        ("::ffff:10.0.1.2", "::ffff:10.0.1.3", "one subnet"),
+        ("fd00:1::2", "fd00:2::2", "different /64 subnets"),
+        ("fe80::1", "fe80::2", "link-local"),
+        ("::ffff:10.0.1.2", "fd00:2::2", "mix IPv4 and IPv6"),
+        ("::ffff:10.0.1.2", "::", "empty"),
+        ("::ffff:x.x.x.x", "::ffff:x.x.x.x", "first at"),
+    ],
+)
+def test_the_two_gids_of_a_failed_connection_are_compared(local, remote, words):
+    for text in (
+        COMPLETION.format("status=12") + f" localGid {local} remoteGids{remote} hca mlx5_0",
+        MODIFY.format("110 Connection timed out") + f", local GID {local}, remote GID {remote}",
+    ):
+        assert words in cause_of([warn(text)])["evidence"][-1]
+
+
+@pytest.mark.parametrize(
+    ("driver", "failure", "blamed"),
+    [
+        (11080, "unknown error", True),
+        (12020, "API call is not supported in the installed CUDA driver", True),
+        (11080, None, True),
+        (12020, "unknown error", False),
+        (12020, None, False),
+        (12100, "unknown error", False),
+        (13000, "unknown error", False),
+    ],
+)
+def test_a_driver_older_than_the_build_is_blamed_where_that_matters(driver, failure, blamed):
+    log = [info(f"cudaDriverVersion {driver}"), "NCCL version 2.27.5+cuda12.9"]
+    log += [warn(f"Cuda failure '{failure}'")] * bool(failure)
+    titles = [each["title"] for each in findings_of(log).values()]
+    assert any("but NCCL was built for CUDA 12.9" in title for title in titles) == blamed
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        warn_at("transport/shm.cc:9", "Cuda failure 217 'peer access is not supported'"),
+        warn_at("alloc.h:9", "Cuda failure 2 'out of memory'\n") + info("transport/shm.cc:9 -> 1"),
+        "Last error: Cuda failure 217 'peer access is not supported between these two devices'",
+        '  File "misc/cudawrap.cc", line 9, in ncclCuMemHostEnable()',
+    ],
+)
+def test_a_failure_of_cumem_host_memory_names_its_switch_first(line):
+    assert cause_of([line])["advice"].partition("NCCL_")[2].startswith("CUMEM_HOST_ENABLE=0")

@@ -4,15 +4,16 @@ import bz2
 import functools
 import gzip
 import html
+import io
 import json
 import lzma
 import random
-import subprocess
 import sys
 
 import pytest
 from log.support import four_ranks, info, init, report_of, run, text_of, warn
 
+from pynccl._cli import main
 from pynccl._cli.log.reader import MAX_LINE
 
 LOG = "".join(f"{line}\n" for line in four_ranks())
@@ -74,16 +75,14 @@ def test_a_file_for_each_process_reads_like_one_file(tmp_path):
     assert report["communicators"] == clean()["communicators"]
 
 
-def test_standard_input_is_read_and_any_output_encoding_will_do():
-    done = subprocess.run(
-        [sys.executable, "-m", "pynccl", "log"],
-        input=gzip.compress((LOG + warn("défaut")).encode()),
-        capture_output=True,
-        env={"PYTHONIOENCODING": "ascii", "PYTHONPATH": ":".join(sys.path)},
-        check=True,
-    )
-    assert done.stdout.startswith(b"4 ranks on 2 nodes, NCCL 2.27.5\n")
-    assert b"d\\xe9faut\n      at standard input:43" in done.stdout
+def test_standard_input_is_read_and_any_output_encoding_will_do(monkeypatch):
+    packed = io.BufferedReader(io.BytesIO(gzip.compress((LOG + warn("défaut")).encode())))
+    out = io.BytesIO()
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(packed))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(out, "ascii"))
+    assert main(["log"]) == 0
+    assert out.getvalue().startswith(b"4 ranks on 2 nodes, NCCL 2.27.5\n")
+    assert b"d\\xe9faut\n      at standard input:43" in out.getvalue()
 
 
 def test_a_line_is_whole_wherever_a_read_ends():
@@ -122,7 +121,7 @@ def test_a_broken_archive_is_read_as_far_as_it_goes(tmp_path):
         (random.Random(0).randbytes(5000), "no NCCL lines"),
         (b"\x28\xb5\x2f\xfd....", "zstd -dc FILE | pynccl log"),
         ("missing", "No such file"),
-        ("folder", "name the files in it"),
+        ("folder", "no NCCL lines"),
     ],
     ids=["empty", "prose", "binary", "zstd", "missing", "folder"],
 )

@@ -5,20 +5,19 @@ import subprocess
 import sys
 
 import pytest
-from log.support import cause_of, findings_of, init, report_of, run, text_of, warn, warn_at
-
-
-def torch(rank, text, level="E203 04:05:06.123456789"):
-    return f"[rank{rank}]:[{level} ProcessGroupNCCL.cpp:600] {text}"
-
-
-def timeout(rank, name="ALLREDUCE", elements=64, number=17, member=None):
-    work = f"WorkNCCL(SeqNum={number}, OpType={name}, NumelIn={elements}, NumelOut={elements}, "
-    return torch(
-        rank,
-        f"[Rank {rank if member is None else member}] Watchdog caught collective operation "
-        f"timeout: {work}Timeout(ms)=1000) ran for 1002 milliseconds before timing out.",
-    )
+from log.support import (
+    cause_of,
+    findings_of,
+    init,
+    nccl_error,
+    report_of,
+    run,
+    text_of,
+    timeout,
+    torch,
+    warn,
+    warn_at,
+)
 
 
 def in_group(group, rank, member):
@@ -88,7 +87,8 @@ def test_an_old_watchdog_has_no_prefix_or_sizes():
     line = "[E ProcessGroupNCCL.cpp:5] [Rank {}] Watchdog caught collective operation timeout: "
     line += "WorkNCCL(OpType={}, Timeout(ms)=1000) ran for 1002 milliseconds"
     cause = cause_of([line.format(0, "ALLREDUCE"), line.format(1, "ALLGATHER")])
-    assert cause["evidence"][1:] == ["rank 0: ALLREDUCE", "rank 1: ALLGATHER"]
+    assert cause["evidence"][1:3] == ["rank 0: ALLREDUCE", "rank 1: ALLGATHER"]
+    assert "names no process group" in cause["evidence"][3]
 
 
 def test_timeouts_without_the_jobs_ranks_may_be_of_several_groups():
@@ -105,6 +105,19 @@ FABRIC = "libfabric:7:1900000000::efa:mr:register():12<warn> "
         ("torch.OutOfMemoryError: CUDA out of memory. Tried", "PyTorch", "out-of-memory"),
         ("RuntimeError: CUDA error: device-side assert triggered", "PyTorch", "kernel-fault"),
         ("[rank3]: KeyError: 'label'", "PyTorch", "rank-raised"),
+        ("RuntimeError: DDP expects same model across all ranks, but", "PyTorch", "mismatch"),
+        ("[ERROR] stopped: Detected mismatch between collectives on", "PyTorch", "mismatch"),
+        (
+            "Test CUDA failure a.cu:9 'CUDA driver is a stub library'",
+            "nccl-tests",
+            "driver-too-old",
+        ),
+        ("RuntimeError: Socket Timeout", "PyTorch", "store-timeout"),
+        ("RuntimeError: Connection reset by peer", "PyTorch", "peer-closed"),
+        ("RuntimeError: NCCL operation timed out", "PyTorch", "watchdog-timeout"),
+        ("  what():  CUDA error: misaligned address", "PyTorch", "kernel-fault"),
+        ("RuntimeError: Distributed package doesn't have NCCL built in", "PyTorch", "no-nccl"),
+        ("XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while", "XLA", "out-of-memory"),
         ("RuntimeError: NCCL Error 1: unhandled cuda error", "PyTorch", "nccl-error"),
         ("torch.distributed.DistStoreError: Timed out after 9 seconds", "PyTorch", "store-timeout"),
         ("torch.distributed.DistNetworkError: Broken pipe", "PyTorch", "store-lost"),
@@ -162,17 +175,6 @@ def test_ordinary_output_is_no_failure(line):
     assert (report["cause"], report["warnings"]) == (None, [])
 
 
-def nccl_error(last, prefix="[rank1]: "):
-    lines = [
-        "torch.distributed.DistBackendError: NCCL error in: a.cpp:9, unhandled system error (run "
-        "with NCCL_DEBUG=INFO for details), NCCL version 2.21.5",
-        "ncclSystemError: System call failed.",
-        "Last error:",
-        last,
-    ]
-    return [prefix.format(number) + line for number, line in enumerate(lines)]
-
-
 @pytest.mark.parametrize(
     "prefix", ["", "[rank1]: ", "3: ", "{} [rank1]: [rank1]: ", "(worker) 04:05:0{} ERROR "]
 )
@@ -221,6 +223,50 @@ def test_a_rank_that_raised_leads_the_timeouts_that_it_caused():
     log = ["[rank2]: ZeroDivisionError: division by zero", timeout(0), timeout(1)]
     assert list(findings_of(log)) == ["rank-raised", "watchdog-timeout"]
     assert "at job.log:1, from PyTorch, on rank 2" in text_of(log)
+
+
+def test_the_newer_backends_timeouts_name_the_ranks_and_the_group():
+    log = [
+        f"[rank{rank}]:[E203 04:05:06.1 WorkNCCL.cpp:9] [TC][rank={rank - 4}][name=tp] "
+        "Operation timed out after 1002 ms"
+        for rank in (4, 6)
+    ]
+    assert cause_of(log)["evidence"][1:] == ["ranks 4, 6: timed out in process group tp"]
+
+
+def test_the_newer_backend_quotes_nccls_warning():
+    log = [
+        "RuntimeError: NCCL Async Error: invalid usage ",
+        "NCCL Last Error: Duplicate GPU detected",
+    ]
+    assert cause_of(log)["id"] == "duplicate-gpu"
+
+
+def test_the_rank_that_a_message_names_counts_and_not_its_printer():
+    log = [dumped(2, 16).replace("rank 0", "rank 11")]
+    report = report_of(log)
+    assert (report["cause"]["rank"], report["cause"]["printed_by"]) == (11, 2)
+    assert report["summary"].startswith("At least 12 ranks")
+    assert "about rank 11" in text_of(log)
+
+
+def test_both_sides_of_a_mismatch_are_shown():
+    one, other = (
+        f"Rank {rank} is running collective: CollectiveFingerPrint(SequenceNumber=3, OpType={name})"
+        for rank, name in ((2, "BARRIER"), (0, "GATHER"))
+    )
+    line = f"RuntimeError: Detected mismatch between collectives on ranks. {one}, but {other}."
+    assert cause_of([line])["evidence"][1:] == [
+        "rank 2: SequenceNumber=3, OpType=BARRIER",
+        "rank 0: SequenceNumber=3, OpType=GATHER",
+    ]
+
+
+@pytest.mark.parametrize(("code", "topic", "line"), [(1, "rank-raised", 2), (-9, "killed", 3)])
+def test_an_exception_with_no_prefix_counts_if_its_process_then_exits(code, topic, line):
+    log = ["OSError: caught", "KeyError: 'label'", f"failed (exitcode: {code}) local_rank: 0"]
+    cause = report_of(log)["cause"]
+    assert (cause["finding"], cause["line"]) == (topic, line)
 
 
 SCRIPT = """

@@ -38,7 +38,7 @@ Warnings
 Findings
   The RDMA adapter reported an event
     - 1 line, first at job.log:42
-    A port may have gone down or been reset. Check ibstat and the kernel log on that machine.
+    A port may have gone down or been reset. Check ibstat and dmesg there.
 """
 
 

@@ -54,6 +54,11 @@ def everything_distinct():
         yield info(f"{word(n)}: 8 Bytes -> Algo RING proto LL channel", **thread)
         yield info(f"NCCL_{n} set by environment to {n}", **thread)
         yield f"NCCL INFO Trees {trees}"
+        yield (
+            f"#0-0 ({n // 999:x}) MISMATCH\n" * (n % 999 == 0)
+            + f"Rank {n} has status {n % 99} -- a"
+        )
+        yield f"Communicator ranks have different {n // 999}" * (n % 999 == 0)
         yield f"[rank{n}]: Last error:\n[rank{n}]: {word(n)}"
         yield f"[Rank {n}] Watchdog caught collective operation timeout: WorkNCCL(OpType=SEND,"
 
@@ -61,9 +66,15 @@ def everything_distinct():
 def awkward_lines():
     pieces = ["1", ":1", "a.", " ", "[", "\x1b[", "\x1b]", "{", "NCCL WARN ", "comm 0x1 rank 1 "]
     pieces += ["Cuda failure ", "Error: ", "[rank1]: ", "\\", "libfabric:1:", "[PG 1 Rank 1] "]
+    pieces += ['"', '{"a": ', '"a", ', "Rank 1 ", "[1, ", "(", "local GID :"]
     for start, piece in itertools.cycle(itertools.product((info, warn), pieces)):
         yield piece * (30_000 // len(piece)) + start(piece * (30_000 // len(piece)))
         yield "[rank1]: NcclError: " + piece * (30_000 // len(piece))
+
+
+def one_endless_line_of_json():
+    yield "["
+    yield from itertools.repeat(f'{{"id": 1, "message": "{info("a b")}"}}, ' * 1000)
 
 
 def one_endless_line():
@@ -76,7 +87,7 @@ MEASURED = "from pynccl._cli import main; main(['log']); print(open('/proc/self/
 
 
 def peak_megabytes(lines, megabytes):
-    separator = b"" if lines is one_endless_line else b"\n"
+    separator = b"" if "endless" in lines.__name__ else b"\n"
     command = [sys.executable, "-c", MEASURED]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         left = megabytes * 2**20 - process.stdin.write(info("a\n").encode())
@@ -97,6 +108,7 @@ def peak_megabytes(lines, megabytes):
     [
         (training, 16, 1024),
         (one_endless_line, 16, 1024),
+        (one_endless_line_of_json, 4, 32),
         (everything_distinct, 64, 128),
         (awkward_lines, 4, 32),
     ],

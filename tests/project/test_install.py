@@ -118,6 +118,7 @@ def test_an_installation_outside_the_checkout_runs_the_demo(kind, sources, tmp_p
     (kernel,) = (ROOT / "pynccl").rglob("fold.ptx")
     assert (folder / kernel.relative_to(ROOT / "pynccl")).exists()
     assert (folder / "py.typed").exists()
+    run(pynccl, "log", "--help", **options)  # which reads its table of messages
     assert "All results are correct." in run(python, shutil.copy(DEMO, tmp_path), **options)
     run(pynccl, "explain", "all_reduce", "--html", "page.html", **options)
     assert "<script" in (tmp_path / "page.html").read_text()

@@ -15,17 +15,8 @@ import re
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from .facts import (
-    Layout,
-    Lifecycle,
-    Property,
-    RingLink,
-    RingOrder,
-    SetupFact,
-    TableRow,
-    TreeLinks,
-    highest_rank,
-)
+from . import facts
+from .facts import Layout, Lifecycle, Property, SetupFact, TableRow
 from .limits import CAPS, Limits
 from .records import Thread
 from .topology import Ring, Tree
@@ -80,12 +71,9 @@ class _Setup:
 
 
 def _weight(fact: SetupFact) -> int:
-    match fact:
-        case RingOrder(ranks=items) | TableRow(cells=items):
-            return 1 + len(items)
-        case TreeLinks(links):
-            return 4 * len(links)
-    return 2
+    if isinstance(fact, facts.RingOrder | TableRow):
+        return 1 + len(fact[1])
+    return 4 * len(fact.links) if isinstance(fact, facts.TreeLinks) else 2
 
 
 class Directory:
@@ -165,15 +153,15 @@ class Directory:
             self._place_headless()
 
     def _place_headless(self) -> None:
-        facts, self._headless, self._headless_weight = self._headless, [], 0
-        for fact in facts:
+        waiting, self._headless, self._headless_weight = self._headless, [], 0
+        for fact in waiting:
             if isinstance(fact, Layout):
                 named = self._find(None, fact.pointer, fact.size)
                 self._apply(named or self._pool(fact.size), None, fact)
         sized = [each for each in self.communicators.values() if each.size]
-        rest = [fact for fact in facts if not isinstance(fact, Layout)]
+        rest = [fact for fact in waiting if not isinstance(fact, Layout)]
         if rest:
-            fits = len(sized) == 1 and max(map(highest_rank, rest)) < (sized[0].size or 0)
+            fits = len(sized) == 1 and max(map(facts.highest_rank, rest)) < (sized[0].size or 0)
             communicator = sized[0] if fits else self._pool(None)
             for fact in rest:
                 self._apply(communicator, None, fact)
@@ -225,21 +213,17 @@ class Directory:
         return found if found and size in (None, found.size) else None
 
     def _pool(self, size: int | None) -> Communicator | None:
-        return self.limits.entry(
-            "communicators", self.communicators, size, lambda: Communicator(size)
-        )
+        return self._entry(size, Communicator(size))
+
+    def _entry(self, key: object, new: Communicator) -> Communicator | None:
+        return self.limits.entry("communicators", self.communicators, key, lambda: new)
 
     def _identify(self, thread: Thread | None, fact: Lifecycle) -> Communicator | None:
         if fact.id is None and fact.split is None:
             return self._pool(fact.size)
         parent = self._find(thread, fact.parent)
         key = (fact.size, fact.id) if fact.id else (fact.size, parent, fact.split)
-        return self.limits.entry(
-            "communicators",
-            self.communicators,
-            key,
-            lambda: Communicator(fact.size, fact.id, parent, fact.split),
-        )
+        return self._entry(key, Communicator(fact.size, fact.id, parent, fact.split))
 
     def _member(
         self, communicator: Communicator | None, thread: Thread | None, pointer: str, rank: int
@@ -247,9 +231,8 @@ class Directory:
         if communicator is None or rank >= (communicator.size or 0):
             return None
         host, pid = thread[:2] if thread else (None, None)
-        member = self.limits.entry(
-            _DETAILS, communicator.members, rank, lambda: Member(host, pid, pointer)
-        )
+        new = Member(host, pid, pointer)
+        member = self.limits.entry(_DETAILS, communicator.members, rank, lambda: new)
         if member is None:
             return None
         if member.pid is None:
@@ -269,19 +252,19 @@ class Directory:
                     self._member(to, thread, pointer, rank)
                 if nodes is not None:
                     limits.add(_DETAILS, to.nodes, nodes)
-            case RingOrder(channel, ranks):
+            case facts.RingOrder(channel, ranks):
                 ring = limits.entry(_DETAILS, to.rings, channel, Ring)
                 known = len(ring.order.ranks) if ring and ring.order else 0
                 if ring and limits.take(_DETAILS, max(len(ranks) - known, 0)):
                     ring.add_order(fact)
-            case RingLink(channel, before, rank, after):
+            case facts.RingLink(channel, before, rank, after):
                 ring = limits.entry(_DETAILS, to.rings, channel, Ring)
                 if ring:
                     new = (rank not in ring.after) + (before not in ring.after)
                     new += (rank not in ring.before) + (after not in ring.before)
                     if limits.take(_DETAILS, new):
                         ring.add_link(fact)
-            case TreeLinks(links):
+            case facts.TreeLinks(links):
                 for link in links:
                     if tree := limits.entry(_DETAILS, to.trees, link.channel, Tree):
                         new = sum(rank not in tree.parents for rank in (link.rank, *link.children))

@@ -118,27 +118,14 @@ class Failure(NamedTuple):
 
 # Printed while a communicator is set up, by the thread that sets it up, but without naming it.
 SetupFact: TypeAlias = Layout | RingOrder | RingLink | TreeLinks | Property | TableRow
-Fact: TypeAlias = (
-    SetupFact
-    | Version
-    | Detail
-    | Setting
-    | Lifecycle
-    | Connection
-    | Choice
-    | Call
-    | InitTime
-    | Failure
-)
+JobFact: TypeAlias = Version | Detail | Setting | Connection | Choice | Call | InitTime | Failure
+Fact: TypeAlias = SetupFact | JobFact | Lifecycle
 
 
 def highest_rank(fact: SetupFact) -> int:
     """The highest rank in a ring or a tree, and -1 for any other fact."""
-    match fact:
-        case RingOrder():
-            return max(fact.ranks, default=-1)
-        case RingLink():
-            return max(fact[1:])
-        case TreeLinks(links):
-            return max(max(link.parent, link.rank, *link.children) for link in links)
-    return -1
+    if isinstance(fact, TreeLinks):
+        return max(max(link.parent, link.rank, *link.children) for link in fact.links)
+    if isinstance(fact, RingOrder):
+        return max(fact.ranks, default=-1)
+    return max(fact[1:]) if isinstance(fact, RingLink) else -1

@@ -6,29 +6,13 @@ can make one slow. Where it can, a pattern asks for what follows a number, in ca
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import TypeAlias
 
-from .facts import (
-    Call,
-    Choice,
-    Connection,
-    Detail,
-    Fact,
-    Failure,
-    InitTime,
-    Layout,
-    Lifecycle,
-    Property,
-    RingLink,
-    RingOrder,
-    Setting,
-    TableRow,
-    TreeLink,
-    TreeLinks,
-    Version,
-)
+from . import facts
+from .facts import Fact
 
 _Match: TypeAlias = re.Match[str]
 _Maker: TypeAlias = Callable[[_Match], Fact | None]
@@ -73,27 +57,24 @@ def _rule(hint: str, pattern: str) -> Callable[[_Maker], _Maker]:
 
 @_rule(": opCount ", r"^(\w{1,30}): opCount .{0,80}? count (\d{1,20}) .{0,100}?\[nranks=<n>\]")
 def _call(match: _Match) -> Fact:
-    return Call(match[1], int(match[2]), int(match[3]))
+    return facts.Call(match[1], int(match[2]), int(match[3]))
 
 
 # Number 2 has been called both CollNet and CollNetDirect; the others have kept their meaning.
-_ALGORITHMS = ("TREE", "RING", "COLLNET", "COLLNET_CHAIN", "NVLS", "NVLS_TREE", "PAT")
-_PROTOCOLS = ("LL", "LL128", "SIMPLE")
+_NAMES = ("TREE", "RING", "COLLNET", "COLLNET_CHAIN", "NVLS", "NVLS_TREE", "PAT")
+_ALGORITHMS = {str(number): name for number, name in enumerate(_NAMES)}
+_PROTOCOLS = {"0": "LL", "1": "LL128", "2": "SIMPLE"}
 
 
 @_rule("-> Algo ", r"^(?:(\w{1,30}): )?(\d{1,20}) Bytes -> Algo (\w{1,30}) proto (\w{1,30}) ")
 def _choice(match: _Match) -> Fact:
-    def spell(word: str, names: tuple[str, ...]) -> str:
-        return names[int(word)] if word.isdigit() and int(word) < len(names) else word
-
-    return Choice(
-        match[1], spell(match[3], _ALGORITHMS), spell(match[4], _PROTOCOLS), int(match[2])
-    )
+    algorithm, protocol = _ALGORITHMS.get(match[3], match[3]), _PROTOCOLS.get(match[4], match[4])
+    return facts.Choice(match[1], algorithm, protocol, int(match[2]))
 
 
 @_rule(" Bytes -> ", r"^(\w{1,30}) \[([\w ]{1,30})\]: (\d{1,20}) Bytes -> (?:Kernel (\w{1,60}) )?")
 def _special_choice(match: _Match) -> Fact:
-    return Choice(match[1], " ".join(filter(None, match.group(2, 4))), None, int(match[3]))
+    return facts.Choice(match[1], " ".join(filter(None, match.group(2, 4))), None, int(match[3]))
 
 
 # Connections. Up to 2.6 they say "Ring" for every channel, even one of a tree.
@@ -111,13 +92,13 @@ def _network_connection(match: _Match) -> Fact | None:
     if flags and not gpu_direct and "/GDRDMA".startswith(flags):
         return None  # cut where it matters
     source, target = (int(one), int(other)) if other else (None, None)
-    return Connection(transport, source, target, end, int(device), gpu_direct, bool(proxy))
+    return facts.Connection(transport, source, target, end, int(device), gpu_direct, bool(proxy))
 
 
 @_rule(" via ", _PEERS + rf"via (P2P/(?:{_P2P_KINDS})|SHM/|direct shared memory)")
 def _local_connection(match: _Match) -> Fact:
     transport = match[3] if match[3].startswith("P2P") else "SHM"
-    return Connection(transport, int(match[1]), int(match[2]), None, None, False, False)
+    return facts.Connection(transport, int(match[1]), int(match[2]), None, None, False, False)
 
 
 # Rings and trees
@@ -131,18 +112,18 @@ def _ring_order(match: _Match) -> Fact | None:
     if ranks[0] != 0 or rest.startswith(" -") or (len(ranks) == 1 and "/" not in match[0]):
         return None
     if match[3] == "..." or ranks[-1] in ranks[:-1]:  # the last number has lost digits, or may have
-        return RingOrder(int(match[1]), ranks[:-1], True)
-    return RingOrder(int(match[1]), ranks, bool(match[3]))
+        return facts.RingOrder(int(match[1]), ranks[:-1], True)
+    return facts.RingOrder(int(match[1]), ranks, bool(match[3]))
 
 
 @_rule("Ring ", r"^Ring <channel> : <n> -> <n> -> <n>(?!\w)")
 def _ring_link(match: _Match) -> Fact:
-    return RingLink(*map(int, match.groups()))
+    return facts.RingLink(*map(int, match.groups()))
 
 
-def _tree_link(channel: str, parent: str, rank: str, children: str) -> TreeLink:
+def _tree_link(channel: str, parent: str, rank: str, children: str) -> facts.TreeLink:
     below = tuple(int(child) for child in children.split("/") if child != "-1")
-    return TreeLink(int(channel), int(parent), int(rank), below)
+    return facts.TreeLink(int(channel), int(parent), int(rank), below)
 
 
 # 2.4 printed parent->rank->children, and 2.8 on prints the reverse. In between both were printed,
@@ -159,20 +140,20 @@ def _trees(match: _Match) -> Fact | None:
         text = text.rpartition(" [")[0]
     links = [_tree_link(c, up, rank, down) for c, down, rank, up in _UPWARDS.findall(text)]
     links = links or [_tree_link(*entry) for entry in _DOWNWARDS.findall(text)]
-    return TreeLinks(tuple(links)) if links else None
+    return facts.TreeLinks(tuple(links)) if links else None
 
 
 @_rule("Tree ", r"^Tree <channel> : <rank> -> <n> -> <ranks>")
 def _tree(match: _Match) -> Fact:
-    return TreeLinks((_tree_link(*match.groups()),))
+    return facts.TreeLinks((_tree_link(*match.groups()),))
 
 
 # Communicators
 
+_COMM = "comm <pointer> rank <n> n[rR]anks <n> "
 
-@_rule(
-    " cudaDev ", r"comm <pointer> rank <n> n[rR]anks <n> (.{0,200}?)- (\w{1,20} (?:START|COMPLETE))"
-)
+
+@_rule(" cudaDev ", _COMM + r"(.{0,200}?)- (\w{1,20} (?:START|COMPLETE))")
 def _lifecycle(match: _Match) -> Fact:
     words = match[4].split()
     fields = dict(zip(words[::2], words[1::2], strict=False))
@@ -180,37 +161,30 @@ def _lifecycle(match: _Match) -> Fact:
     split = f"color {fields['color']}" if "color" in fields else None
     if split and count:
         split = f"number {count}, {split}"
-    return Lifecycle(
-        match[1],
-        int(match[2]),
-        int(match[3]),
-        match[5],
-        fields.get("commId"),
-        fields.get("parent"),
-        split,
-    )
+    identity = fields.get("commId"), fields.get("parent"), split
+    return facts.Lifecycle(match[1], int(match[2]), int(match[3]), match[5], *identity)
 
 
 @_rule(" nNodes ", r"^comm <pointer> rank <n> nRanks <n> nNodes <n> (.{0,60} MNNVL 1)?")
 def _layout(match: _Match) -> Fact:
     # With multi-node NVLink, NCCL counts a whole NVLink domain as one node.
-    return Layout(match[1], int(match[2]), int(match[3]), None if match[5] else int(match[4]))
+    return facts.Layout(match[1], int(match[2]), int(match[3]), None if match[5] else int(match[4]))
 
 
 # 2.4.2's way to start, or any later line that was cut before its event
-@_rule(" cudaDev", r"comm <pointer> rank <n> n[rR]anks <n> cudaDev")
+@_rule(" cudaDev", _COMM + "cudaDev")
 def _bare_layout(match: _Match) -> Fact:
-    return Layout(match[1], int(match[2]), int(match[3]), None)
+    return facts.Layout(match[1], int(match[2]), int(match[3]), None)
 
 
 @_rule("nranks ", r"^nranks <n>$")  # 2.4's ncclCommInitAll
 def _size(match: _Match) -> Fact:
-    return Layout(None, None, int(match[1]), None)
+    return facts.Layout(None, None, int(match[1]), None)
 
 
 @_rule(" coll channels", r"^\d{1,3} coll channels, .{0,80}?p2p channels(?=,)")
 def _channels(match: _Match) -> Fact:
-    return Property("channels", match[0].replace(" channels", ""))
+    return facts.Property("channels", match[0].replace(" channels", ""))
 
 
 @_rule(
@@ -218,17 +192,15 @@ def _channels(match: _Match) -> Fact:
     r"^Pattern 4, crossNic \d, nChannels <n>, (?:bw|speed) <real>/<real>, type (\w{3})/(\w{3}),",
 )
 def _ring_search(match: _Match) -> Fact:
-    return Property(
-        "ring_search",
-        f"{match[1]} x {float(match[2]):g} GB/s over {match[4]} within a node, "
-        f"{float(match[3]):g} GB/s over {match[5]} to the network",
-    )
+    inside = f"{match[1]} x {float(match[2]):g} GB/s over {match[4]} within a node"
+    outside = f"{float(match[3]):g} GB/s over {match[5]} to the network"
+    return facts.Property("ring_search", f"{inside}, {outside}")
 
 
 @_rule(" |", r"^(Latency/AlgBw|Algorithm|Protocol|Broadcast|Reduce\w{0,7}|All\w{6}) \|")
 def _table_row(match: _Match) -> Fact:
     cells = match.string.replace(" ", "").split("|")[1:-1]  # only whole cells
-    return TableRow(match[1], tuple(cell[:30] for cell in cells[:24]))
+    return facts.TableRow(match[1], tuple(cell[:30] for cell in cells[:24]))
 
 
 _PHASE = _compile(r"([a-z]{1,20}) <real>[,)]")
@@ -237,7 +209,7 @@ _PHASE = _compile(r"([a-z]{1,20}) <real>[,)]")
 @_rule("Init timings", r"^Init timings.{0,40}?: rank <n> nranks \d{1,9} total <real> \(")
 def _init_time(match: _Match) -> Fact:
     phases = {name: float(seconds) for name, seconds in _PHASE.findall(match.string)}
-    return InitTime(int(match[1]), float(match[2]), phases)
+    return facts.InitTime(int(match[1]), float(match[2]), phases)
 
 
 # The job as a whole
@@ -245,55 +217,32 @@ def _init_time(match: _Match) -> Fact:
 
 @_rule("NCCL version ", r"^NCCL version (\d\.\d{1,2}\.\d{1,2}[\w.-]{0,20})\+(?:cuda(\d\d?\.\d))?")
 def _version(match: _Match) -> Fact:
-    return Version("rccl" if "+hip" in match.string else "nccl", match[1], match[2])
+    return facts.Version("rccl" if "+hip" in match.string else "nccl", match[1], match[2])
 
 
-@_rule("RCCL version", r"^RCCL version (?:: )?(\d\.\d{1,2}\.\d{1,2})[+-]")
-def _rccl_version(match: _Match) -> Fact:
-    return Version("rccl", match[1], None)
+def _detail(topic: str, match: _Match) -> Fact:
+    return facts.Detail(topic, ".".join(match.groups()))
 
 
-@_rule("ROCm version", r"^ROCm version : (\d{1,2}\.\d{1,2}\.\d{1,2})[.-]")
-def _rocm_version(match: _Match) -> Fact:
-    return Detail("rocm", match[1])
+# A detail's topic, a hint, and a pattern whose groups are the value, with full stops between them
+for _topic, _hint, _pattern in (
+    ("rccl", "RCCL version", r"^RCCL version (?:: )?(\d\.\d{1,2}\.\d{1,2})[+-]"),
+    ("rocm", "ROCm version", r"^ROCm version : (\d{1,2}\.\d{1,2}\.\d{1,2})[.-]"),
+    ("ofi_plugin", "NET/OFI ", r"^NET/OFI (?:Initializing|Using) aws-ofi-nccl (\S{1,40})"),
+    ("libfabric", "NET/OFI ", r"^NET/OFI Using Libfabric version (\d{1,2}\.\d{1,2})"),
+    ("ofi_providers", "NET/OFI ", r"^NET/OFI Selected [pP]rovider is ([\w;]{1,40})"),
+    ("ofi_protocols", "NET/OFI ", r"^NET/OFI Using transport protocol (RDMA|SENDRECV)"),
+    ("cuda_driver", "cudaDriverVersion", r"^cudaDriverVersion (\d\d)0(\d)0\b"),
+    ("networks", "Using network ", r"^Using network ([\w-]{1,30}(?: \w{1,20}){0,3})"),
+    ("nvls", "NVLS multicast", r"^NVLS multicast support is ((?:not )?available) "),
+):
+    _rule(_hint, _pattern)(functools.partial(_detail, _topic))
 
 
-@_rule("NET/OFI ", r"^NET/OFI (?:Initializing|Using) aws-ofi-nccl (\S{1,40})")
-def _ofi_version(match: _Match) -> Fact:
-    return Detail("ofi_plugin", match[1])
-
-
-@_rule("NET/OFI ", r"^NET/OFI Using Libfabric version (\d{1,2}\.\d{1,2})")
-def _libfabric_version(match: _Match) -> Fact:
-    return Detail("libfabric", match[1])
-
-
-@_rule("NET/OFI ", r"^NET/OFI Selected [pP]rovider is ([\w;]{1,40})")
-def _ofi_provider(match: _Match) -> Fact:
-    return Detail("ofi_providers", match[1])
-
-
-@_rule("NET/OFI ", r"^NET/OFI Using transport protocol (RDMA|SENDRECV)")
-def _ofi_protocol(match: _Match) -> Fact:
-    return Detail("ofi_protocols", match[1])
-
-
-@_rule("cudaDriverVersion", r"^cudaDriverVersion (\d\d)0(\d)0\b")
-def _driver(match: _Match) -> Fact:
-    return Detail("cuda_driver", f"{match[1]}.{match[2]}")
-
-
-@_rule(
-    " set by environment to ", r"^(?:NET/IB: )?([A-Z_0-9]{1,60}) set by environment to (.{1,300})"
-)
+@_rule(" set by env", r"^(?:NET/IB: )?([A-Z_0-9]{1,60}) set by environment to (.{1,300})")
 def _setting(match: _Match) -> Fact:
     number = re.fullmatch(r"(-?\d+)\.", match[2])  # numbers get a full stop, and text gets none
-    return Setting(match[1], number[1] if number else match[2])
-
-
-@_rule("Using network ", r"^Using network ([\w-]{1,30}(?: \w{1,20}){0,3})")
-def _network(match: _Match) -> Fact:
-    return Detail("networks", match[1])
+    return facts.Setting(match[1], number[1] if number else match[2])
 
 
 _INTERFACE = re.compile(r" (?:\[\d{1,3}\])?([\w.@-]{1,30}):[\w.:%-]{1,60}<")
@@ -302,13 +251,10 @@ _ADAPTER = re.compile(r"\[\d{1,3}\]([\w.-]{1,40}:[\d:]{1,12}/(?:IB|RoCE|UNSPECIF
 
 @_rule(": Using ", r"^(Bootstrap|NET/Socket|NET/IB) ?: Using ")
 def _interfaces(match: _Match) -> Fact | None:
-    topic, pattern = {
-        "Bootstrap": ("bootstrap_interfaces", _INTERFACE),
-        "NET/Socket": ("socket_interfaces", _INTERFACE),
-        "NET/IB": ("ib_devices", _ADAPTER),
-    }[match[1]]
-    names = pattern.findall(match.string)
-    return Detail(topic, " ".join(names)) if names else None
+    kind = match[1].removeprefix("NET/").lower()
+    topic = "ib_devices" if kind == "ib" else f"{kind}_interfaces"
+    names = (_ADAPTER if kind == "ib" else _INTERFACE).findall(match.string)
+    return facts.Detail(topic, " ".join(names)) if names else None
 
 
 @_rule("GPU Direct RDMA ", r"GPU Direct RDMA (Enabled|Disabled) for (.*)")
@@ -318,14 +264,9 @@ def _gpu_direct(match: _Match) -> Fact:
         verdict += " (GPU and adapter too far apart)"
     elif "no module" in match[2]:
         verdict += " (no kernel module)"
-    return Detail("gpu_direct_checks", verdict)
-
-
-@_rule("NVLS multicast", r"^NVLS multicast support is ((?:not )?available) ")
-def _nvls(match: _Match) -> Fact:
-    return Detail("nvls", match[1])
+    return facts.Detail("gpu_direct_checks", verdict)
 
 
 @_rule(" -> ", r"^@?([\w./-]{1,100}\.(?:cc|cu|h):\d{1,6})(?: \(\S{1,80}\))? -> (\d)\b")
 def _failure(match: _Match) -> Fact:
-    return Failure(match[1], int(match[2]))
+    return facts.Failure(match[1], int(match[2]))

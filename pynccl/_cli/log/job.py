@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from . import facts, grammar, programs
 from .communicators import Directory
+from .exports import Export
+from .hangs import Hangs
 from .limits import Limits
-from .reader import Position, Source
-from .records import Record, find_records, unwrap, without_ray_suffix
+from .reader import Line, Position, Source
+from .records import Record, find_records, without_ray_suffix
+from .terminal import plain_lines
 from .trouble import Sighting, Trouble
 from .watchdog import Watchdog
 
@@ -25,8 +29,8 @@ _SAFE_WHEN_CUT = (facts.Call, facts.Choice, facts.Lifecycle, facts.Version, fact
 @dataclass
 class Transport:
     lines: int = 0
-    gpu_direct: int = 0
-    proxied: int = 0
+    gpu_direct_lines: int = 0
+    pxn_lines: int = 0
     devices: set[int] = field(default_factory=set)
     # (source, target) to the host that logged each end
     pairs: dict[tuple[int, int], dict[str | None, str | None]] = field(default_factory=dict)
@@ -42,10 +46,10 @@ class Span:
 
     def add(self, number: int) -> None:
         self.count += 1
-        if number < self.least:
-            self.least = number
-        if number > self.most:
-            self.most = number
+        self.least, self.most = min(self.least, number), max(self.most, number)
+
+    def of(self, unit: str) -> dict[str, int]:
+        return {"lines": self.count, f"min_{unit}": self.least, f"max_{unit}": self.most}
 
 
 class Job:
@@ -54,9 +58,8 @@ class Job:
     def __init__(self) -> None:
         self.limits = Limits()
         self.directory = Directory(self.limits)
-        self.processes: dict[tuple[str, int], int] = {}  # (host, pid) to its number of messages
-        self.largest_size = 0
-        self.highest_rank = -1
+        self.processes: Counter[tuple[str, int]] = Counter()  # messages, by host and pid
+        self.largest_size, self.highest_rank = 0, -1
         self.details: set[facts.Detail] = set()
         self.settings: set[facts.Setting] = set()
         self.transports: dict[str, Transport] = {}
@@ -65,31 +68,49 @@ class Job:
         self.slowest_init: facts.InitTime | None = None
         self.trouble = Trouble(self.limits)
         self.watchdog = Watchdog(self.limits)
+        self.hangs = Hangs(self.limits)
         self.origins: Counter[str] = Counter()  # how many messages each program printed
         self.failures: dict[int, Sighting] = {}
         self.levels: set[str] = set()
-        self.garbled = 0
-        self.folded = 0
+        self.garbled = self.folded = 0
 
     def read(self, source: Source) -> None:
         others = programs.Finder()
-        for position, wrapped in source.lines(others.is_wanted):
-            for whole in unwrap(wrapped):
-                line = without_ray_suffix(whole)
-                found = 0
-                for record in find_records(line):
-                    found += self._add(record, position, line)
-                if not found:
-                    for record in others.find_records(line):
-                        found += self._add_foreign(record, position, line)
-                source.messages += found
-                self.folded += found > 0 and line is not whole
+        for position, whole in plain_lines(self._blocks(source)):
+            line = without_ray_suffix(whole)
+            matters, found = programs.may_matter(line), 0
+            for record in find_records(line) if matters else ():
+                found += self._add(record, position, line)
+            for record, where in () if found else others.read(position, line, matters):
+                found += self._add_foreign(record, where, line)
+            if not found and (matters or self.hangs.patience):
+                found = self._add_report(self.hangs.add(position, line), position)
+            source.messages += found
+            self.folded += found > 0 and line is not whole
+
+    def _blocks(self, source: Source) -> Iterator[list[Line]]:
+        export = Export()
+        for block in source.blocks(lambda text: export.delimiter or programs.may_matter(text)):
+            for position, row in block:
+                if '":' in row and (found := [*self.hangs.add_json(position, row)]):
+                    source.messages += self._add_report(found, position)
+            yield [(position, line) for position, row in block for line in export.lines(row)]
 
     def finish(self) -> None:
         """Decide what had to wait for the end of the last file."""
         self.directory.finish()
+        for record, position, passed in self.hangs.problems():
+            self.trouble.add_warning(record, position, "", passed=passed)
         self.trouble.finish()
-        self.highest_rank = max(self.highest_rank, self.watchdog.highest_rank)
+        others = self.watchdog.highest_rank, self.hangs.highest_rank
+        self.highest_rank = max(self.highest_rank, *others)
+
+    def _add_report(self, found: list[facts.Fact] | None, position: Position) -> bool:
+        if found is not None:
+            self.origins[self.hangs.origin] += 1
+            for fact in found:
+                self._add_fact(fact, Record(None, "INFO", ""), position)
+        return found is not None
 
     def _add(self, record: Record, position: Position, line: str) -> bool:
         """Take a message of NCCL's in. Returns False if, after all, it seems not to be one."""
@@ -109,10 +130,8 @@ class Job:
         self.origins["NCCL"] += 1
         self.levels.add(level)
         self.garbled += cut
-        if thread:
-            process = thread[:2]
-            if process in self.processes or self.limits.take("processes"):
-                self.processes[process] = self.processes.get(process, 0) + 1
+        if thread and (thread[:2] in self.processes or self.limits.take("processes")):
+            self.processes[thread[:2]] += 1
         return True
 
     def _add_foreign(self, record: Record, position: Position, line: str) -> bool:
@@ -125,10 +144,10 @@ class Job:
             if not add(record, position, line):
                 return False
         self.origins[record.origin] += 1
-        if record.origin == "PyTorch":
+        if record.origin in ("PyTorch", "XLA") and record.level != programs.QUOTED:
             self.watchdog.add(record)
-            if version := _VERSION_IN_ERROR.search(record.text):
-                self.limits.add(_SETTINGS, self.details, facts.Detail("quoted_nccl", version[1]))
+        if version := _VERSION_IN_ERROR.search(record.text):
+            self.limits.add(_SETTINGS, self.details, facts.Detail("quoted_nccl", version[1]))
         return True
 
     def _add_fact(self, fact: facts.Fact, record: Record, position: Position) -> None:
@@ -177,8 +196,8 @@ class Job:
         if transport is None:
             return
         transport.lines += 1
-        transport.gpu_direct += fact.gpu_direct
-        transport.proxied += fact.proxied
+        transport.gpu_direct_lines += fact.gpu_direct
+        transport.pxn_lines += fact.proxied
         if fact.device is not None:
             self.limits.add(_SETTINGS, transport.devices, fact.device)
         if fact.source is not None and fact.target is not None:

@@ -14,6 +14,7 @@ CAPS = {
     "details of communicators": 300_000,  # members, links of rings and trees, table cells
     "distinct warnings": 200,
     "quoted warnings": 200,
+    "problems in reports": 100,
     "calls that timed out": 65_536,
     "transports": 32,
     "pairs of connected ranks": 50_000,

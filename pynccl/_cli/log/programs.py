@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from .known import PRINTERS, topic_of_warning
+from .reader import Position
 from .records import MAX_MESSAGE, Record
 
 QUOTED = "QUOTED"  # the level of NCCL's last warning, where an exception repeats it
 DETAIL = "DETAIL"  # the level of a later line of one of pynccl's messages
 
-# Every line that is read has one of these. They have no spaces, of which a log may have any kind.
+# Every message starts on a line with one of these. A log may have any kind of space, so they don't.
 _HINTS = (
-    *("CCL", "nccl", "ROCm", "ibfabric", "Error", "Exception", "error:", "exitcode"),
-    "CANCELLED",
+    *("CCL", "ccl", "rror", "ROCm", "ibfabric", "Exception", "exitcode", "CANCELLED", "[TC]"),
+    *("ollective", "ommunicator", "RAS", "RUNNING", "runtime", "managed", "#0-", "lagging"),
+    *("stuck", "rendezvous", "Terminat", "heartbeats", "Barrier", "failure", "(total)", "clique"),
 )
 _MAX_PREFIX = 400
 _PATIENCE = 40  # lines, of any rank, within which the rest of a message must come
@@ -23,38 +27,17 @@ _MAX_OPEN = 16
 _RANK = re.compile(r"(?:\[rank([0-9]{1,9})\]: ?){1,2}")  # a launcher may add the same again
 _TORCH_LOG = re.compile(
     r"\b([WEF])(?:[0-9]{3,8} [0-9:.]{8,20})? (?:[0-9]{1,10} )?"
-    r"((?:ProcessGroupNCCL|NCCLUtils|socket|TCPStore)\.[ch]pp:[0-9]{1,6})\] (.+)"
+    r"((?:\w{0,30}NCCL\w{0,30}|socket|TCPStore\w{0,20})\.[ch]pp:[0-9]{1,6})\] (.+)"
 )
 _LIBFABRIC_LOG = re.compile(
     r"libfabric:[0-9]{1,10}:[\w:;]{1,80}:(\w{1,60})\(\):([0-9]{1,6})<warn> (.+)"
 )
 _EXCEPTION = re.compile(r"(?:\w{1,40}\.){0,8}\w{0,60}(?:Error|Exception)(?::.*)?$")
-# Who prints what. The message runs from the match to the end of the line.
-_ERRORS = tuple(
-    (origin, re.compile(pattern))
-    for origin, pattern in (
-        ("pynccl", r"(?<!except )\bpynccl\.(?:Nccl|Cuda|Mismatch|PeerLost|CommTimeout)?Error: "),
-        ("pynccl", r"\bpynccl(?: run: rank [0-9]|: init timed out)"),
-        ("libfabric", r"Libfabric error: \(|Unable to write to EQ: "),
-        (
-            "PyTorch",
-            r"(?:\[(?:PG [^\]]{1,200})?Rank [0-9]{1,9}\] )?(?:Watchdog caught collective"
-            r"|(?:Process group|NCCL) watchdog thread terminated with)",
-        ),
-        ("PyTorch", r"\b(?:Dist(?:Backend|Network|Store)|OutOfMemory|Accelerator)Error: "),
-        ("PyTorch", r"RuntimeError: (?:CUDA (?:error|out of memory)|NCCL |.{0,40}ncclUniqueId)"),
-        ("PyTorch", r"NCCL [eE]rror(?: in: \S{1,300},| [0-9]:|:) (?:unhandled|in[tv]|remote)"),
-        ("PyTorch", r"\bnccl(?:(?:UnhandledCuda|System|Internal|Remote)Error|Invalid\w{5,8}): "),
-        ("PyTorch", r"failed \(exitcode: -?[0-9]{1,3}\) local_rank"),
-        ("nccl-tests", r"Test NCCL failure "),
-        ("XLA", r"NCCL operation nccl\w{1,40}\("),
-        ("Slurm", r"Detected [0-9]{1,6} oom[-_]kill event"),
-        ("Slurm", r"\*\*\* (?:JOB|STEP) \S{1,30} ON \S{1,100} CANCELLED AT \S{1,30} DUE TO "),
-    )
-)
+# These may have been caught, so they count only if their text is a known one.
+_MAYBE_RAISED = re.compile(r"(?:(?:Runtime|Value|Assertion|Rendezvous\w+)Error\b|what\(\):).*")
 _LAST_ERROR = "Last error:"
 _QUOTE = re.compile(
-    r"Last (?:error: |warning, which may be from an earlier call: "
+    r"(?:NCCL )?Last (?:[eE]rror: |warning, which may be from an earlier call: "
     r"|NCCL warning\(error\) log entry \(may be unrelated\) ')(.+)"
 )
 _AFTER_QUOTE = re.compile(r"\. Run with NCCL_DEBUG|Exception raised from |'\.?$|\.$")
@@ -65,14 +48,20 @@ _PYNCCL_DETAIL = re.compile(
 # What changes in a prefix from one line of a message to the next: a time, or a line's number
 _CHANGING = re.compile(r"[0-9]{2}:[0-9]{2}:[0-9]{2}[.,]?[0-9]{0,9}|^\[[0-9]{4,9}\]")
 
+_Found = tuple[Record, Position]
 
-@dataclass
-class _Unfinished:
+
+class _Unfinished(NamedTuple):
     """A message that goes on in later lines, which will have the same prefix."""
 
     level: str
     origin: str
     expires: int  # the number of the last line that may belong to it
+
+
+def may_matter(text: str) -> bool:
+    """Whether a message, of NCCL's or of another program's, may start in the text."""
+    return "NCCL" in text or any(map(text.__contains__, _HINTS))
 
 
 class Finder:
@@ -81,28 +70,39 @@ class Finder:
     def __init__(self) -> None:
         self._lines = 0
         self._open: dict[str, _Unfinished] = {}  # by prefix
+        self._recent: deque[str] = deque(maxlen=8)  # lines since the last error
+        self._raised: _Found | None = None  # an exception that may be caught
+        self._has_failed = False
 
-    def is_wanted(self, text: str) -> bool:
-        """Whether the text may hold a message, of NCCL's or of another program's."""
-        return "NCCL" in text or bool(self._open) or any(hint in text for hint in _HINTS)
-
-    def find_records(self, line: str) -> list[Record]:
+    def read(self, position: Position, line: str, matters: bool) -> Iterator[_Found]:
         self._lines += 1
-        line = line[: _MAX_PREFIX + MAX_MESSAGE].strip()
-        if self._open:
-            self._open = {key: m for key, m in self._open.items() if m.expires >= self._lines}
-        if (record := _failure(line)) is None:
-            records = [*self._continuation(line)] if self._open else []
-        else:
-            records = [record._replace(text=_QUOTE.split(record.text)[0].strip())]
+        self._recent.append(line)
+        if not line or not (matters or self._open):
+            return
+        line = line[: _MAX_PREFIX + MAX_MESSAGE]
+        self._open = {key: m for key, m in self._open.items() if m.expires >= self._lines}
+        if record := _failure(line):
+            if self._raised and "(exitcode: 1)" in line:  # so it was not caught
+                yield self._raised
+            if record.level == "ERROR":
+                self._raised, self._has_failed = None, True
+                self._recent.clear()
+            yield record._replace(text=_QUOTE.split(record.text)[0].strip()), position
             if record.text.startswith("pynccl."):
                 self._expect(line.removesuffix(record.text), DETAIL, "pynccl")
+        elif self._open:
+            yield from ((each, position) for each in self._continuation(line))
+        elif not self._has_failed and (raised := _EXCEPTION.fullmatch(line)) and ": " in line:
+            self._raised = _traceback(raised[0], None), position
         if line.endswith(_LAST_ERROR):
-            self._expect("" if record else line.removesuffix(_LAST_ERROR), QUOTED, "PyTorch")
+            prefix = "" if record else line.removesuffix(_LAST_ERROR)
+            self._expect(prefix, QUOTED, "PyTorch")
+            for before in map(_steady, self._recent):  # an export may put the newest line first
+                text = before.removeprefix(_steady(prefix))[:MAX_MESSAGE].strip()
+                yield Record(None, QUOTED, text, certain=False, origin="PyTorch"), position
         elif (quote := _QUOTE.search(line)) and (text := _AFTER_QUOTE.split(quote[1])[0].strip()):
             origin = record.origin if record else "PyTorch"
-            records.append(Record(None, QUOTED, text, certain=bool(record), origin=origin))
-        return records
+            yield Record(None, QUOTED, text, certain=bool(record), origin=origin), position
 
     def _expect(self, prefix: str, level: str, origin: str) -> None:
         if len(self._open) < _MAX_OPEN:
@@ -117,10 +117,12 @@ class Finder:
         if message.level == DETAIL and _PYNCCL_DETAIL.match(text):
             yield Record(None, DETAIL, text, origin=message.origin)
             return
-        del self._open[prefix]
-        if message.level == QUOTED and text and not text.startswith("Exception raised from"):
-            # Without a prefix to go by, the next line may be anybody's.
-            yield Record(None, QUOTED, text, certain=bool(prefix), origin=message.origin)
+        ended = not text or text.startswith("Exception raised from")
+        # Without a prefix to go by, the next lines may be anybody's.
+        if prefix or ended or message.level == DETAIL or topic_of_warning(text):
+            del self._open[prefix]
+            if message.level == QUOTED and not ended:
+                yield Record(None, QUOTED, text, origin=message.origin)
 
 
 def _steady(line: str) -> str:
@@ -145,8 +147,14 @@ def _failure(line: str) -> Record | None:
     # PyTorch puts the rank before each line of an exception that ends the process.
     raised = _EXCEPTION.match(line, prefix.end()) if prefix else None
     if raised and not raised[0].startswith("pynccl."):
-        return Record(None, "ERROR", raised[0], place="traceback", origin="PyTorch", rank=rank)
-    for origin, pattern in _ERRORS:
+        return _traceback(raised[0], rank)
+    for origin, pattern in PRINTERS.items():
         if match := pattern.search(line):
             return Record(None, "ERROR", line[match.start() :], origin=origin, rank=rank)
+    if (match := _MAYBE_RAISED.search(line)) and topic_of_warning(match[0]):
+        return Record(None, "ERROR", match[0], origin="PyTorch", rank=rank)
     return None
+
+
+def _traceback(text: str, rank: int | None) -> Record:
+    return Record(None, "ERROR", text, place="traceback", origin="PyTorch", rank=rank)

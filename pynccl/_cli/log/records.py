@@ -7,10 +7,9 @@ NCCL writes `host:pid:tid [device] NCCL INFO text`, and a warning has its place 
 from __future__ import annotations
 
 import functools
-import html
-import json
 import re
 import string
+from collections.abc import Mapping
 from typing import NamedTuple
 
 MAX_MESSAGE = 2048  # NCCL's own buffer is half of this, so only foreign text is lost
@@ -41,8 +40,6 @@ _BANNER = re.compile(
     r"|RCCL version (?:: )?[0-9.]{5,12}[+-]"
     r"|ROCm version : [0-9.]{5,12}-"
 )
-_ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b]{0,400}(?:\x07|\x1b\\))")
-_QUOTED_NEWLINE = re.compile(r"(?:\\{1,4}r)?\\{1,4}n")  # perhaps quoted more than once
 _RAY_REPEATS = re.compile(r" ?\[repeated [0-9]{1,9}x across cluster\]")
 
 
@@ -63,41 +60,8 @@ class Record(NamedTuple):
     place: str = ""  # in the source of whoever printed it, such as "transport/nvls.cc:254"
     origin: str = "NCCL"  # who printed it
     rank: int | None = None  # in the whole job, where the line says
-
-
-class _Header(NamedTuple):
-    thread: Thread | None
-    certain: bool
-    length: int
-    place: str
-
-
-def unwrap(line: str) -> list[str]:
-    """The plain lines that a line of the file holds: one, unless it quotes several."""
-    if line.startswith("{") and (inner := _json_text(line)):
-        return [*map(_plain, inner.splitlines())]
-    if "\\n" in line:  # as in a notebook's file or the repr of captured output
-        return [*map(_plain, _QUOTED_NEWLINE.split(line))]
-    return [_plain(line)]
-
-
-def _json_text(line: str) -> str:
-    """The text in a line of Docker's or a log collector's JSON."""
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError):
-        return ""
-    return "\n".join(value for value in fields.values() if isinstance(value, str))
-
-
-def _plain(line: str) -> str:
-    if "\x1b" in line:
-        line = _ESCAPE.sub("", line)
-    if "&gt;" in line or "&#" in line:  # copied from a web page's source
-        line = html.unescape(line[:MAX_MESSAGE])
-    if "  " in line or not line.isprintable():
-        line = " ".join(line.split())
-    return line
+    fields: Mapping[str, str] = {}  # for its title, from the lines below it
+    evidence: tuple[str, ...] = ()
 
 
 def without_ray_suffix(line: str) -> str:
@@ -120,30 +84,29 @@ def find_records(line: str) -> list[Record]:
             last = pieces[index + 3].rstrip(" |")
             if last and text.startswith(f"{last} |"):
                 continue  # a table copied from CloudWatch has the same message in two columns
-            text = text[: len(text) - _header(text[-_MAX_HEADER:]).length]
+            text = text[: len(text) - _header(text[-_MAX_HEADER:])[2]]
         certain = certain or (level == "WARN" and before == "")
         records.append(Record(thread, level, text[:MAX_MESSAGE].strip(), certain, cut, place))
     return records
 
 
 @functools.lru_cache(maxsize=4096)
-def _header(before: str) -> _Header:
-    """What the text before a marker says. Posters often edit parts of the header out."""
+def _header(before: str) -> tuple[Thread | None, bool, int, str]:
+    """The thread, whether it is surely a header, its length and the place. Any may be gone."""
     device = max((match.end() for match in _DEVICE.finditer(before)), default=None)
     place = ""
     if number := _LINE_NUMBER.search(before):  # a plugin's place is a signature, with spaces
         place = before[device : number.end()] if device else before[: number.end()].split()[-1]
     matches = list(_THREAD.finditer(before))
     if not matches:
-        return _Header(None, bool(place) or device == len(before), 0, place)
+        return None, bool(place) or device == len(before), 0, place
     match = matches[-1]
     host = _host_at_end(before[: match.start()])
     length = len(before) - match.start() + len(host)
     # With the host edited out, a time of day looks just like host:pid:tid.
     if not host or (len(match[1]) == len(match[2]) == 2 and _HOUR.fullmatch(host)):
-        return _Header(None, True, length, place)
-    thread = Thread(host[-64:], int(match[1]), int(match[2]))  # HOST_NAME_MAX
-    return _Header(thread, True, length, place)
+        return None, True, length, place
+    return Thread(host[-64:], int(match[1]), int(match[2])), True, length, place  # HOST_NAME_MAX
 
 
 def _host_at_end(text: str) -> str:

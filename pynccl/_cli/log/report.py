@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from ... import nccl
 from .advice import HOW_TO_LOG, Report, findings
@@ -12,21 +12,30 @@ from .communicators import Communicator
 from .job import Job
 from .limits import CAPS
 from .reader import Source
+from .topology import Ring, Tree
 from .trouble import MAX_HOSTS_NAMED, Event, Sighting
 from .wording import plural
 
-_RESULTS = {
-    getattr(nccl, name): name
-    for name in (
-        *("ncclUnhandledCudaError", "ncclSystemError", "ncclInternalError", "ncclInvalidArgument"),
-        *("ncclInvalidUsage", "ncclRemoteError", "ncclTimeout"),
-    )
+_ERRORS = ("UnhandledCudaError", "SystemError", "InternalError", "InvalidArgument", "InvalidUsage")
+_RESULTS = {getattr(nccl, f"nccl{n}"): f"nccl{n}" for n in (*_ERRORS, "RemoteError", "Timeout")}
+# The topics of `facts.Detail`, with their labels
+NETWORK = {
+    "networks": "Network chosen",
+    "ofi_providers": "OFI provider",
+    "ofi_protocols": "OFI protocol",
+    "bootstrap_interfaces": "Bootstrap interface",
+    "socket_interfaces": "Socket interfaces found",
+    "ib_devices": "RDMA adapters found",
+    "gpu_direct_checks": "GPUDirect RDMA checks",
+    "nvls": "NVLink SHARP (NVLS)",
 }
-_VERSIONS = ("nccl", "built_for_cuda", "cuda_driver", "rccl", "rocm", "ofi_plugin", "libfabric")
-_NETWORK = (
-    *("networks", "bootstrap_interfaces", "socket_interfaces", "ib_devices"),
-    *("gpu_direct_checks", "nvls", "ofi_providers", "ofi_protocols"),
-)
+VERSIONS = {
+    "built_for_cuda": "NCCL built for CUDA",
+    "cuda_driver": "Driver for CUDA",
+    "rocm": "ROCm",
+    "ofi_plugin": "OFI plugin (aws-ofi-nccl)",
+    "libfabric": "libfabric",
+}
 
 
 def build_report(job: Job, sources: list[Source]) -> Report:
@@ -39,10 +48,11 @@ def build_report(job: Job, sources: list[Source]) -> Report:
     communicators = [_communicator(each, numbers, aliases) for each in ordered]
     ranks, nodes = _extent(job, communicators, len(hosts), len(processes))
     details = _grouped(job.details)
-    versions = {topic: details.get(topic, []) for topic in _VERSIONS}
+    versions = {topic: details.get(topic, []) for topic in ("nccl", "rccl", *VERSIONS)}
     if not versions["nccl"] and not versions["rccl"]:
         versions["nccl"] = details.get("quoted_nccl", [])
     warnings = sorted(job.trouble.warnings.values(), key=lambda each: each.order)
+    choices = sorted(job.choices.items(), key=lambda item: (item[0][0] or "", item[1].least))
     report = {
         "summary": _summary(ranks, nodes, versions),
         "ranks": ranks,
@@ -57,46 +67,22 @@ def build_report(job: Job, sources: list[Source]) -> Report:
         ],
         "communicators": communicators,
         "slowest_init": job.slowest_init._asdict() if job.slowest_init else None,
-        "network": {topic: details.get(topic, []) for topic in _NETWORK},
+        "network": {topic: details.get(topic, []) for topic in NETWORK},
         "transports": [
-            {
-                "name": name,
-                "lines": transport.lines,
-                "gpu_direct_lines": transport.gpu_direct,
-                "pxn_lines": transport.proxied,
-                "devices": sorted(transport.devices),
-                "pairs": sorted(transport.pairs),
-            }
-            for name, transport in sorted(job.transports.items())
+            {"name": name, **vars(t), "devices": sorted(t.devices), "pairs": sorted(t.pairs)}
+            for name, t in sorted(job.transports.items())
         ],
         "algorithms": [
-            {
-                "collective": collective,
-                "algorithm": algorithm,
-                "protocol": protocol,
-                "lines": span.count,
-                "min_bytes": span.least,
-                "max_bytes": span.most,
-            }
-            for (collective, algorithm, protocol), span in sorted(
-                job.choices.items(), key=lambda item: (item[0][0] or "", item[1].least)
-            )
+            {"collective": name, "algorithm": algorithm, "protocol": protocol, **span.of("bytes")}
+            for (name, algorithm, protocol), span in choices
         ],
-        "calls": [
-            {"name": name, "lines": span.count, "min_count": span.least, "max_count": span.most}
-            for name, span in sorted(job.calls.items())
-        ],
+        "calls": [{"name": name, **span.of("count")} for name, span in sorted(job.calls.items())],
         "settings": _grouped(job.settings),
         "warnings": [_warning(each, aliases) for each in warnings],
         "timeouts": job.watchdog.report(),
         "error_traces": [
-            {
-                "code": code,
-                "name": _RESULTS.get(code),
-                "lines": seen.count,
-                "first_place": seen.record.place,
-            }
-            for code, seen in job.failures.items()
+            {"code": n, "name": _RESULTS.get(n), "lines": s.count, "first_place": s.record.place}
+            for n, s in job.failures.items()
         ],
         "notes": _notes(job),
     }
@@ -107,12 +93,16 @@ def build_report(job: Job, sources: list[Source]) -> Report:
 
 def _cause(event: Event, finding: Report, aliases: dict[str, str]) -> Report:
     record, thread = event.record, event.record.thread
+    # Without PyTorch's prefix, the rank in the process group is the best that the line gives.
+    member = re.match(r"\[(?:[^\]]*Rank |TC\]\[rank=)([0-9]{1,9})\]", record.text)
+    printer = int(member[1]) if member and record.rank is None else record.rank
     return {
         "finding": finding["id"],
         "title": finding["title"],
         **_message(event),
         "host": aliases.get(thread.host, thread.host) if thread else None,
-        "rank": record.rank,
+        "rank": finding["ranks"][0] if len(finding["ranks"]) == 1 else printer,
+        "printed_by": printer,
     }
 
 
@@ -175,11 +165,8 @@ def _summary(ranks: Report, nodes: Report, versions: dict[str, list[str]]) -> st
     text = spell(ranks, "rank") if ranks["count"] else "an unknown number of ranks"
     if nodes["count"]:
         text += f" on {spell(nodes, 'node')}"
-    libraries = [
-        f"{name.upper()} {' and '.join(versions[name])}"
-        for name in ("nccl", "rccl")
-        if versions[name]
-    ]
+    names = (name for name in ("nccl", "rccl") if versions[name])
+    libraries = [f"{name.upper()} {' and '.join(versions[name])}" for name in names]
     text += f", {', '.join(libraries) or 'NCCL version not shown'}"
     return text[0].upper() + text[1:]
 
@@ -214,8 +201,8 @@ def _communicator(
         "hosts": dict(hosts),
         "channels": properties.get("channels", []),
         "ring_search": properties.get("ring_search", []),
-        "rings": _by_channels(_rings(communicator)),
-        "trees": _by_channels(_trees(communicator)),
+        "rings": _by_channels({n: _ring(each, size) for n, each in communicator.rings.items()}),
+        "trees": _by_channels({n: _tree(each, size) for n, each in communicator.trees.items()}),
         "model": [
             {"collective": name, "choice": choice, "latency_us": cost[0], "gb_per_s": cost[1]}
             for (name, choice), cost in communicator.model.items()
@@ -223,24 +210,20 @@ def _communicator(
     }
 
 
-def _rings(communicator: Communicator) -> Iterable[tuple[int, Report]]:
-    for channel, ring in sorted(communicator.rings.items()):
-        pieces, complete = ring.pieces(communicator.size)
-        yield channel, {"pieces": pieces, "complete": complete, "disputed": ring.disputed}
+def _ring(ring: Ring, size: int | None) -> Report:
+    pieces, complete = ring.pieces(size)
+    return {"pieces": pieces, "complete": complete, "disputed": ring.disputed}
 
 
-def _trees(communicator: Communicator) -> Iterable[tuple[int, Report]]:
-    for channel, tree in sorted(communicator.trees.items()):
-        sound = tree.is_sound()
-        links = sorted(tree.parents.items()) if sound else []
-        complete = len(links) == communicator.size
-        yield channel, {"parents": links, "complete": complete, "disputed": not sound}
+def _tree(tree: Tree, size: int | None) -> Report:
+    links = sorted(tree.parents.items()) if (sound := tree.is_sound()) else []
+    return {"parents": links, "complete": len(links) == size, "disputed": not sound}
 
 
-def _by_channels(shapes: Iterable[tuple[int, Report]]) -> list[Report]:
+def _by_channels(shapes: dict[int, Report]) -> list[Report]:
     """List each distinct shape once, with the channels that have it."""
-    distinct: dict[str, dict[str, Any]] = {}
-    for channel, shape in shapes:
+    distinct: dict[str, Report] = {}
+    for channel, shape in sorted(shapes.items()):
         distinct.setdefault(repr(shape), {"channels": [], **shape})["channels"].append(channel)
     return list(distinct.values())
 

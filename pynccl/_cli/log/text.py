@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from .advice import Report
+from .advice import Report, has_several_communicators
+from .report import NETWORK, VERSIONS
 from .wording import plural, printable, spell_bytes, spell_numbers, spell_ranks
 
 T = TypeVar("T")
@@ -23,24 +24,7 @@ _TRANSPORTS = {  # the first that a name starts with
     "NET": "a network plugin",
     "COLLNET": "reduction in the network's switches",
 }
-_NETWORK = {
-    "networks": "Network chosen",
-    "ofi_providers": "OFI provider",
-    "ofi_protocols": "OFI protocol",
-    "bootstrap_interfaces": "Bootstrap interface",
-    "socket_interfaces": "Socket interfaces found",
-    "ib_devices": "RDMA adapters found",
-    "gpu_direct_checks": "GPUDirect RDMA checks",
-    "nvls": "NVLink SHARP (NVLS)",
-}
-_VERSIONS = {
-    "built_for_cuda": "NCCL built for CUDA",
-    "cuda_driver": "Driver for CUDA",
-    "rocm": "ROCm",
-    "ofi_plugin": "OFI plugin (aws-ofi-nccl)",
-    "libfabric": "libfabric",
-}
-_OUTCOMES = {"fatal": " (fatal)", "survived": " (not fatal)", "unknown": ""}
+_OUTCOMES = {"fatal": " (fatal)", "survived": " (not fatal)", "stuck": "", "unknown": ""}
 _SHAPE = ("size", "nodes", "rings", "trees", "channels", "ranks_unfinished", "ranks_aborted")
 _DISPUTED = "the lines disagree; they are damaged, or of different communicators"
 
@@ -60,12 +44,10 @@ def render(report: Report, *, everything: bool) -> str:
     _settings(page, report["settings"])
     _warnings(page, report)
     _findings(page, findings)
-    if page.shortened:
-        report = {**report, "notes": [*report["notes"], "Lists were shortened; --all shows more."]}
-    if report["notes"]:
+    if notes := report["notes"] + ["Lists were shortened; --all shows more."] * page.shortened:
         page.heading("Notes")
-        for note in report["notes"]:
-            page.add(note)
+    for note in notes:
+        page.add(note)
     return "\n".join(page.lines)
 
 
@@ -83,14 +65,9 @@ class _Page:
 
     def add(self, text: str, *, depth: int = 1, hang: int = 2) -> None:
         indent = "  " * depth
-        lines = textwrap.wrap(
-            printable(text),
-            _WIDTH,
-            initial_indent=indent,
-            subsequent_indent=indent + " " * hang,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        wrapper = textwrap.TextWrapper(_WIDTH, indent, indent + " " * hang)
+        wrapper.break_long_words = wrapper.break_on_hyphens = False
+        lines = wrapper.wrap(printable(text))
         if len(lines) > 6 and not self.everything:
             lines, self.shortened = [*lines[:5], f"{indent}{' ' * hang}(and more)"], True
         self.lines += lines
@@ -112,12 +89,15 @@ class _Page:
 
 
 def _cause(page: _Page, cause: Report, finding: Report) -> None:
-    page.add(f"First fatal error: {cause['title']}", depth=0)
+    label = "Likely cause of the hang" if finding["outcome"] == "stuck" else "First fatal error"
+    page.add(f"{label}: {cause['title']}", depth=0)
     page.add(cause["message"] or "(cut off)")
     where = _where(cause)
     if cause["host"]:
         where += f", on {cause['host']}"
-    if cause["rank"] is not None:
+    if cause["rank"] != cause["printed_by"]:
+        where += f", about rank {cause['rank']}"
+    elif cause["rank"] is not None:
         where += f", on rank {cause['rank']}"
     page.add(f"at {where}", depth=3)
     for evidence in page.some(finding["evidence"][1:], 8, "case"):  # the first only counts lines
@@ -139,7 +119,7 @@ def _opening(page: _Page, report: Report, findings: int) -> None:
         seen += f" from {plural(report['processes_seen'], 'process')} on {page.join(hosts, 6)}"
     others = (f"{plural(count, 'line')} from {origin}" for origin, count in counts.items())
     page.add(f"Seen: {'; '.join([seen, *others])}")
-    for key, label in _VERSIONS.items():
+    for key, label in VERSIONS.items():
         if values := report["versions"][key]:
             page.add(f"{label} {', '.join(values)}")
     if init := report["slowest_init"]:
@@ -196,10 +176,8 @@ def _communicator(page: _Page, communicator: Report) -> None:
     for key, label in (("channels", "Channels"), ("ring_search", "Ring search")):
         for value in page.some(communicator[key], 2, "line"):
             page.add(f"{label}: {value}")
-    for key, label, spell in (
-        ("rings", "Rings", _ring),
-        ("trees", "Trees (parent->children)", _tree),
-    ):
+    shapes = ("rings", "Rings", _ring), ("trees", "Trees (parent->children)", _tree)
+    for key, label, spell in shapes:
         if communicator[key]:
             page.add(label)
         for shape in page.some(communicator[key], 4, key[:-1], depth=2):
@@ -242,7 +220,7 @@ def _tree(tree: Report) -> str:
 
 def _transports(page: _Page, report: Report) -> None:
     page.heading("Transports")
-    for key, label in _NETWORK.items():
+    for key, label in NETWORK.items():
         if values := report["network"][key]:
             page.add(f"{label}: {page.join(values, 4)}")
     if not report["transports"]:
@@ -260,32 +238,23 @@ def _transports(page: _Page, report: Report) -> None:
         page.add(text)
         if pairs := transport["pairs"]:
             page.add(page.join((f"{source}->{target}" for source, target in pairs), 8), depth=2)
-    communicators = [each for each in report["communicators"] if each["size"]]
-    if report["transports"] and (
-        len(communicators) > 1 or any(c["several"] for c in communicators)
-    ):
+    if report["transports"] and has_several_communicators(report):
         page.add("These are of all communicators, and each numbers its ranks from 0.")
-
-
-def _span(least: str, most: str) -> str:
-    return least if least == most else f"{least} to {most}"
 
 
 def _algorithms(page: _Page, report: Report) -> None:
     page.heading("Algorithms")
     if not report["algorithms"]:
-        page.add(
-            "No choices are shown. From 2.20, rank 0 logs them if NCCL_DEBUG_SUBSYS has TUNING."
-        )
+        page.add("None are shown. From 2.20, rank 0 logs them if NCCL_DEBUG_SUBSYS has TUNING.")
     for row in page.some(report["algorithms"], 30, "choice"):
         choice = "/".join(filter(None, (row["algorithm"], row["protocol"])))
-        sizes = _span(spell_bytes(row["min_bytes"]), spell_bytes(row["max_bytes"]))
+        sizes = " to ".join(map(spell_bytes, sorted({row["min_bytes"], row["max_bytes"]})))
         name = row["collective"] or "Collective not named"
         page.add(f"{name}: {choice} for {sizes} ({plural(row['lines'], 'line')})")
     if report["calls"]:
         page.heading("Calls, summed over the ranks seen")
     for row in page.some(report["calls"], 12, "kind"):
-        counts = _span(str(row["min_count"]), str(row["max_count"]))
+        counts = " to ".join(map(str, sorted({row["min_count"], row["max_count"]})))
         page.add(f"{row['name']}: {plural(row['lines'], 'call')}, count {counts}")
 
 
@@ -312,10 +281,8 @@ def _warnings(page: _Page, report: Report) -> None:
             where += f", on {page.join(warning['hosts'], 3)}"
         page.add(f"at {where}{_OUTCOMES[warning['outcome']]}", depth=3)
     for trace in report["error_traces"]:
-        page.add(
-            f"Error trace: {trace['name'] or 'code'} ({trace['code']}) in "
-            f"{plural(trace['lines'], 'line')}, first from {trace['first_place']}"
-        )
+        code, lines = f"{trace['name'] or 'code'} ({trace['code']})", plural(trace["lines"], "line")
+        page.add(f"Error trace: {code} in {lines}, first from {trace['first_place']}")
 
 
 def _findings(page: _Page, findings: list[Report]) -> None:

@@ -9,6 +9,7 @@ right after it shows that it failed a call.
 from __future__ import annotations
 
 import enum
+import functools
 import re
 from dataclasses import dataclass, field
 
@@ -39,7 +40,8 @@ class Outcome(enum.IntEnum):
 
     UNKNOWN = 0
     SURVIVED = 1
-    FATAL = 2
+    STUCK = 2  # the job was waiting, and the log shows no end of that
+    FATAL = 3
 
 
 @dataclass(eq=False)
@@ -89,7 +91,7 @@ class Event:
         if self.time and other.time and self.time != other.time:
             return self.time < other.time
         if self.position.source is not other.position.source:
-            waits, other_waits = (bool(e.topic and e.topic.waits) for e in (self, other))
+            waits, other_waits = (bool(e.topic and e.topic.has("waits")) for e in (self, other))
             if waits != other_waits:
                 return other_waits
         return self.order < other.order
@@ -118,7 +120,9 @@ class Trouble:
         self._last_error: Event | None = None
         self._suspects: dict[Topic, Event] = {}  # fatal or not, depending on their `fatal_with`
 
-    def add_warning(self, record: Record, position: Position, line: str) -> bool:
+    def add_warning(
+        self, record: Record, position: Position, line: str, *, passed: bool = False
+    ) -> bool:
         """Returns False for a message that is neither certain nor known."""
         key = _masked(record.text), record.place.rpartition(":")[0]
         kind = self.warnings.get(key)
@@ -131,7 +135,7 @@ class Trouble:
             self._hold(event)
         else:
             self._last_error = event
-            self._settle(event)
+            self._settle(event, Outcome.SURVIVED if passed else None)
         return True
 
     def add_info(self, record: Record, position: Position) -> bool:
@@ -147,7 +151,7 @@ class Trouble:
         """An exception repeats NCCL's last warning. The original may be in a file still to come."""
         shape = _masked(record.text)
         if shape not in self._quotes:
-            if not record.certain and not known.topic_of_warning(record.text, ""):
+            if not record.certain and not known.topic_of_warning(record.text):
                 return False
             if self._limits.take("quoted warnings"):
                 self._quotes[shape] = self._event(record, position, line)
@@ -166,12 +170,13 @@ class Trouble:
         aborting = step.code == _INTERNAL_ERROR and "socket.cc" in step.place  # as in every abort
         for event in self._latest(thread):
             event.failed_a_call |= not aborting or "socket.cc" in event.record.place
+            if "shm.cc" in step.place and "alloc.h" in event.record.place:  # who asked tells more
+                self._count(event, None, known.topic_of_warning(event.record.text, step.place))
 
     def add_activity(self, thread: Thread | None) -> None:
         """This thread has printed something else, so a later trace is not about its warnings."""
-        if self._open:
-            for event in self._latest(thread):
-                event.is_latest = False
+        for event in self._latest(thread) if self._open else ():
+            event.is_latest = False
 
     def _latest(self, thread: Thread | None) -> list[Event]:
         events = self._open.get(_process(thread), ())
@@ -197,11 +202,29 @@ class Trouble:
                 self._settle(event)
         fatal = {name for name, event in self.best.items() if event.outcome is Outcome.FATAL}
         for topic, event in list(self._suspects.items()):
-            if not fatal.isdisjoint(topic.fatal_with):
+            if not fatal.isdisjoint(topic.words["fatal_with"].split()):
                 self._settle(event, Outcome.FATAL)
                 for kind in self.warnings.values():
                     if kind.topic is topic and kind.outcome is Outcome.UNKNOWN:
                         kind.outcome = Outcome.FATAL
+        if self.cause and self.cause.topic and self.cause.topic.words["covered_by"] in fatal:
+            self.cause = self.best[self.cause.topic.words["covered_by"]]
+        self._finish_hangs()
+
+    def _finish_hangs(self) -> None:
+        """Lead with why the job hung, unless an error tells more than that a wait ran out."""
+        waits, ends = (self.topics.get(name) for name in ("xla-stuck", "xla-unstuck"))
+        if waits and ends and ends.count >= waits.count:
+            self.best["xla-stuck"].outcome = Outcome.SURVIVED
+            for kind in self.warnings.values():
+                if kind.topic and kind.topic.name == "xla-stuck":
+                    kind.outcome = Outcome.SURVIVED
+        stuck = [event for event in self.best.values() if event.outcome is Outcome.STUCK]
+        if first := min(stuck, key=lambda event: (event.role, event.order), default=None):
+            cause = self.cause
+            vague = bool(cause and cause.topic and cause.topic.has("timeout"))
+            if not cause or (cause.role, vague) > (first.role, False):
+                self.cause = first
 
     def _finish_quotes(self) -> None:
         originals = {shape for shape, _ in self.warnings}
@@ -212,7 +235,7 @@ class Trouble:
                 event.failed_a_call |= event.topic is None and event.kind in quoted
         for shape, event in self._quotes.items():
             if shape not in originals and f"{shape}." not in originals:
-                self._count(event, (shape, ""), known.topic_of_warning(event.record.text, ""))
+                self._count(event, (shape, ""), known.topic_of_warning(event.record.text))
                 event.failed_a_call = event.topic is None
                 self._settle(event)
 
@@ -223,10 +246,8 @@ class Trouble:
         return Event(record, position, self._order, moment)
 
     def _count(self, event: Event, key: tuple[str, str] | None, topic: Topic | None) -> None:
-        def first() -> Sighting:
-            return Sighting(event.record, event.position, event.order, topic)
-
         event.topic = topic
+        first = functools.partial(Sighting, event.record, event.position, event.order, topic)
         if key and (kind := self._limits.entry("distinct warnings", self.warnings, key, first)):
             event.kind = kind
             kind.count_in(event.record)
@@ -260,7 +281,7 @@ class Trouble:
         if topic:
             if topic.name not in self.best or event.tells_more_than(self.best[topic.name]):
                 self.best[topic.name] = event
-            if topic.fatal_with and event.outcome is Outcome.UNKNOWN:
+            if topic.words["fatal_with"] and event.outcome is Outcome.UNKNOWN:
                 self._suspects.setdefault(topic, event)
         if event.outcome is Outcome.FATAL and (not self.cause or event.tells_more_than(self.cause)):
             self.cause = event
@@ -275,6 +296,8 @@ def _likely_outcome(event: Event) -> Outcome:
     ending = event.topic.ending if event.topic else Ending.EITHER
     if ending is Ending.GOES_ON or event.record.level in ("ATTN", "INFO"):
         return Outcome.SURVIVED
+    if ending is Ending.HANGS:
+        return Outcome.STUCK
     if event.record.origin == "PyTorch" and event.record.level == "WARN":
         return Outcome.UNKNOWN
     return Outcome.FATAL if ending is Ending.FAILS or event.failed_a_call else Outcome.UNKNOWN

@@ -22,9 +22,14 @@ _GROUP = (
 )
 _TIMEOUT = re.compile(
     r"\[Rank (?P<member>[0-9]{1,9})\] (?:Watchdog caught collective operation timeout:|Work) "
-    r"WorkNCCL\((?:SeqNum=(?P<number>[0-9]{1,19}), )?OpType=(?P<name>\w{1,40}),"
-    r"(?: NumelIn=(?P<elements>[0-9]{1,20}),)?"
+    r"WorkNCCL\((?:SeqNum=(?P<number>[0-9]{1,19}), ?)?OpType=(?P<name>\w{1,40}),"
+    r"(?: ?NumelIn=(?P<elements>[0-9]{1,20}),)?"
 )
+# The newer backend (torchcomms, "nccl2") names the group but not the call.
+_NEW_TIMEOUT = re.compile(
+    r"\[TC\]\[rank=(?P<member>[0-9]{1,9})\]\[name=(?P<group>[^\]]{0,64})\] Operation timed out"
+)
+_NAMED = re.compile(r"(?:\b[rR]ank[ =]|devices=\[[0-9,]{0,2000},)([0-9]{1,9})\b")
 _FAILED_AT = re.compile(
     _GROUP + r"(?:Timeout at NCCL work|.{0,60}by watchdog at work(?: sequence id)?): "
     r"(?P<number>[0-9]{1,19})\b"
@@ -35,7 +40,6 @@ _DUMPED = re.compile(
 )
 _TRANSFERS = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")  # ranks may rightly differ in these
 _SAME_SIZE = re.compile(r"ALLREDUCE|BROADCAST|REDUCE|_?(?:ALLGATHER|REDUCE_SCATTER)(?:_BASE)?")
-_DEFAULT_GROUP = "0"
 
 # A rank's number in the job, if its lines have that prefix, and its number in the group
 _Who = tuple[int | None, int]
@@ -45,7 +49,7 @@ class _Stall(NamedTuple):
     rank: int  # in the job where known, else in the group
     member: int  # in the group
     number: int | None
-    name: str
+    name: str  # "" if the line does not say
     elements: int | None
 
 
@@ -64,15 +68,19 @@ class Watchdog:
             return record.rank, int(match["member"])
 
         text, entry = record.text, self._limits.entry
-        if record.rank is not None:
-            self.highest_rank = max(self.highest_rank, record.rank)
+        named = [int(rank) for rank in _NAMED.findall(text) if record.place != "traceback"]
+        named += [] if record.rank is None else [record.rank]
+        self.highest_rank = max([self.highest_rank, *named])
         if match := _TIMEOUT.search(text):
             number, elements = (int(n) if n else None for n in match.group("number", "elements"))
             stall = _Stall(_rank(who(match)), int(match["member"]), number, match["name"], elements)
-            self.highest_rank = max(self.highest_rank, stall.rank)
             self._limits.add(_CAP, self._stalls, (who(match), stall))
             if group := re.match(_GROUP, text):  # the watchdog's last words repeat the timeout
                 entry(_CAP, self._groups, (who(match), number), lambda: group["group"])
+        elif new := _NEW_TIMEOUT.search(text):
+            stall = _Stall(_rank(who(new)), int(new["member"]), None, "", None)
+            self._limits.add(_CAP, self._stalls, (who(new), stall))
+            entry(_CAP, self._groups, (who(new), None), lambda: new["group"])
         elif failed := _FAILED_AT.search(text):
             entry(_CAP, self._groups, (who(failed), int(failed["number"])), lambda: failed["group"])
         elif dumped := _DUMPED.search(text):
@@ -136,30 +144,18 @@ def _is_one_group(stalls: list[_Stall]) -> bool:
 
 
 def verdict(groups: list[dict[str, Any]]) -> tuple[str, str] | None:
-    """A title and advice, if the report of `Watchdog` shows whose fault the timeout was."""
+    """A conclusion's name and subject, if the report of `Watchdog` shows whose fault it was."""
     for group in groups:
         if sides := _disagreement(group):
             most, *others = sorted(sides, key=len, reverse=True)
-            title = "The ranks were in different calls"
-            if len(most) > len(others[0]):
-                odd = [rank for side in others for rank in side]
-                verb = "was" if len(odd) == 1 else "were"
-                title = f"{spell_ranks(odd).capitalize()} {verb} in another call than the others"
-            advice = (
-                "Every rank must make the same collectives, with the same sizes, in the same "
-                "order. Look for a branch on the rank or on the data, and for ranks with different "
-                "numbers of batches. TORCH_DISTRIBUTED_DEBUG=DETAIL compares each call."
-            )
-            if group["group"] is None:
-                advice += " The log names no process group; calls of different groups may differ."
-            return f"{title} when PyTorch timed out", advice
+            if len(most) == len(others[0]):
+                return "other-call", "the ranks were in different calls"
+            odd = [rank for side in others for rank in side]
+            verb = "was" if len(odd) == 1 else "were"
+            return "other-call", f"{spell_ranks(odd)} {verb} in another call than the others"
     for group in groups:
         if late := [rank for row in group["not_arrived"] for rank in row["ranks"]]:
-            return (
-                f"{spell_ranks(late).capitalize()} never made the call that timed out in PyTorch",
-                "Look at what ran there instead: often data loading, a checkpoint, an evaluation "
-                "or a branch on the rank. If it was only slow, raise init_process_group's timeout.",
-            )
+            return "no-call", spell_ranks(late)
     return None
 
 
@@ -179,13 +175,19 @@ def evidence(groups: list[dict[str, Any]], job_size: int) -> Iterator[str]:
         where = "" if group["group"] is None else f" of process group {group['group']}"
         for call in group["calls"]:
             size = "" if call["elements"] is None else f" of {plural(call['elements'], 'element')}"
-            number = "" if call["number"] is None else f", call {call['number']}{where}"
-            yield f"{spell_ranks(call['ranks'])}: {call['name']}{size}{number}"
+            number = (
+                f", call {call['number']}{where}"
+                if call["number"]
+                else where.replace("of", "in", 1)
+            )
+            yield f"{spell_ranks(call['ranks'])}: {call['name'] or 'timed out'}{size}{number}"
         for row in group["not_arrived"]:
             yield f"{spell_ranks(row['ranks'])}: no call after call {row['last_call']}{where}"
+        if group["group"] is None and _disagreement(group):
+            yield "the log names no process group, and calls of different groups may differ"
         if group["several"]:
             yield "these are of several process groups, which the log does not tell apart"
-    if [group["group"] for group in groups] in ([_DEFAULT_GROUP], [None]):
+    if [group["group"] for group in groups] in (["0"], [None]):  # the default group
         rows = [*groups[0]["calls"], *groups[0]["not_arrived"]]
         if silent := spell_gaps({rank for row in rows for rank in row["ranks"]}, job_size):
             yield f"no timeout is shown for {silent}"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..._errors import name_ranks as spell_ranks
+from ..._errors import name_ranks
 
-__all__ = ["plural", "printable", "spell_bytes", "spell_gaps", "spell_numbers", "spell_ranks"]
+spell_ranks = name_ranks
 
 
 def printable(text: str) -> str:

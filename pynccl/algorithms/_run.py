@@ -146,12 +146,9 @@ def _on_host(x: Any) -> tuple[NDArray[Any], pynccl.Device | None]:
         has_dlpack and x.__dlpack_device__()[0] in DLPACK_GPU_MEMORY
     ):
         return _on_host(pynccl.asarray(x))
-    if has_dlpack and not hasattr(x, "__array__"):
-        return pynccl.from_dlpack(x).numpy(), None
-    data = np.asarray(x)
-    if data.dtype.hasobject:
-        raise TypeError(f"run: dtype {data.dtype} holds Python objects; pass an array of numbers")
-    return data, None
+    # `asarray` refuses what a collective does, such as a mask that would be lost.
+    data = pynccl.asarray(x, device="cpu").numpy()
+    return data.astype(x.dtype, copy=False) if isinstance(x, np.ndarray) else data, None
 
 
 def _result_shape(schedule: Schedule, shape: tuple[int, ...], tiled: bool) -> tuple[int, ...]:

@@ -129,6 +129,7 @@ INPUTS = {
     "byte-swapped": lambda rank: (np.arange(6) + rank).astype(np.dtype("i4").newbyteorder()),
     "structured": lambda rank: np.array([(rank, 1.5)] * 3, "i2,f8"),
     "no rows": lambda rank: np.zeros((0, 2)),
+    "masked": lambda rank: np.ma.array([1.0, 2.0, 3.0], mask=[0, 1, 0]),
     "objects": lambda rank: np.array([None] * 3),
     "Array": lambda rank: pynccl.full((3, 2), rank),
 }

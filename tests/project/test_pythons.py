@@ -4,6 +4,7 @@ The oldest has the lowest versions that pyproject.toml allows, and the others ha
 use the checkout's libraries, as they would the one abi3 wheel.
 """
 
+import itertools
 import os
 import re
 import shutil
@@ -23,7 +24,7 @@ ON_PYTHON = [
     "faults/test_process_life.py",
     "faults/test_mismatches.py",
     "shapes/test_objects.py",
-    "shapes/test_trees.py",
+    "shapes/test_tree*.py",
 ]
 # And what leans on NumPy and ml_dtypes.
 ON_NUMPY = [
@@ -68,10 +69,12 @@ def test_the_demo_runs_on_cpus_and_on_the_stand_in_gpu(version):
 @pytest.mark.deadline(180)
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_sample_of_the_tests_passes(version):
-    files = ON_PYTHON + ON_NUMPY * (version in (OLDEST, NEWEST))
+    patterns = ON_PYTHON + ON_NUMPY * (version in (OLDEST, NEWEST))
+    files = [sorted(ROOT.glob(f"tests/{pattern}")) for pattern in patterns]
+    assert all(files)
     options = ["-q", "-p", "no:cacheprovider", "-m", "not slow", "-k", "not host3 and not host4"]
-    command = [python(version), "-m", "pytest", *options, *files]
-    run(*command, cwd=ROOT / "tests", PYNCCL_TEST_BACKENDS="host")
+    command = [python(version), "-m", "pytest", *options, *itertools.chain(*files)]
+    run(*command, PYNCCL_TEST_BACKENDS="host")
 
 
 @pytest.mark.slow

@@ -1,16 +1,15 @@
-"""Trees: mappings, lists and tuples that hold arrays. Taking them apart, and building them anew."""
+"""Trees: containers that hold arrays. This takes them apart, and rebuilding.py makes new ones."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import numbers
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
-
-from .._glue import Handle
 
 MOST_LEVELS = 64
 MOST_NODES = 1 << 18
@@ -21,7 +20,12 @@ T_co = TypeVar("T_co", covariant=True)
 Structure: TypeAlias = Any
 LEAF = "leaf"
 
-_LEAF_TYPES: set[type] = {np.ndarray}  # and whatever else has turned out to be an array
+# One level of a tree: its kind, and the keys and values of its children. The kinds are "mapping",
+# "sequence", "fields" and "registered", whose keys are the steps of a path as text.
+Node: TypeAlias = tuple[str, Sequence[Any], Sequence[Any]]
+
+LEAF_TYPES: set[type] = {np.ndarray, bool, int, float}  # and what else turns out to be an array
+_PROTOCOLS = "__dlpack__", "__cuda_array_interface__", "__array_interface__", "__array__"
 
 
 class Tree(Generic[T_co]):
@@ -39,7 +43,8 @@ class Tree(Generic[T_co]):
 def tree(x: T_co) -> Tree[T_co]:  # type: ignore[misc]
     """Mark a list or tuple as a tree of arrays, which would otherwise be converted to one array.
 
-    A mapping needs no mark. Results are not marked:
+    Mappings, dataclasses, named tuples and classes registered with JAX need no mark.
+    Results are not marked:
 
         weights, bias = comm.all_reduce(pynccl.tree([weights, bias]))
     """
@@ -49,12 +54,54 @@ def tree(x: T_co) -> Tree[T_co]:  # type: ignore[misc]
 tree.__module__ = "pynccl"
 
 
-def _is_mapping(value: object) -> bool:
-    return type(value) is dict or (isinstance(value, Mapping) and not hasattr(value, "__array__"))
+def open_node(node: Any) -> Node | None:
+    """None for a leaf."""
+    kind = type(node)
+    if kind in (dict, OrderedDict, defaultdict):
+        return "mapping", tuple(node), list(node.values())
+    if kind in LEAF_TYPES:
+        return None
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return "fields", tuple(node._fields), node
+    if kind not in (list, tuple) and (registered := _open_registered(node)):
+        return registered
+    if isinstance(node, list | tuple):
+        return "sequence", range(len(node)), node
+    if any(hasattr(kind, name) or name in getattr(node, "__dict__", ()) for name in _PROTOCOLS):
+        LEAF_TYPES.add(kind)
+    elif isinstance(node, Mapping):
+        return "mapping", tuple(node), list(node.values())
+    elif dataclasses.is_dataclass(kind):
+        names = tuple([field.name for field in dataclasses.fields(kind)])
+        return "fields", names, [getattr(node, name, None) for name in names]
+    return None
+
+
+def jax_level(node: Any) -> tuple[list[Any], Any]:
+    """JAX's (path, child) for each child of a class that is registered with it, and its outline."""
+    flatten = sys.modules["jax"].tree_util.tree_flatten_with_path
+    return flatten(node, is_leaf=lambda child: child is not node)  # type: ignore[no-any-return]
+
+
+def _open_registered(node: Any) -> Node | None:
+    jax = getattr(sys.modules.get("jax"), "tree_util", None)
+    if jax is None or jax.all_leaves([node]):
+        return None
+    steps, children = [], []
+    for (key,), child in jax_level(node)[0]:
+        if isinstance(node, Mapping) and isinstance(key, jax.FlattenedIndexKey):
+            return None  # JAX does not know its keys, and their order may differ between ranks
+        steps.append(f"[{_spell(key.key)}]" if isinstance(key, jax.DictKey) else str(key))
+        children.append(child)
+    return "registered", tuple(steps), children
 
 
 def is_tree(value: object) -> bool:
-    return type(value) is Tree or _is_mapping(value)
+    """A bare list or tuple is none: it becomes one array."""
+    if type(value) in (Tree, dict):
+        return True
+    node = open_node(value)
+    return node is not None and node[0] != "sequence"
 
 
 def unmarked(value: Any) -> Any:
@@ -71,25 +118,19 @@ def flatten(root: object) -> tuple[Structure, list[Any]]:
 
 def _walk(node: Any, leaves: list[Any], nodes: list[int], level: int) -> Structure:
     node = unmarked(node)
-    keys: Any
     if node is None:
         return None
-    if isinstance(node, list | tuple):
-        children, names = node, getattr(node, "_fields", None)
-        kind, keys = ("sequence", range(len(node))) if names is None else ("fields", tuple(names))
-    elif type(node) not in _LEAF_TYPES and _is_mapping(node):
-        kind, keys, children = "mapping", tuple(node), list(node.values())
-    else:
-        if isinstance(node, Handle) or hasattr(node, "__dlpack__"):
-            _LEAF_TYPES.add(type(node))
+    opened = open_node(node)
+    if opened is None:
         leaves.append(node)
         return LEAF
+    kind, keys, children = opened
     nodes[0] += len(children)
     if level == MOST_LEVELS:
         raise ValueError(f"the tree is nested more than {MOST_LEVELS} deep, or holds itself")
     if nodes[0] > MOST_NODES:
         raise ValueError(f"the tree has more than {MOST_NODES} items; stack them into arrays")
-    if _LEAF_TYPES.issuperset(map(type, children)):
+    if LEAF_TYPES.issuperset(map(type, children)):
         leaves += children
         return kind, keys, None
     inner = tuple([_walk(child, leaves, nodes, level + 1) for child in children])
@@ -102,13 +143,20 @@ def outline(structure: Structure, path: str = "") -> Iterator[tuple[str, str]]:
         yield path, str(structure)
         return
     kind, keys, children = structure
-    steps = [f".{key}" if kind == "fields" else f"[{_spell(key)}]" for key in keys]
+    steps = [step_to(kind, key) for key in keys]
     if len(set(steps)) < len(steps):
         raise TypeError(f"x{path} has different keys with the same repr; use strings as keys")
     if not steps:
         yield path, f"an empty {kind}"
     for step, child in zip(steps, children or [LEAF] * len(steps), strict=True):
         yield from outline(child, path + step)
+
+
+def step_to(kind: str, key: Any) -> str:
+    """What a child adds to the path of its parent."""
+    if kind == "registered":
+        return str(key)
+    return f".{key}" if kind == "fields" else f"[{_spell(key)}]"
 
 
 def leaf_paths(structure: Structure) -> list[str]:
@@ -146,25 +194,3 @@ def leaves_like(structure: Structure, out: object) -> list[Any]:
             )
     by_path = dict(zip(leaf_paths(its_structure), leaves, strict=True))
     return [by_path[path] for path in leaf_paths(structure)]
-
-
-def rebuild(node: Any, structure: Structure, leaves: Iterator[Any]) -> Any:
-    """A tree like `node`, with other leaves."""
-    if structure is None or structure == LEAF:
-        return structure and next(leaves)
-    node, (kind, keys, inner) = unmarked(node), structure
-    if inner is not None:
-        children = node.values() if kind == "mapping" else node
-        leaves = iter([rebuild(*pair, leaves) for pair in zip(children, inner, strict=True)])
-    items = dict(zip(keys, leaves, strict=False))
-    if kind == "fields":
-        return type(node)(*items.values())
-    if kind == "sequence":
-        return (list if isinstance(node, list) else tuple)(items.values())
-    if isinstance(node, defaultdict):
-        return defaultdict(node.default_factory, items)
-    if type(node) is not dict:
-        with contextlib.suppress(Exception):  # a class that cannot be made from a dict becomes one
-            if tuple(made := type(node)(items)) == keys:
-                return made
-    return items

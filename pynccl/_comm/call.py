@@ -12,11 +12,12 @@ import numpy as np
 from .._arrays import recognize
 from .._arrays.array import Array
 from .._arrays.pending import guarded
-from .._arrays.trees import is_tree, unmarked
+from .._arrays.trees import LEAF_TYPES, is_tree, unmarked
 from .._errors import Error
 from .._glue import Buffer, Call, locate, may_overlap, recall, unwrap, use_python, wrap
 from .._glue import call as call
 from .._glue import submit as submit
+from .._plans import integers
 from .._plans.arguments import rank_argument
 from .._plans.axes import Axes
 from .._plans.dtypes import DType, Shape, plain
@@ -28,7 +29,7 @@ from .._streams.queue import Queue
 from .._streams.scope import Scope, current_scope, inherited_scope
 from .._streams.stream import queue_of
 from .._streams.task import Failure
-from . import graphs
+from . import graphs, python_ints
 from .chores import Chores
 from .group import defer
 from .launch import conclude
@@ -37,14 +38,20 @@ from .sites import site_of
 from .work import unfinished
 
 _NEVER_LAUNCHED = Failure(Error("the group that was to write this array has not been launched"))
-_NUMBERS = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
+_NUMBERS = frozenset({bool, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
+_PYTHON_NUMBERS = (bool, int, float, complex)
 
 
 def _plan(
     member: Member, like: Operand, name: str, op: Any, peer: Any, flag: Any, mode: bool | None
 ) -> Plan:
     mode = member.deterministic if mode is None else mode
-    return member.plans.fixed(name, op, peer, flag, like.shape, like.dtype, mode)
+    exact = like.dtype is integers.PAIR
+    dtype = integers.INT64 if exact else like.dtype
+    plan = member.plans.fixed(name, op, peer, flag, like.shape, dtype, mode)
+    if plan.in_bytes == 8 and integers.is_single(plan):
+        return integers.gathered(member.plans, plan, op, exact=exact)
+    return plan
 
 
 def begin(member: Member, name: str, stream: Any, scope: Scope, resuming: bool = False) -> Queue:
@@ -69,17 +76,20 @@ def convert(value: Any, queue: Queue, stream: Any, writing: bool) -> Operand:
         return np.asarray(value)
     if value is None:
         raise TypeError("x is None; pass an array")
+    if type(value) not in LEAF_TYPES and is_tree(value):  # see methods/__init__.py
+        raise TypeError(
+            f"a {type(unmarked(value)).__name__} is a tree, where an array is needed; only "
+            "all_reduce, reduce, broadcast, send and recv take trees, as both x and out"
+            + "; np.array(x) makes one array of it" * isinstance(value, tuple)
+        )
     if not isinstance(value, recognize.PLAIN):
         buffer = recognize.borrow(value, queue, writing=writing)
         if buffer is not None:
             # Whoever names a stream orders the array's other uses after it themselves.
             buffer.blocks = stream is None and not queue.capturing()
             return buffer
-        if is_tree(value):  # see methods/__init__.py
-            raise TypeError(
-                f"a {type(unmarked(value)).__name__} is a tree, where an array is needed; only "
-                "all_reduce, reduce, broadcast, send and recv take trees, as both x and out"
-            )
+    elif isinstance(value, int) and not writing:
+        return python_ints.as_array(value)
     return recognize.in_cpu_memory(value, writing=writing)
 
 
@@ -109,10 +119,17 @@ def new_result(plan: Plan, x: Any, source: Operand, queue: Queue, scope: Scope) 
     return np.asarray(result), result
 
 
-def as_given(result: Any, x: Any, scope: Scope) -> Any:
-    """A new result without axes is a scalar if the input was one."""
-    scalar = type(x) in _NUMBERS or isinstance(x, recognize.SCALARS)
-    return result[()] if scalar and result is not None and scope.group is None else result
+def as_given(result: Any, x: Any, scope: Scope, plan: Plan | None) -> Any:
+    """A new result without axes is a Python number if the input was one, or a NumPy scalar."""
+    if type(plan) is integers.ExactPlan:
+        return python_ints.result_of(plan, result, scope)
+    if result is None or scope.group is not None or result.shape:
+        return result
+    if type(x) in _PYTHON_NUMBERS:
+        return result.item()
+    if isinstance(x, np.generic | str | bytes):
+        return result[()]
+    return result.item() if isinstance(x, _PYTHON_NUMBERS) else result
 
 
 def barrier_of(member: Member) -> tuple[Call]:
@@ -172,7 +189,7 @@ def send_recv(member: Member, x: Any, dest: Any, source: Any, out: Any, stream: 
     except (TypeError, ValueError) as error:
         blame(error, "send_recv", member)
         raise
-    return as_given(result, x, scope) if out is None else result
+    return as_given(result, x, scope, recv) if out is None else result
 
 
 def _halves(
@@ -207,5 +224,5 @@ def gather_own(member: Member, mine: Any, shown: Signature) -> Any:
 
 use_python(
     *(inherited_scope, current_scope, begin, convert, _plan, new_result, as_given, blame),
-    *(defer, Chores, conclude, unfinished, site_of),
+    *(defer, Chores, conclude, unfinished, site_of, python_ints.as_operand),
 )

@@ -121,6 +121,7 @@ def _nested(outer: Group, work: Work) -> Iterator[Work]:
     finally:
         outer.results = around
     around.guarded += results.guarded
+    around.deliveries += results.deliveries
     results.outer, results.guarded = around, []
 
 

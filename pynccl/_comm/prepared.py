@@ -44,26 +44,28 @@ def prepare(
     group, result = _record(lambda: method(*arguments, **options))
     first = arguments[0] if arguments else options.get("x")
     on_trees = is_tree(first) or is_tree(options.get("out"))
-    made, scalar = result[0] if isinstance(result, tuple) and not on_trees else result, False
-    if made is not None and options.get("out") is None and name != "recv":
+    made = result[0] if isinstance(result, tuple) and not on_trees else result
+    # A scalar cannot be written again, so each repeat makes a new result.
+    scalars = options.get("out") is None and any(
+        isinstance(each, SCALARS) for each in (flatten(first)[1] if on_trees else [first])
+    )
+    scalars = scalars and (on_trees or not getattr(made, "shape", ()))
+    if made is not None and options.get("out") is None and name != "recv" and not scalars:
         # The new result is the `out` of every repeat.
         for each in flatten(made)[1]:
             unguard(each)
         options = {**options, "out": np.asarray(made) if isinstance(made, np.ndarray) else made}
-        scalar = isinstance(first, SCALARS) and not made.shape
         group, result = _record(lambda: method(*arguments, **options))
 
     def remake() -> Any:
         """Repeat the prepared call, and return its result."""
         if mode is None:
-            returned = method(*arguments, **options)
-        else:
-            with deterministic(mode):
-                returned = method(*arguments, **options)
-        return returned[()] if scalar and current_scope().group is None else returned
+            return method(*arguments, **options)
+        with deterministic(mode):
+            return method(*arguments, **options)
 
     # Lists, counts and other libraries' arrays are converted anew each time, as they may change.
-    if not group.entries or scalar or name.endswith("_v"):
+    if not group.entries or scalars or name.endswith("_v"):
         return remake
     member, _, calls = group.entries[0]
     trees = [first] if options.get("out") is first else [first, options.get("out")]

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
 from .._arrays.claims import Claims, operands
-from .._arrays.trees import Structure, flatten, leaf_paths, leaves_like, outline, rebuild, unmarked
+from .._arrays.rebuilding import builder
+from .._arrays.trees import Structure, flatten, leaf_paths, leaves_like, outline, unmarked
 from .._glue import Call, any_overlap, unwrap
 from .._plans.buckets import Leaf, TreePlan, plan_tree
 from .._plans.dtypes import spelling
+from .._plans.integers import INT64, PAIR
 from .._plans.overlap import Operand
 from .._plans.signature import squeezed
 from .._streams.queue import Queue
 from .._streams.scope import current_scope
-from . import graphs
+from . import graphs, python_ints
 from .call import as_given, begin, blame, convert, new_result, submit
 from .member import Member
 
@@ -30,7 +33,13 @@ def call_tree(member: Member, name: str, op: Any, peer: Any, x: Any, out: Any, s
         queue = begin(member, name, stream, scope)
         structure, leaves = flatten(x)
         in_place = out is not None and unmarked(out) is unmarked(x)
-        sources = _operands("x", structure, leaves, queue, stream, writing=in_place)
+
+        def source_of(leaf: Any) -> Operand:
+            if isinstance(leaf, int) and type(leaf) is not bool and not in_place:
+                return python_ints.as_operand(leaf, member, name, op, out, leaf=True)
+            return convert(leaf, queue, stream, writing=in_place)
+
+        sources = _operands("x", structure, leaves, source_of)
 
         mode = member.deterministic if scope.deterministic is None else scope.deterministic
         shapes, dtypes = tuple(map(_shape, sources)), tuple(map(_dtype, sources))
@@ -44,6 +53,7 @@ def call_tree(member: Member, name: str, op: Any, peer: Any, x: Any, out: Any, s
 
         targets: Sequence[Any] = sources
         if out is None:
+            build = None if name == "send" else builder(x, structure)
             made = [
                 new_result(its_plan, leaf, source, queue, scope)
                 for its_plan, leaf, source in zip(plan.leaves, leaves, sources, strict=True)
@@ -51,19 +61,18 @@ def call_tree(member: Member, name: str, op: Any, peer: Any, x: Any, out: Any, s
             targets = [target for target, _ in made]
         elif not in_place:
             outs = leaves_like(structure, out)
-            targets = _operands("out", structure, outs, queue, stream, writing=True)
+            targets = _operands("out", structure, outs, lambda y: convert(y, queue, stream, True))
         submit(member, queue, _bind(plan, structure, sources, targets, queue), scope)
     except (TypeError, ValueError) as error:
         blame(error, name, member)
         raise
-    if name == "send" or (name == "reduce" and peer != member.rank):
-        return None
-    if out is not None:
-        return unmarked(out)
+    receives = name != "reduce" or peer == member.rank
+    if out is not None or build is None:
+        return unmarked(out) if receives else None
     results = [result for _, result in made]
     if () in shapes:
-        results = [as_given(*pair, scope) for pair in zip(results, leaves, strict=True)]
-    return rebuild(x, structure, iter(results))
+        results = list(map(as_given, results, leaves, itertools.repeat(scope), plan.leaves))
+    return build(iter(results)) if receives else None
 
 
 def _each_leaf(word: str, structure: Structure, function: Callable[..., Any], *lists: Any) -> Any:
@@ -71,18 +80,18 @@ def _each_leaf(word: str, structure: Structure, function: Callable[..., Any], *l
     found: list[Any] = []
     try:
         found.extend(map(function, *lists))  # which keeps what it got before an error
-    except (TypeError, ValueError) as error:
-        if type(error) in (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError) as error:
+        if type(error) in (TypeError, ValueError, OverflowError):
             error.args = (f"{word}{leaf_paths(structure)[len(found)]}: {error}",)
         raise
     return found
 
 
 def _operands(
-    word: str, structure: Structure, leaves: list[Any], queue: Queue, stream: Any, *, writing: bool
+    word: str, structure: Structure, leaves: list[Any], convert: Callable[[Any], Operand]
 ) -> list[Operand]:
     def operand(leaf: Any, known: Any) -> Any:
-        return convert(leaf, queue, stream, writing=writing) if known is None else known
+        return convert(leaf) if known is None else known
 
     found = list(map(unwrap, leaves))
     if type(None) in set(map(type, found)):
@@ -103,10 +112,8 @@ def _plan(
     leaves = [Leaf(path, x.shape, x.dtype) for path, x in zip(paths, sources, strict=True)]
     facts: dict[str, object] = dict(outline(structure))
     for path, shape, dtype in leaves:
-        facts[path] = (
-            squeezed(shape),
-            spelling(dtype if dtype.isnative else dtype.newbyteorder("=")),
-        )
+        dtype = INT64 if dtype is PAIR else dtype if dtype.isnative else dtype.newbyteorder("=")
+        facts[path] = squeezed(shape), spelling(dtype)
     digest = hashlib.blake2b(repr(sorted(facts.items())).encode(), digest_size=6).hexdigest()
     detail = f"tree of {len(leaves)} arrays with keys, shapes and dtypes #{digest}"
     return plan_tree(member.plans, name, op, peer, deterministic, leaves, detail)

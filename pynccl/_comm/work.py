@@ -167,7 +167,8 @@ def finish_all() -> None:
         elif any(task.failure is not None for task in results.tasks):
             results.forget()  # the failure is raised by its communicator, or by wait()
         else:
-            results.deliver()
+            with contextlib.suppress(OverflowError):  # of a Python int; wait() raises it again
+                results.deliver()
 
 
 def settled(operand: Any, writes: bool) -> Any:

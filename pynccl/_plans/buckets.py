@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from . import integers
 from .collectives import COLLECTIVES, Plans
 from .dtypes import DType, Shape, Type, plain
 from .plan import Plan
@@ -50,10 +51,14 @@ def plan_tree(
     for path, shape, dtype in leaves:
         if (shape, dtype) not in stand_ins:
             try:
-                plan = stand_ins[shape, dtype] = alone(shape, dtype)
+                if dtype is integers.PAIR:
+                    plan: Plan = integers.exact_plan(plans, alone((), integers.INT64), op)
+                else:
+                    plan = alone(shape, dtype)
             except (TypeError, ValueError) as error:
                 error.args = (f"x{path}: {error}",)
                 raise
+            stand_ins[shape, dtype] = plan
             plan.steps, plan.leaf, plan.to_self = _NO_STEPS, True, False
     each = [stand_ins[leaf.shape, leaf.dtype] for leaf in leaves]
     by_path = sorted(range(len(leaves)), key=lambda number: leaves[number].path)
@@ -66,7 +71,18 @@ def plan_tree(
     op_name = max(names, key=lambda name: len(name or ""))
     shown = like.signature._replace(shape=None, dtype=None, op=op_name, detail=detail)
     made = TreePlan([], [], [], each.copy())
-    for dtype, numbers in _groups(plans, name, each, by_path) or [(like.dtype, [])]:
+    singles = [n for n in by_path if each[n].dtype is integers.PAIR or integers.is_single(each[n])]
+    if singles:
+        packed = [each[number] for number in singles]
+        bucket = alone((integers.bucket_words(plans, len(packed)),), integers.INT64, shown)
+        bucket.steps, bucket.repeats = integers.bucket_steps(plans, op, packed), 1
+        bucket.reads, bucket.writes, bucket.leaves = False, True, len(packed)
+        made.buckets.append(bucket)
+        made.plans.extend([bucket, *packed])
+        made.order.extend([len(leaves), *singles])
+        shown, taken = shown._replace(continues=True), set(singles)
+        by_path = [number for number in by_path if number not in taken]
+    for dtype, numbers in _groups(plans, name, each, by_path) if leaves else [(like.dtype, [])]:
         if len(numbers) == 1:
             whole = alone(each[numbers[0]].shape, each[numbers[0]].dtype, shown)
             made.leaves[numbers[0]] = whole

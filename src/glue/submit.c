@@ -6,7 +6,7 @@
 
 static struct {
     PyObject *inherited_scope, *current_scope, *begin, *convert, *make_plan, *new_result, *as_given,
-        *blame, *defer, *Chores, *conclude, *unfinished, *site_of;
+        *blame, *defer, *Chores, *conclude, *unfinished, *site_of, *int_operand;
 } python;
 
 #define PYTHON(function, ...) PyObject_CallFunctionObjArgs(python.function, __VA_ARGS__, NULL)
@@ -130,7 +130,11 @@ static PyObject *py_call(FAST_ARGUMENTS)
     Plan *plan = NULL;
 
     Scope *scope = locate(member, name, stream, &queue);
-    if (scope && (source = operand(x, queue, stream, x == out))) {
+    /* What stands for a Python int depends on the call: see _comm/python_ints.py. */
+    bool is_int = Py_TYPE(x) != NumpyType && PyLong_Check(x) && !PyBool_Check(x) && x != out;
+    if (scope)
+        source = is_int ? PYTHON(int_operand, x, member, name, args[2], out) : operand(x, queue, stream, x == out);
+    if (source) {
         PyObject *key[] = {python.make_plan, args[0], source, name, args[2], args[3], args[4], scope->deterministic};
         plan = (Plan *)recall(NULL, key, sizeof key / sizeof *key);
     }
@@ -146,9 +150,10 @@ static PyObject *py_call(FAST_ARGUMENTS)
     bool ok = target && (call = bind_buffers(CallType, plan, source, target)) && (calls = PyTuple_Pack(1, call)) &&
               submit(member, queue, calls, scope, ONE);
 
-    PyObject *returned = !ok ? blame(member, name)
-                         : out == Py_None && !PyTuple_Size(plan->out_shape) ? PYTHON(as_given, result, x, scope)
-                                                                            : Py_NewRef(result);
+    bool maybe_scalar = ok && out == Py_None && (is_int || !PyTuple_Size(plan->out_shape));
+    PyObject *returned = !ok            ? blame(member, name)
+                         : maybe_scalar ? PYTHON(as_given, result, x, scope, plan)
+                                        : Py_NewRef(result);
     void *held[] = {calls, call, result, target, plan, source, queue, scope};
     for (size_t i = 0; i < sizeof held / sizeof *held; i++)
         Py_XDECREF((PyObject *)held[i]);

@@ -145,7 +145,7 @@ def test_containers_and_scalars_keep_their_kind(comm):
         ["z", "a", "empty"],
         {},
     )
-    assert (got["z"]["loss"], type(got["z"]["loss"]), got["z"]["new"]) == (3, np.float64, [])
+    assert (got["z"]["loss"], type(got["z"]["loss"]), got["z"]["new"]) == (3, float, [])
     assert (type(got["a"]), got["a"]["k"][1]) == (types.MappingProxyType, 4)
     assert comm.all_reduce({}, "xor") == comm.broadcast({}) == {}
 

@@ -1,6 +1,7 @@
 """A user's script, for mypy and pyright. It is never run. Each ignored line must be an error."""
 
-from typing import Any, Literal, assert_type
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, assert_type
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +41,30 @@ def results(comm: Communicator, x: Floats, y: Array, grads: dict[str, Floats]) -
     assert_type(comm.recv(y, None), Array)
     assert_type(comm.gather_object(grads), list[dict[str, Floats]] | None)
     assert_type(comm.scatter_object([y, y]), Array)
+
+
+@dataclass(frozen=True)
+class State:
+    weights: Floats
+
+
+class Stats(NamedTuple):
+    loss: float
+
+
+def numbers_and_classes(comm: Communicator, n: int, loss: float, done: bool, z: complex) -> None:
+    assert_type(comm.all_reduce(n), int)
+    assert_type(comm.all_reduce(n, "avg"), float)
+    assert_type(comm.all_reduce(loss, "avg"), float)
+    assert_type(comm.all_reduce(done, "or"), bool)
+    assert_type(comm.all_reduce(np.float64(1), "avg"), np.float64)
+    assert_type(comm.reduce(n, "max"), int | None)
+    assert_type(comm.reduce(n, "avg"), float | None)
+    assert_type(comm.scan(n, exclusive=True), int)
+    assert_type(comm.broadcast(z), complex)
+    assert_type(comm.send_recv(loss, dest=0, source=1), float)
+    assert_type(comm.all_reduce(State(np.ones(2, np.float32))), State)
+    assert_type(comm.reduce(Stats(loss)), Stats | None)
 
 
 def communicators(color: int | None, u: Floats) -> None:

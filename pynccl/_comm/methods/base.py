@@ -4,21 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from types import EllipsisType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..._arrays.array import Array
+from ..._plans.ops import NativeOp
 from ..member import Member
 
 FIRST = 0  # `axis is FIRST` is the quickest test for the default; any other 0 goes the long way
 
+
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+class _NamedTuple(Protocol):
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+_Leaf: TypeAlias = Array | NDArray[Any] | np.generic | int | float | complex
+
 Out = TypeVar("Out")
 Scalar = TypeVar("Scalar", bound=np.generic)
-Same = TypeVar("Same", bound=Array | NDArray[Any] | np.generic)
-SameOrTree = TypeVar("SameOrTree", bound=Array | NDArray[Any] | np.generic | Mapping[Any, Any])
+Same = TypeVar("Same", bound=_Leaf)
+SameOrTree = TypeVar("SameOrTree", bound=_Leaf | Mapping[Any, Any] | _Dataclass | _NamedTuple)
 
+Average: TypeAlias = Literal["avg"] | NativeOp  # the ops that may make a float of ints
 Counts: TypeAlias = NDArray[np.int64]
 Slices: TypeAlias = slice | EllipsisType | tuple[slice | EllipsisType, ...]
 

@@ -13,10 +13,12 @@ from ..._plans.axes import Axes
 from ..._plans.ops import OpLike
 from ..call import barrier_of, call
 from ..trees import call_tree
-from .base import FIRST, Methods, Out, Same, SameOrTree, Scalar
+from .base import FIRST, Average, Methods, Out, Same, SameOrTree, Scalar
 
 
 class Reductions(Methods):
+    @overload
+    def all_reduce(self, x: int, op: Average, *, out: None = None, stream: Any = None) -> float: ...
     @overload
     def all_reduce(
         self, x: SameOrTree, op: OpLike = "sum", *, out: None = None, stream: Any = None
@@ -52,6 +54,10 @@ class Reductions(Methods):
                 raise
         return call_tree(self._member, "all_reduce", op, None, x, out, stream)
 
+    @overload
+    def reduce(
+        self, x: int, op: Average, *, root: int = 0, out: None = None, stream: Any = None
+    ) -> float | None: ...
     @overload
     def reduce(
         self,
@@ -168,6 +174,10 @@ class Reductions(Methods):
         how = tiled if axis is FIRST else Axes(tiled, axis, None, type(axis))
         return call(self._member, "reduce_scatter", op, None, how, x, out, stream)
 
+    @overload
+    def scan(
+        self, x: int, op: Average, *, exclusive: bool = False, out: None = None, stream: Any = None
+    ) -> float: ...
     @overload
     def scan(
         self,

@@ -60,6 +60,13 @@ def restride(
 ) -> Task:
     """Queue a copy between buffers of one shape and any strides. It does not wait for either."""
     plan = _restriding(source.shape, source.dtype.itemsize, target.strides, source.strides)
+    return launch_strided(plan, target, source, queue, launch)
+
+
+def launch_strided(
+    plan: Plan, target: Buffer, source: Buffer, queue: Queue, launch: Callable[..., Task]
+) -> Task:
+    """Queue a plan whose steps know the strides of the buffers."""
     # A strided buffer's bytes are not those after its address, where the other buffer may well lie.
     x, out = (
         view(each, (0,) if each.strides else each.shape, each.dtype) for each in (source, target)

@@ -80,7 +80,8 @@ def convert(value: Any, queue: Queue, stream: Any, writing: bool) -> Operand:
         raise TypeError(
             f"a {type(unmarked(value)).__name__} is a tree, where an array is needed; only "
             "all_reduce, reduce, broadcast, send and recv take trees, as both x and out"
-            + "; np.array(x) makes one array of it" * isinstance(value, tuple)
+            + "; np.array(x) makes one array of it"
+            * isinstance(value, tuple)
         )
     if not isinstance(value, recognize.PLAIN):
         buffer = recognize.borrow(value, queue, writing=writing)

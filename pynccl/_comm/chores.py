@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from .. import _glue
-from .._arrays import copies, records
+from .._arrays import copies, parts, records
 from .._arrays.claims import operands
 from .._devices.cuda import PER_THREAD_STREAM
 from .._glue import Buffer, Call, Task
 from .._plans.dtypes import NDArray, Type
+from .._plans.halos import HaloPlan
+from .._plans.plan import Plan
 from .._plans.signature import Signature
 from .._streams.allocation import Sharing, launch_local
 from .._streams.pool import pool_of
@@ -31,6 +33,12 @@ class StagedCall(Call):
     original: Call
 
 
+def _staged(call: Call, plan: Plan, source: Any, target: Any) -> StagedCall:
+    staged = StagedCall(plan, source, target)
+    staged.original, staged.blocks, staged.site = call, call.blocks, call.site
+    return staged
+
+
 class Chores:
     """Making it does all that comes before the launch. Nothing has been sent if that fails."""
 
@@ -43,7 +51,7 @@ class Chores:
         self.deliveries: list[Callable[[], None]] = []
         # Results that will be on a GPU, each with pinned memory for its way back if there is some.
         self._staged: list[tuple[NDArray, Buffer, Queue, Buffer | None]] = []
-        self._strided: list[tuple[Buffer, Buffer, Queue]] = []  # those for a strided array there
+        self._strided: list[Callable[..., Task]] = []  # copies into a strided array there
         self._after: list[Callable[[], None]] = []
         self._launch: Callable[..., Task] = launch_local  # how a copy reaches the stream
         if unfinished and not tasks[0].capturing:
@@ -97,6 +105,8 @@ class Chores:
 
     def _stage(self, call: Call, queue: Queue, allocate: Callable[..., Buffer]) -> Call:
         plan, x, out, on_gpu = call.plan, call.source, call.target, queue.runtime.is_gpu
+        if type(plan) is HaloPlan and call.target_doubts & _glue.STAGED:
+            return self._stage_halo(call, plan, queue, allocate)
         source: Any = x
         target: Any = out
         pinned = None
@@ -109,30 +119,40 @@ class Chores:
             pinned = copies.upload(source, x, queue)
         elif x is not None and (call.snapshot or call.source_doubts):
             source = records.contiguous(x, plan.dtype)
-        updates = plan.steps.route == "halo"  # it writes only a part of `out`, which is `x`
         if call.target_doubts & _glue.STAGED and on_gpu:
             # The copy of x is pynccl's own, so a call that has an in-place form may overwrite it.
-            updates |= source is not x and not plan.in_place and plan.shape == plan.out_shape
+            updates = source is not x and not plan.in_place and plan.shape == plan.out_shape
             target = source if updates else allocate(plan.out_shape, plan.dtype, queue)
             if type(out) is Buffer:
-                self._strided.append((out, target, queue))
+                self._strided.append(partial(copies.restride, out, target, queue))
             else:
                 self._staged.append((out, target, queue, pinned if updates else None))
         elif call.target_doubts & _glue.STAGED:
-            if updates:
-                source = target = records.contiguous(x, plan.dtype) if source is x else source
-            else:
-                target = np.ndarray(plan.out_shape, plan.dtype)
+            target = np.ndarray(plan.out_shape, plan.dtype)
             self.deliveries.append(partial(records.assign, out, target))
-        if source is x and target is out:
-            return call
-        staged = StagedCall(plan, source, target)
-        staged.original, staged.blocks, staged.site = call, call.blocks, call.site
-        return staged
+        return call if source is x and target is out else _staged(call, plan, source, target)
+
+    def _stage_halo(
+        self, call: Call, plan: HaloPlan, queue: Queue, allocate: Callable[..., Buffer]
+    ) -> Call:
+        u, packed = call.target, plan.packed()
+        shapes = packed.shape, packed.out_shape
+        if type(u) is Buffer:
+            source, target = (allocate(shape, plan.dtype, queue) for shape in shapes)
+            if plan.faces:
+                parts.queue_copy(source, u, plan.faces, queue, self._launch)
+                self._strided.append(partial(parts.queue_copy, u, target, plan.ghosts, queue))
+            return _staged(call, packed, source, target)
+        faces, ghosts = (np.ndarray(shape, plan.dtype) for shape in shapes)
+        parts.pack(faces, u, plan.faces)
+        self.deliveries.append(partial(parts.unpack, u, plan.ghosts, ghosts))  # the last runs first
+        small = Call(packed, faces, ghosts)
+        small.site = call.site
+        return self._stage(small, queue, allocate)
 
     def follow_up(self) -> None:
         for each in self._strided:
-            self.downloads.append(copies.restride(*each, self._launch))
+            self.downloads.append(each(self._launch))
         for job in self._after:
             job()
         for out, target, queue, spare in self._staged:

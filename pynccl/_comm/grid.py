@@ -14,12 +14,10 @@ from .._errors import MismatchError, side_by_side
 from .._glue import Call, locate, recall, unwrap
 from .._plans.arguments import axis_argument, flag_argument, integer_argument, shape_argument
 from .._plans.dtypes import Shape, plain
+from .._plans.halos import halo_plan
 from .._plans.overlap import Operand
 from .._plans.plan import Plan
-from .._plans.regions import halo_steps
 from .._plans.signature import Signature
-from .._plans.steps import OUT
-from .._plans.views import View
 from . import prepared
 from .call import blame, convert, gather_own, submit
 from .group import refuse_in_group
@@ -99,16 +97,12 @@ def _halo_plan(
                 f"u has shape {u.shape}, so on axis {axis} a halo of width {layers} is wider "
                 f"than the block inside it; that axis needs a length of {3 * layers} at least"
             )
-    view = View.whole(OUT, (*u.shape, dtype.itemsize))
     toward = partial(_neighbour, member.rank, shape, periodic)
-    steps = halo_steps(member.plans.can, member.rank, member.size, view, widths, toward)
     # Blocks may differ between ranks, but not on the axes that the grid leaves whole.
     blocks = ["*" if axis < ndim and shape[axis] > 1 else str(n) for axis, n in enumerate(u.shape)]
     detail = f"width={widths}, blocks of ({', '.join(blocks)}), {_spell(shape, periodic)}"
     shown = Signature("exchange", dtype=dtype, detail=detail)
-    plan = member.plans.custom(steps, shown, dtype, u.shape, u.shape)
-    plan.in_place = 0
-    return plan
+    return halo_plan(member.plans, shown, u.shape, dtype, widths, toward)
 
 
 class BaseGrid(Generic[Line]):
@@ -192,6 +186,8 @@ class BaseGrid(Generic[Line]):
         `u` is this rank's block with `width` more layers on each side of each of the grid's axes,
         which are its first. Ghosts past an edge that is not periodic are left alone. Every rank
         calls it, with the same width and dtype, and neighbours' blocks must fit side by side.
+        It reads only the layers that it sends and writes only ghosts, so after a group
+        with `wait=False` the rest of `u` may be updated meanwhile.
 
             u = np.pad(whole[grid.block(whole.shape)], 1)
             grid.exchange(u)

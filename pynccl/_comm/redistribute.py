@@ -128,8 +128,8 @@ def _plan(
     have: Region | None,
     want: Region | None,
 ) -> Plan:
-    shapes = (None if each is None else shape_of(each) for each in (have, want))
-    return member.plans.custom(steps, shown._replace(dtype=dtype), dtype, *shapes)
+    shape, out = (None if each is None else shape_of(each) for each in (have, want))
+    return member.plans.custom(steps, shown._replace(dtype=dtype), dtype, shape, out)
 
 
 def _row(

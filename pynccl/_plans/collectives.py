@@ -144,12 +144,18 @@ class Plans:
         return self._complete(plan, row, form.peer, shape, blocks.out_shape, dtype)
 
     def custom(
-        self, steps: Steps, shown: Signature, dtype: DType, shape: Shape | None, out: Shape | None
+        self,
+        steps: Steps,
+        shown: Signature,
+        dtype: DType,
+        shape: Shape | None,
+        out: Shape | None,
+        kind: type[Plan] = Plan,
     ) -> Plan:
         """A call that is not in the table. A shape of None: this rank has no such buffer."""
         readers, writers = ("none" if each is None else "all" for each in (shape, out))
         row = Collective(readers=readers, writers=writers)
-        return self._complete(Plan(steps, 1, shown), row, None, shape or (), out or (), dtype)
+        return self._complete(kind(steps, 1, shown), row, None, shape or (), out or (), dtype)
 
     def uneven(
         self,

@@ -66,7 +66,9 @@ def gathered(plans: Plans, plan: Plan, op: Any, *, exact: bool) -> Plan:
     last: Local = Fold(OUT, table, terms, 16, 1, Type.INT64, reduction.op)
     if not terms:
         last = Fill(OUT, ops.identity(reduction, INT64), 1)
-    steps = Round([Strided((_twice(SCRATCH, X),))], _gather(SCRATCH, table, 1), [last] * plan.writes)
+    steps = Round(
+        [Strided((_twice(SCRATCH, X),))], _gather(SCRATCH, table, 1), [last] * plan.writes
+    )
     plan.steps = Steps([steps], 16 * (plans.size + 1), "gathered")
     return plan
 
@@ -74,7 +76,12 @@ def gathered(plans: Plans, plan: Plan, op: Any, *, exact: bool) -> Plan:
 def exact_plan(plans: Plans, plain: Plan, op: Any) -> ExactPlan:
     plan = ExactPlan(Steps([Round([], _gather(X, OUT, 1))], 0, "gathered"), 1, plain.signature)
     plan.runtime, plan.label, plan.dtype = plain.runtime, plain.label, PAIR
-    plan.shape, plan.out_shape, plan.in_bytes, plan.out_bytes = (), (plans.size,), 16, 16 * plans.size
+    plan.shape, plan.out_shape, plan.in_bytes, plan.out_bytes = (
+        (),
+        (plans.size,),
+        16,
+        16 * plans.size,
+    )
     reduction = ops.resolve(op, INT64)
     plan.combine, plan.terms = _COMBINE[reduction.op], _terms(plans, plain)
     plan.identity = np.frombuffer(ops.identity(reduction, INT64), INT64).item()

@@ -1,9 +1,8 @@
-"""Who sends which region to whom: in a redistribution, and in a halo exchange."""
+"""Who sends which region to whom in a redistribution."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -136,34 +135,3 @@ class Redistribution:
         }
         own = list(map(box, recvs.pop(rank, []), sends.pop(rank, [])))
         return exchange(can, rank, size, sends, recvs, own if itemsize else [])
-
-
-def halo_steps(
-    can: Capabilities,
-    rank: int,
-    size: int,
-    u: View,
-    widths: Sequence[int],
-    neighbour: Callable[[Sequence[int]], int | None],
-) -> Steps:
-    """Every side, edge and corner goes straight to its neighbour, all in one round.
-
-    There are no tags, and one rank may be the neighbour in several directions. So all that goes to
-    a rank is one message, in which both ends list the parts by the direction that they travel in.
-    """
-    sends: dict[int, list[View]] = {}
-    recvs: dict[int, list[View]] = {}
-    for direction in itertools.product(*[(-1, 0, 1) if width else (0,) for width in widths]):
-        if not any(direction) or not u.nbytes:
-            continue
-        layers, ghosts = [], []
-        for way, w, n in zip(direction, widths, u.shape, strict=False):
-            layers.append({-1: (w, 2 * w), 0: (w, n - w), 1: (n - 2 * w, n - w)}[way])
-            ghosts.append({-1: (n - w, n), 0: (w, n - w), 1: (0, w)}[way])
-        if (to := neighbour(direction)) is not None:
-            sends.setdefault(to, []).append(u.part(tuple(layers)))
-        if (origin := neighbour([-way for way in direction])) is not None:
-            recvs.setdefault(origin, []).append(u.part(tuple(ghosts)))
-    own = list(map(box, recvs.pop(rank, []), sends.pop(rank, [])))
-    most = 3 ** len(widths) - 1
-    return exchange(can, rank, size, sends, recvs, own, most_peers=most, route="halo")

@@ -6,9 +6,11 @@ import pickle
 
 import numpy as np
 import pytest
-from shapes.support import DTYPES, assert_same, cases, given, nothing_sent, values
+from conformance.layouts import LAYOUTS, lay_out
+from shapes.support import DTYPES, GpuView, assert_same, cases, given, nothing_sent, values
 
 import pynccl
+from pynccl._arrays import copies
 from pynccl._comm.grid import fitted_shape
 
 
@@ -64,6 +66,37 @@ def test_halos_hold_what_lies_beside_the_block(comm):
 @pytest.mark.worlds(sizes=(1, 3, 4))
 def test_the_same_with_other_numbers_of_ranks(comm):
     test_halos_hold_what_lies_beside_the_block(comm)
+
+
+@pytest.mark.worlds(sizes=(2,))
+def test_the_interior_may_be_updated_meanwhile_in_any_layout(comm):
+    whole, gaps = np.arange(96.0).reshape(12, 8), np.zeros((8, 10), "f8,f8")
+    with comm.grid((-1, 1), periodic=True) as grid:
+        expected = np.pad(whole, 1, "wrap")[6 * comm.rank :][:8].copy()
+        block = np.pad(expected[1:-1, 1:-1], 1)
+        expected[2:-2, 2:-2] = -1
+        gaps["f0"] = block
+        for u in [block.copy(), *[lay_out(block, each) for each in LAYOUTS], gaps[["f0"]]]:
+            with pynccl.group(wait=False) as work:
+                grid.exchange(u)
+            u[2:-2, 2:-2] = gaps["f1"] = -1
+            work.wait()
+            assert_same(u["f0"] if u.dtype.names else u, expected)
+        assert (gaps["f1"] == -1).all()
+
+
+@pytest.mark.worlds("nccl", sizes=(2,))
+def test_of_a_strided_gpu_array_only_faces_and_ghosts_are_copied(comm):
+    u, copied = GpuView(lay_out(np.ones((30, 30)), LAYOUTS[1])), []
+
+    def launch_strided(plan, *arguments, real=copies.launch_strided):
+        copied.append(plan.steps.flat[0].nbytes)
+        return real(plan, *arguments)
+
+    with comm.grid((-1, 1), periodic=True) as grid, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(copies, "launch_strided", launch_strided)
+        grid.exchange(u)
+    assert copied == [8 * (30**2 - 28**2)] * 2
 
 
 @pytest.mark.worlds("host", sizes=(1,))

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 from harness.worlds import ROOT
@@ -10,13 +9,23 @@ from harness.worlds import ROOT
 PYTHON = ROOT / ".venv-frameworks" / "bin" / "python"
 
 
+def run(script, framework):
+    if not any(PYTHON.parents[1].glob(f"lib/*/site-packages/{framework}")):
+        pytest.skip(f"needs {framework}: make .venv-frameworks/ready")
+    command = [PYTHON, ROOT / "tests" / script, framework]
+    environment = os.environ | {"PYNCCL_BACKEND": "host", "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.deadline(180)
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_round_trips_on_the_cpu_make_no_copy(framework):
-    if not any(PYTHON.parents[1].glob(f"lib/*/site-packages/{framework}")):
-        pytest.skip(f"needs {framework}: make .venv-frameworks/ready")
-    command = [PYTHON, Path(__file__).with_name("frameworks.py"), framework]
-    environment = os.environ | {"PYNCCL_BACKEND": "host", "JAX_PLATFORMS": "cpu"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    run("streams/frameworks.py", framework)
+
+
+@pytest.mark.slow
+@pytest.mark.deadline(180)
+def test_classes_that_are_registered_with_jax_are_trees():
+    run("shapes/jax_trees.py", "jax")

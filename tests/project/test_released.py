@@ -1,4 +1,8 @@
-"""What was written against a release, or stored with it, keeps working. released/ has both."""
+"""What was written against a release, or stored with it, keeps working.
+
+released/ has what surface.py and store.py gave on each release. Two releases were numbered 0.2.0:
+the first is commit 82f8196, and the files of the second name its commit.
+"""
 
 import pickle
 import pickletools
@@ -12,6 +16,7 @@ from project.surface import surface
 import pynccl
 
 RELEASED = Path(__file__).with_name("released")
+PICKLES = pytest.mark.parametrize("name", ["0.2.0.pickle", "0.2.0-2a1f700.pickle"])
 
 
 @pytest.mark.skipif(ON_GPU, reason="the list was made without a GPU")
@@ -38,18 +43,28 @@ def check(stored):
         (1, "all_reduce", (2, 3), np.dtype("f4"), "max", "done"),
         (2, "barrier", None, None, None, "done"),
     ]
-    assert [(each.name, each.site) for each in stored["history"]][1] == ("barrier", None)
+    assert stored["history"][1].site == ("store.py:16" if "link" in stored else None)
     assert stored["schedule"] == pynccl.algorithms.schedule("all_reduce", "ring", 3)
     assert all(type(error) is getattr(pynccl, type(error).__name__) for error in stored["errors"])
     assert stored["group result"].tolist() == [0, 1, 2]
+    if "link" in stored:  # since the second release
+        algorithms = pynccl.algorithms
+        assert stored["nodes"] == algorithms.schedule("all_reduce", "ring", 4, nodes=2)
+        assert stored["link"] == algorithms.Link(0.5, 8.0)
+        again = algorithms.simulate(stored["schedule"], 24, inside=stored["link"])
+        assert stored["simulation"] == again
+        assert [error.code for error in stored["errors"][3:5]] == [3, 2]
+        assert list(stored["errors"][5].ranks) == [1, 4]
 
 
-def test_the_pickles_of_0_2_0_load_whole():
-    check(pickle.loads((RELEASED / "0.2.0.pickle").read_bytes()))
+@PICKLES
+def test_the_pickles_of_each_release_load_whole(name):
+    check(pickle.loads((RELEASED / name).read_bytes()))
 
 
-def test_new_pickles_name_only_public_paths():
-    data = pickle.dumps(pickle.loads((RELEASED / "0.2.0.pickle").read_bytes()))
+@PICKLES
+def test_new_pickles_name_only_public_paths(name):
+    data = pickle.dumps(pickle.loads((RELEASED / name).read_bytes()))
     check(pickle.loads(data))
     texts = [text for _, text, _ in pickletools.genops(data) if isinstance(text, str)]
     assert {text for text in texts if text.startswith("pynccl")} == {"pynccl", "pynccl.algorithms"}

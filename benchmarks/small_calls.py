@@ -28,6 +28,7 @@ CALLS = {
         "got = comm.all_reduce(x, out=y)", "world.Allreduce(x, y); got = y", 0.8, "got == 3"
     ),
     "scalar": Small("got = comm.all_reduce(1.5)", "got = world.allreduce(1.5)", 1, "got == 3"),
+    "int": Small("got = comm.all_reduce(1000)", "got = world.allreduce(1000)", 1, "got == 2000"),
     "send_recv": Small(
         "got = comm.send_recv(x, dest=peer, source=peer, out=y)",
         "world.Sendrecv(x, peer, 0, y, peer); got = y",

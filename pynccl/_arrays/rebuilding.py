@@ -86,7 +86,7 @@ def _ways(node: Any, kind: str, keys: Sequence[Any]) -> Iterator[Maker]:
     elif kind == "sequence":
         yield cls
     elif isinstance(node, tuple):
-        yield cls._make
+        yield lambda children: tuple.__new__(cls, children)
     elif kind == "fields":
         yield lambda children: filled(object.__new__(cls), children)
         yield by_constructor  # which works out anew what __post_init__ adds to the fields

@@ -128,8 +128,11 @@ def as_given(result: Any, x: Any, scope: Scope, plan: Plan | None) -> Any:
         return result
     if type(x) in _PYTHON_NUMBERS:
         return result.item()
-    if isinstance(x, np.generic | str | bytes):
+    if isinstance(x, np.generic):
         return result[()]
+    if isinstance(x, str | bytes):  # NumPy drops zeros at the end, which a key or an id may have
+        text = result[()]
+        return type(text)(text.ljust(len(x), "\0" if isinstance(x, str) else b"\0"))
     return result.item() if isinstance(x, _PYTHON_NUMBERS) else result
 
 

@@ -23,6 +23,7 @@ from .methods.transfers import Transfers
 from .redistribute import prepare_redistribute
 from .registration import Registration
 from .suspension import suspended
+from .work import finish_all
 
 
 class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
@@ -176,6 +177,7 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         Raises a failure that no call has raised yet. Closing again does nothing.
         """
         self._member.close()
+        finish_all()  # copies the results of groups that nobody has waited for
 
     def abort(self) -> None:
         """Stop the calls in flight, whose results then raise, and free everything.

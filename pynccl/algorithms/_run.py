@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ def run(
 
     The result is shaped like that of the `comm` method that `schedule.collective` names, and `op`
     and `tiled` mean what they do there. `x` is not changed. A `pynccl.Array` or another GPU array
-    gives an `Array`, and anything else gives NumPy's kind.
+    gives an `Array`, a Python number gives one, and anything else gives NumPy's kind.
 
     All ranks must call it with the same schedule, shape, dtype and op, outside any group. It blocks
     until the result is there. A schedule that fails `check` raises ValueError before anything is
@@ -38,12 +39,15 @@ def run(
     """
     _refuse_bad_schedule(comm, schedule)
     _refuse_open_group()
+    x = float(x) if type(x) is int and isinstance(op, str) and op == "avg" else x
     data, device = _on_host(x)
     shape = _result_shape(schedule, data.shape, tiled)
     dtype = data.dtype if data.dtype.isnative else data.dtype.newbyteorder("=")
     reduction = arithmetic(op, dtype, comm.size) if schedule.collective in REDUCING else None
     if reduction is None and not (isinstance(op, str) and op == "sum"):
         raise ValueError(f"run: {schedule.collective} reduces nothing; leave out op={op!r}")
+
+    _compare_ranks(comm, x, np.empty((0, *data.shape), dtype), op if reduction else None)
 
     with np.errstate(all="ignore"):  # a collective overflows without a warning
         buffer = data.astype(dtype, order="C").reshape(-1)  # always a copy
@@ -65,7 +69,21 @@ def run(
 
     if device is not None:
         return pynccl.asarray(result, device=device)
-    return result[()] if np.isscalar(x) and not shape else result
+    if shape or not np.isscalar(x):
+        return result
+    return result.item() if type(x) in (bool, int, float, complex) else result[()]
+
+
+def _compare_ranks(comm: pynccl.Communicator, x: Any, empty: NDArray[Any], op: Any) -> None:
+    """Chunks are flat, and say nothing of the op. A collective of no elements compares the rest."""
+    if op is None:
+        comm.all_gather(empty)
+    elif math.prod(empty.shape[1:]) != 1 or empty.dtype != np.int64:
+        comm.all_reduce(empty, op)
+    else:  # any rank may have a Python int, which must not wrap
+        exact = comm.all_reduce(x, op)
+        if type(x) is int and not -(2**63) <= exact < 2**63:
+            raise OverflowError(f"run: the result, {exact}, does not fit in an int64; use floats")
 
 
 def _cut(

@@ -6,6 +6,7 @@ import pytest
 from shapes.support import DTYPES, assert_same
 
 import pynccl
+from pynccl import algorithms
 
 
 def transfer(comm, x):
@@ -24,6 +25,9 @@ CALLS = {
     "counted rows": lambda comm, x: comm.all_to_all_v(np.stack([x, x]), [1, 1], recv_counts=[1, 1]),
     "reduced rows": lambda comm, x: comm.reduce_scatter_v(x[None], [1, 0]),
     "tree": lambda comm, x: comm.all_reduce({"x": x, "y": x.copy()}),
+    "schedule": lambda comm, x: algorithms.run(
+        comm, algorithms.schedule("all_reduce", "ring", 2), x
+    ),
 }
 QUICK = ("all_reduce", "recv", "rows")
 
@@ -85,3 +89,10 @@ def test_empty_lists_beside_lists_arrays_and_each_other(comm):
 def test_an_empty_list_does_not_hide_a_mismatch(comm):
     with pytest.raises(pynccl.MismatchError, match=r"rank 0: .*int64.*\n +rank 2: .*float64"):
         comm.all_gather_v([[3], [], [0.5]][comm.rank])
+
+
+@pytest.mark.slow
+@pytest.mark.worlds("nccl", library="wheel", sizes=(2,))
+def test_on_nvidias_library(comm):
+    assert_same(comm.all_gather_v([] if comm.rank else [3, 4])[0], np.array([3, 4]))
+    test_a_transposed_array_is_a_mismatch(comm, "all_reduce")

@@ -85,6 +85,12 @@ def test_the_interior_may_be_updated_meanwhile_in_any_layout(comm):
         assert (gaps["f1"] == -1).all()
 
 
+@pytest.mark.slow
+@pytest.mark.worlds("nccl", library="wheel", sizes=(2,))
+def test_the_same_on_nvidias_library(comm):
+    test_the_interior_may_be_updated_meanwhile_in_any_layout(comm)
+
+
 @pytest.mark.worlds("nccl", sizes=(2,))
 def test_of_a_strided_gpu_array_only_faces_and_ghosts_are_copied(comm):
     u, copied = GpuView(lay_out(np.ones((30, 30)), LAYOUTS[1])), []

@@ -108,3 +108,27 @@ def test_in_a_group_an_int_fits_or_raises(comm, wait):
             assert comm.all_reduce(1) == comm.all_reduce(1) == 3
             work.wait()
     assert comm.all_reduce(1) == 3
+
+
+@pytest.mark.worlds("host", sizes=(2,))
+def test_text_keeps_the_zeros_at_its_end(comm):
+    for text in (b"id\0\0", "id\0", b"", b"\0"):
+        assert comm.broadcast(text) == text
+        assert len(comm.broadcast({"x": text})["x"]) == len(text)
+
+
+@pytest.mark.worlds("host", sizes=(2,))
+def test_a_schedule_treats_numbers_alike(comm):
+    ring = pynccl.algorithms.schedule("all_reduce", "ring", 2)
+    same(pynccl.algorithms.run(comm, ring, 3), 6)
+    same(pynccl.algorithms.run(comm, ring, comm.rank, "avg"), 0.5)
+    with pytest.raises(OverflowError, match=str(2**63)):
+        pynccl.algorithms.run(comm, ring, 2**62)
+
+
+@pytest.mark.slow
+@pytest.mark.worlds("nccl", library="wheel", sizes=(2,))
+def test_on_nvidias_library(comm):
+    same(comm.all_reduce(2**62), 2**63)
+    assert comm.scan(np.int64(3) if comm.rank else 3) == 3 + 3 * comm.rank
+    assert comm.all_reduce({"n": 2**62, "loss": 0.5}) == {"n": 2**63, "loss": 1.0}

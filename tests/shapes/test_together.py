@@ -47,3 +47,14 @@ def test_a_trace_shows_a_tree_as_one_call_and_its_packing(tmp_path):
     calls = [line.split("] ")[1].split("(")[0] for line in lines if "] call" in line]
     assert calls == ["call 1: all_reduce", "call 1: all_reduce", "call 2: all_gather"]
     assert sum("strided copy of 40 bytes in 2 boxes" in line for line in lines) == 2
+
+
+@pytest.mark.parametrize("end", ["barrier", "close"])
+@pytest.mark.worlds(sizes=(2,))
+def test_a_staged_result_is_there_once_its_communicator_has_caught_up(comm, end):
+    column = np.ones((4, 2))[:, 0]
+    with comm.split(0) as own:
+        with pynccl.group(wait=False):
+            own.all_reduce(column, out=column)
+        getattr(own, end)()
+        assert column.tolist() == [2] * 4

@@ -13,6 +13,7 @@ from ..._plans.axes import Axes
 from ..._plans.ops import OpLike
 from ..call import barrier_of, call
 from ..trees import call_tree
+from ..work import finish_all, unfinished
 from .base import FIRST, Average, Methods, Out, Same, SameOrTree, Scalar
 
 
@@ -40,7 +41,8 @@ class Reductions(Methods):
     def all_reduce(self, x: Any, op: OpLike = "sum", *, out: Any = None, stream: Any = None) -> Any:
         """Reduce the ranks' `x` element by element, and give every rank the result.
 
-        The result has the shape and dtype of `x`, which may be a tree of arrays.
+        The result has the shape and dtype of `x`, which may be a tree of arrays. A Python number
+        gives a Python number, and ints never wrap.
         `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
         `np.fmax`, `premul_sum(scale)` or `native(op)`. "max" and "min" propagate NaN.
 
@@ -95,7 +97,8 @@ class Reductions(Methods):
     ) -> Any:
         """As `all_reduce` on `root`. The other ranks get None, and their `out` is left alone.
 
-        The result has the shape and dtype of `x`, which may be a tree of arrays.
+        The result has the shape and dtype of `x`, which may be a tree of arrays. A Python number
+        gives a Python number, and ints never wrap.
         `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
         `np.fmax`, `premul_sum(scale)` or `native(op)`. "max" and "min" propagate NaN.
 
@@ -225,3 +228,5 @@ class Reductions(Methods):
         """Block until every rank has arrived, and this communicator's earlier calls are over."""
         member = self._member
         repeat(member, "barrier", member.barrier or barrier_of(member), None)
+        if unfinished:
+            finish_all()

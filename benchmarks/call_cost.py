@@ -24,13 +24,15 @@ from .report import Row, Run
 
 COUNT = 1024
 GROUP = "with pynccl.group():\n for a, b in pairs: comm.all_reduce(a, out=b)"
+PAIR = "with pynccl.group():\n comm.send(x, 1); comm.recv(y, 1)"
 # Each row's statement, its target, nccl4py's call, and the arrays that it must use, if any.
 ROWS = {
-    "call/arrays": ("comm.all_reduce(x, out=y)", 1 / 8, "all_reduce", None),
-    "call/prepared": ("prepared()", 1 / 15, "all_reduce", None),
+    "call/arrays": ("comm.all_reduce(x, out=y)", 0.07, "all_reduce", None),
+    "call/prepared": ("prepared()", 0.05, "all_reduce", None),
     "call/max": ("comm.all_reduce(x, 'max', out=y)", 1 / 8, "all_reduce", None),
-    "call/bool": ("comm.all_reduce(flags, out=found)", 1 / 5, "all_reduce", None),
+    "call/bool": ("comm.all_reduce(flags, out=found)", 0.07, "all_reduce", None),
     "call/send_recv": ("comm.send_recv(x, dest=1, source=1, out=y)", 1 / 5, "send_recv", None),
+    "call/send_and_recv": (PAIR, 0.15, "send_recv", None),
     "call/group_of_16": (GROUP, 1 / 5, "group", None),
     "call/dict": ("comm.all_reduce(tree, out=tree)", 1 / 10, "group_of_100", None),
     "call/new_result": ("comm.all_reduce(x)", 1 / 3, "all_reduce", None),
@@ -38,14 +40,14 @@ ROWS = {
     "call/xor": ("comm.all_reduce(bits, 'xor', out=mixed)", 1 / 3, "all_reduce", None),
     "call/foreign/dlpack": (
         "comm.all_reduce(bx, out=by, stream=stream)",
-        *(1 / 3, "all_reduce", "cuda.core buffers"),
+        *(0.25, "all_reduce", "cuda.core buffers"),
     ),
     "call/foreign/interface": (
         "comm.all_reduce(ix, out=iy, stream=stream)",
-        *(1 / 3, "all_reduce", "array interface"),
+        *(0.25, "all_reduce", "array interface"),
     ),
-    "call/new_count": ("a = next(views); comm.all_reduce(a, out=a)", 1 / 2, "all_reduce", None),
-    "call/numpy": ("comm.all_reduce(nx, out=ny)", 1, "all_reduce", None),
+    "call/new_count": ("a = next(views); comm.all_reduce(a, out=a)", 0.25, "all_reduce", None),
+    "call/numpy": ("comm.all_reduce(nx, out=ny)", 0.4, "all_reduce", None),
     "call/barrier": ("comm.barrier()", 1, "all_reduce", None),
     "call/stream": ("comm.all_reduce(x, out=y, stream=own_stream)", None, "all_reduce", None),
 }

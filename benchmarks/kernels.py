@@ -17,7 +17,7 @@ from pynccl._plans.dtypes import Type
 from pynccl._plans.ops import Op
 from pynccl._plans.plan import Plan
 from pynccl._plans.steps import OUT, Box, Copy, Fold, Local, Round, Steps, Strided, X
-from pynccl._streams.allocation import launch_local
+from pynccl._streams.launch import launch_local
 from pynccl._streams.stream import queue_of
 
 from . import jobs, timing

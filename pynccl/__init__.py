@@ -107,6 +107,8 @@ if not TYPE_CHECKING:
             return importlib.import_module(f".{name}", __name__)
         for module, names in _MODULES.items():
             if name in names.split():
+                if module.startswith(("_arrays", "_streams", "_comm")):
+                    importlib.import_module("._comm.communicator", __name__)  # it sets C's hooks
                 value = getattr(importlib.import_module(f".{module}", __name__), name)
                 globals()[name] = value
                 return value

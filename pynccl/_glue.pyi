@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias, TypeVar
+from types import FrameType
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
-_T = TypeVar("_T")
 _H = TypeVar("_H", bound=Handle)
 
 SIGNAL_HOOK: int
@@ -12,13 +12,63 @@ LAUNCH_COST: int
 BUDGET: int
 ENTRIES: int
 TEXTS: int
-OTHER_DEVICE: int
-OTHER_SHAPE: int
-OTHER_DTYPE: int
-READ_ONLY: int
-STRIDED: int
-OVERLAP: int
-STAGED: int
+GOES_ON: int
+MAY_WAIT: int
+NEVER_WAITS: int
+LAUNCHED: int
+DROPPED: int
+UNHEALTHY: int
+CHANGED: int
+TO_SELF: int
+CAPTURING: int
+PENDING: int
+SPOILT: int
+FOLLOWED: int
+CACHE_FULL: int
+QUEUE_FULL: int
+NO_MEMORY: int
+NESTED: int
+GARBAGE: int
+
+deferred: list[tuple[Task, ...]]
+pending_reads: Spans
+pending_writes: Spans
+
+class Hooks(Protocol):
+    """All that C calls in Python. _comm/hooks.py has them. Whatever one raises is raised on."""
+
+    def raise_error(self, library: Any, function: str, code: int, /) -> None:
+        """A function of a runtime or an engine has failed."""
+    def review(self, member: Any, /) -> None:
+        """A task of it has ended, and something may have failed in the background."""
+    def verify(self, task: Task, /) -> None:
+        """Raise if another rank has made another call, or the communicator has stopped."""
+    def await_turn(self, task: Task, /) -> None:
+        """Wait until what must come before it has been launched, or delivered."""
+    def run_guarded(self, tasks: tuple[Task, ...], /) -> None:
+        """Call `run` under a tracer, or under a deadline because NCCL may block in it."""
+    def start_launcher(self, task: Task, /) -> None:
+        """Start a thread that calls `resume` for the thread of this deferred task."""
+    def break_off(self, task: Task, error: BaseException, /) -> BaseException:
+        """Its launch cannot be finished, so fail what it touches. Returns what to raise."""
+    def catch_up(self, task: Task, /) -> None:
+        """Wait for the steps that it has issued so far."""
+    def look_around(self, tasks: tuple[Task, ...], /) -> None:
+        """This thread has been inside an engine for a while. Find out if that is in vain."""
+    def settle(self, engine: Any, /) -> None:
+        """Wait until a non-blocking communicator has launched a round."""
+    def exchange(self, engine: Any, operations: list[Any], /) -> None:
+        """Run a round on an engine that has no C functions."""
+    def site_of(self, frame: FrameType, /) -> bytes | None:
+        """The user's line, or None for a frame of pynccl's own."""
+    def running_task(self) -> object:
+        """The current asyncio task, or None."""
+    def leave_group(self, work: Any, /) -> None:
+        """A `with group()` block has ended: launch its calls, unless it is nested or dropped."""
+
+class Failure:
+    error: Any
+    acknowledged: float
 
 class Runtime:
     busy: set[Any]
@@ -77,6 +127,7 @@ class Buffer:
     readonly: bool
     strides: tuple[int, ...] | None
     producer: Any
+    producer_waits: bool
     blocks: bool
     def __init__(
         self,
@@ -104,49 +155,64 @@ class Steps:
 
 class Plan:
     steps: Any
-    runtime: Any
-    shape: tuple[int, ...]
-    out_shape: tuple[int, ...]
-    dtype: Any
     label: bytes
     repeats: int
-    in_bytes: int
-    out_bytes: int
-    in_place: int
     serial: int
     reads: bool
     writes: bool
     transfer: bool
     to_self: bool
     blocks: bool
-    has_gaps: bool
     hidden: bool
     leaf: bool
     leaves: int
 
+class Staging:
+    steps: Steps | None
+    cpu_steps: Steps | None
+    x_at: int
+    out_at: int
+    nbytes: int
+    downloads: bool
+
+class Program:
+    hash: int | None
+    objects: tuple[object, ...]
+    parts: Any
+    returns: bool
+    results: tuple[Any, ...]
+
 class Call:
     plan: Any
+    staging: Any
+    member: Any
+    queue: Any
     site: bytes | None
     source: Any
     target: Any
-    source_doubts: int
-    target_doubts: int
-    blocks: bool
-    snapshot: bool
+    captured: bool
     def __init__(self, plan: Plan, x: object, out: object, /) -> None: ...
 
-class Group:
-    entries: list[Any]
-    reads: Spans
-    writes: Spans
-    open: bool
+class Work:
+    calls: Any
+    reads: Any
+    writes: Any
+    tasks: tuple[Task, ...]
+    deliveries: Any
+    claims: Any
+    members: Any
+    lock: Any
+    outer: Any
+    first: int
+    state: int
+    waits: bool
+    def __enter__(self) -> Self: ...
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None: ...
 
 class Scope:
     queues: tuple[Any, ...]
     deterministic: bool | None
-    outside: Any
     group: Any
-    thread: int
 
 class Desk:
     memory: object
@@ -168,7 +234,6 @@ class Desk:
 class Member:
     engine: Any
     queue: Any
-    recalled: dict[int, object]
     log: list[Any]
     sites: list[bytes | None]
     desk: Desk | None
@@ -176,6 +241,7 @@ class Member:
     failure: Any
     tracer: Any
     scratch: Buffer | None
+    pinned: Buffer | None
     holder: Task | None
     last: Task | None
     issued: int
@@ -202,64 +268,77 @@ class Task:
     here: bool
     capturing: bool
     blocks: bool
-    chores: bool
+    may_defer: bool
+    is_settled: bool
+    obstacles: int
+    cleared: int
+    turn: tuple[Task, ...]
+    after: Any
+    sharers: dict[Any, bool] | None
+    scratch: Buffer | None
+    pinned: Buffer | None
+    plan_bytes: int
+    staging_bytes: int
+    pinned_bytes: int
     launching: bool
     done: bool
     is_shared: bool
     def __init__(self, member: Member | None, queue: Queue, calls: tuple[Call, ...], /) -> None: ...
     def poll(self) -> bool: ...
-    def capture(self, scratch: Buffer | None, /) -> None: ...
+    def deliver(self) -> None: ...
+    def join(self, queue: Queue, waits_in_turn: bool, /) -> None: ...
     def spoil(self, failure: object, /) -> None: ...
 
 class Spans:
     def add(self, start: int, stop: int, item: object, /) -> None: ...
     def find(self, start: int, stop: int, /) -> list[Any]: ...
-    def claim(self, reads: Spans, calls: tuple[Call, ...], /) -> bool: ...
+    def clear(self) -> None: ...
+    def __bool__(self) -> bool: ...
 
-def recall(maker: Callable[..., _T], member: Member, like: object, /, *arguments: object) -> _T: ...
+def set_hooks(hooks: Hooks, /) -> None: ...
+def find_program(
+    programs: dict[object, Any],
+    collective: object,
+    structure: object,
+    arguments: tuple[Any, ...],
+    deterministic: bool | None,
+    operands: tuple[Any, ...],
+    /,
+) -> Program: ...
 def submit(
-    member: Member, queue: Queue, calls: tuple[Call, ...], scope: object, depth: int = 0, /
-) -> None:
-    """Record the parts of one call in the open group, or else launch them.
+    member: Member,
+    queue: Queue,
+    parts: tuple[Any, ...],
+    operands: tuple[Any, ...],
+    group: Work | None,
+    /,
+) -> Task | tuple[Call, ...] | None:
+    """Launch a program, or record it. Returns a task or calls if they are not done with."""
 
-    The search for the user's line begins `depth` frames up.
-    """
-
-def launch(tasks: tuple[Task, ...], results: object, will_wait: bool, joins: object, /) -> None:
-    """Launch a task for each communicator, together.
-
-    With `results`, they are added to it. With None, this waits for them if their buffers need that.
-    `joins` has the further streams that a communicator's calls were given, or is None.
-    """
-
-def call(
-    member: Member, name: str, op: Any, peer: Any, flag: Any, x: Any, out: Any, stream: Any, /
-) -> Any:
-    """Every call of fixed size on one array. `flag` is its `tiled` or `exclusive`."""
-
-def repeat(member: Member, name: str, calls: tuple[Call, ...], stream: Any, /) -> None: ...
-def locate(member: Member, name: str, stream: Any, /) -> tuple[Any, Any]:
-    """The current scope, and the queue for a call. Raises if the communicator has stopped."""
-
-def use_python(*functions: object) -> None: ...
+def lone_task(calls: list[Call], /) -> Task | None: ...
+def add_pending(work: Work, /) -> None: ...
+def remove_pending(work: Work, /) -> None: ...
+def current_scope() -> Scope: ...
+def change_scope(old: Scope, queues: tuple[Any, ...], deterministic: bool | None, /) -> None: ...
+def resume(thread: int, /) -> bool: ...
+def tidy_after(launches: int, /) -> None: ...
+def bounds(operand: object, /) -> tuple[int, int]: ...
 def steps_in_order(tasks: tuple[Task, ...], /) -> list[tuple[int, Call, Any]]: ...
 def look_around() -> None: ...
 def count_up(address: int, /) -> int: ...
 def wake_all(address: int, /) -> int: ...
 def sleep_on(address: int, value: int, /) -> None: ...
-def commit(tasks: tuple[Task, ...], will_wait: bool, /) -> bool: ...
+def commit(tasks: tuple[Task, ...], intent: int, /) -> bool: ...
 def run(tasks: tuple[Task, ...], /) -> None: ...
-def mark(queue: Queue, after: tuple[Task, ...], /) -> Task: ...
-def exclusively(member: Member, queue: Queue, job: Callable[[], None], /) -> Task: ...
+def mark(queue: Queue, after: tuple[Task, ...], /) -> Task | None: ...
+def exclusively(member: Member, queue: Queue, job: Callable[[], None], /) -> Task | None: ...
 def is_launching(what: Task | Member, /) -> bool: ...
 def latest_serial() -> int: ...
 def graph_destructor() -> int: ...
 def take_ended_graph() -> int: ...
 def unwrap(x: object, /) -> Any: ...
 def wrap(kind: type[_H], buffer: Buffer, /) -> _H: ...
-def any_overlap(calls: list[Call], /) -> bool: ...
 def owns_padding(array: object, /) -> bool: ...
-def may_overlap(first: Call, second: Call, /) -> bool: ...
 def fill_envelopes(
     box: object,
     digest: int,
@@ -271,8 +350,8 @@ def fill_envelopes(
     /,
 ) -> None: ...
 def read_envelopes(
-    box: object, digest: int, column: int, counts: object, /
-) -> tuple[int, bool, bool, bool] | None: ...
+    box: object, digest: int, column: int, /
+) -> tuple[list[int], bool, bool, bool] | None: ...
 def empty_envelopes(
     box: object, columns: int, column: int, row_bytes: int, out: object, /
 ) -> None: ...

@@ -11,14 +11,14 @@ import numpy as np
 
 from .._devices.cuda import LEGACY_STREAM, CudaRuntime
 from .._devices.device import Device, DeviceLike, default_device, runtime_of
-from .._glue import Buffer, Handle, mark, wrap
+from .._glue import Buffer, Handle, wrap
 from .._plans.dtypes import DType, NDArray, Shape, plain
 from .._plans.overlap import overlap
-from .._streams.allocation import touch
+from .._streams.launch import touch
 from .._streams.pool import pool_of
-from .._streams.scope import current_scope
 from .._streams.stream import queue_for_arrays, queue_of
 from . import copies, cuda_array, dlpack, recognize
+from .claims import refuse_early_use
 from .foreign import numpy_view
 from .indexing import locate, outline
 from .numpy_protocols import NumpyProtocols
@@ -71,8 +71,7 @@ class Array(Handle, NumpyProtocols):
     def _guard(self, *, writes: bool) -> None:
         if writes and self._buffer.readonly:
             raise ValueError("the array is read-only; write to a copy() of it")
-        if (group := current_scope().group) is not None:
-            group.refuse_conflict(self._buffer, writes=writes)
+        refuse_early_use(self._buffer, writes=writes)
 
     # Reading
 
@@ -239,9 +238,10 @@ class Array(Handle, NumpyProtocols):
             return
         queue = queue_of(stream, runtime)
         if not queue.capturing() and not allocation.free_for(queue):
-            mark(queue, allocation.uses)
+            queue.mark(*allocation.uses)
         if queue.owned:  # someone else's stream may be destroyed at any time
             queue.exposed = True
+            queue.await_deferred()
             allocation.follow(queue)
         if queue.stream != LEGACY_STREAM:
             allocation.reusable = False

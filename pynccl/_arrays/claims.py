@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from .._glue import Buffer, Call, Spans
+from .._glue import Buffer, Call, Spans, bounds, current_scope
 from .._plans.dtypes import NDArray
-from .._plans.overlap import Operand, bounds, overlap
+from .._plans.overlap import Operand, overlap
 
 
 def _pattern(array: NDArray) -> tuple[int, int]:
@@ -47,19 +48,21 @@ class _Columns:
 
 
 class Claims:
-    def __init__(self) -> None:
-        self.reads, self.writes = Spans(), Spans()  # of calls, and of _Columns of them
+    def __init__(self, reads: Spans | None = None, writes: Spans | None = None) -> None:
+        """A group's spans are filled by C, for as long as no bounds overlap."""
+        self.reads = Spans() if reads is None else reads  # of calls, and of _Columns of them
+        self.writes = Spans() if writes is None else writes
         self._columns: dict[object, _Columns] = {}
 
-    def take(self, calls: tuple[Call, ...]) -> None:
-        """Add the parts of one call, or raise ValueError if they race with an earlier one."""
-        if not self.writes.claim(self.reads, calls):  # so they need a closer look
-            for _, operand, writes in operands(calls):
-                self.refuse_conflict(operand, writes=writes)
-            for call, operand, writes in operands(calls):
-                self.add(call, operand, writes=writes)
+    def clear(self) -> None:
+        for each in (self.reads, self.writes, self._columns):
+            each.clear()
 
-    def add(self, call: Call, operand: Operand, *, writes: bool) -> None:
+    def add(self, call: Call) -> None:
+        for _, operand, writes in operands((call,)):
+            self._add(call, operand, writes=writes)
+
+    def _add(self, call: Call, operand: Operand, *, writes: bool) -> None:
         spans, (start, stop) = self.writes if writes else self.reads, bounds(operand)
         period, width = (1, 1) if isinstance(operand, Buffer) else _pattern(operand)
         if period == 1 or start >= stop:
@@ -82,6 +85,10 @@ class Claims:
                         return call, written
         return None
 
+    def conflict_with(self, call: Call) -> tuple[Call, bool] | None:
+        found = (self.conflict(operand, writes=writes) for _, operand, writes in operands((call,)))
+        return next(filter(None, found), None)
+
     def refuse_conflict(self, operand: Operand, *, writes: bool) -> None:
         """Raise ValueError if an open group has not yet done something that must come first."""
         if found := self.conflict(operand, writes=writes):
@@ -91,6 +98,22 @@ class Claims:
                 "in the same group, and nothing in a group runs before the group is left; use it "
                 "after the `with` block"
             )
+
+
+def claims_of(group: Any) -> Claims:
+    """Those of a group that is recording, which it shares with the groups around it."""
+    while group.outer is not None:
+        group = group.outer
+    if group.claims is None:
+        group.claims = Claims(group.reads, group.writes)
+    claims: Claims = group.claims
+    return claims
+
+
+def refuse_early_use(operand: Operand, *, writes: bool) -> None:
+    """Raise if using it now would come before a call of the open group that has to come first."""
+    if (group := current_scope().group) is not None:
+        claims_of(group).refuse_conflict(operand, writes=writes)
 
 
 def operands(calls: Sequence[Call]) -> Iterator[tuple[Call, Operand, bool]]:

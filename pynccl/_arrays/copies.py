@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from .. import _glue
-from .._glue import Buffer, Task
+from .._glue import Buffer
 from .._plans.dtypes import DType, NDArray, Shape
 from .._plans.plan import Plan
-from .._plans.steps import OUT, Copy, Fill, Round, Steps, Strided, X, doublings, memset_width
-from .._plans.views import View, box
-from .._streams.allocation import launch_local
+from .._plans.steps import OUT, Copy, Fill, Round, Steps, X, doublings, memset_width
+from .._streams.launch import launch_local
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.stream import spare_queue
@@ -36,49 +34,15 @@ def view(buffer: Buffer, shape: Shape, dtype: DType, offset: int = 0) -> Buffer:
     return Buffer(buffer.runtime, address, nbytes, shape, dtype, *shared)
 
 
-def copy(
-    target: Buffer, source: Buffer, queue: Queue, launch: Callable[..., Task] = launch_local
-) -> None:
+def copy(target: Buffer, source: Buffer, queue: Queue) -> None:
     """Queue a copy between buffers of equal size that do not overlap."""
     if target.nbytes:
-        launch(_COPY, source, target, queue)
-
-
-@functools.lru_cache(256)
-def _restriding(shape: Shape, itemsize: int, to: Shape | None, source: Shape | None) -> Plan:
-    views = [
-        View.whole(place, (*shape, itemsize))
-        if strides is None
-        else View(place, (*shape, itemsize), (*strides, 1))
-        for place, strides in ((OUT, to), (X, source))
-    ]
-    return Plan(Steps([Round([Strided((box(*views),))])]))
-
-
-def restride(
-    target: Buffer, source: Buffer, queue: Queue, launch: Callable[..., Task] = launch_local
-) -> Task:
-    """Queue a copy between buffers of one shape and any strides. It does not wait for either."""
-    plan = _restriding(source.shape, source.dtype.itemsize, target.strides, source.strides)
-    return launch_strided(plan, target, source, queue, launch)
-
-
-def launch_strided(
-    plan: Plan, target: Buffer, source: Buffer, queue: Queue, launch: Callable[..., Task]
-) -> Task:
-    """Queue a plan whose steps know the strides of the buffers."""
-    # A strided buffer's bytes are not those after its address, where the other buffer may well lie.
-    x, out = (
-        view(each, (0,) if each.strides else each.shape, each.dtype) for each in (source, target)
-    )
-    x.producer, out.producer = source.producer, target.producer
-    return launch(plan, x, out, queue)
+        launch_local(_COPY, source, target, queue)
 
 
 def duplicate(source: Buffer, queue: Queue) -> Buffer:
-    """A contiguous copy."""
     target = pool_of(queue.runtime).allocate(source.shape, source.dtype, queue)
-    (copy if source.strides is None else restride)(target, source, queue)
+    copy(target, source, queue)
     return target
 
 
@@ -125,20 +89,11 @@ def load(out: NDArray, source: Buffer) -> None:
         records.assign(out, numpy_view(source))
 
 
-def upload(target: Buffer, values: NDArray, queue: Queue) -> Buffer:
-    """Take a snapshot of `values` now, and queue its copy into the buffer. Returns the snapshot."""
+def upload(target: Buffer, values: NDArray, queue: Queue) -> None:
+    """Take a snapshot of `values` now, and queue its copy into the buffer."""
     staging = pool_of(queue.runtime).allocate(target.shape, target.dtype, None, "pinned")
     store(staging, values)
-    if target.nbytes:
-        launch_local(_COPY, staging, target, queue)
-    return staging
-
-
-def download(source: Buffer, queue: Queue, staging: Buffer | None = None) -> tuple[Task, Buffer]:
-    """Queue a copy to pinned memory, which can be loaded once the task is done."""
-    if staging is None:
-        staging = pool_of(queue.runtime).allocate(source.shape, source.dtype, None, "pinned")
-    return launch_local(_COPY, source, staging, queue), staging
+    copy(target, staging, queue)
 
 
 def read(source: Buffer) -> NDArray:
@@ -153,7 +108,8 @@ def read(source: Buffer) -> NDArray:
         return out
     queue = spare_queue(runtime, allocation.writers, bool(allocation.followed))
     if runtime.is_gpu:
-        task, staging = download(source, queue)
+        staging = pool_of(runtime).allocate(source.shape, source.dtype, None, "pinned")
+        task = launch_local(_COPY, source, staging, queue)
         wait(task)
         raise_if_failed(task)
         load(out, staging)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from .._devices.base import Runtime
 from .._devices.cuda import LEGACY_STREAM
 from .._glue import Buffer
 from .._plans.dtypes import DType
-from .foreign import Foreign
+from .foreign import buffer_at
 
 
-def consume(array: Any, interface: dict[str, Any]) -> Foreign:
+def consume(array: Any, interface: dict[str, Any], runtime: Runtime, lasting: bool) -> Buffer:
     try:
         version = interface["version"]
         address, readonly = interface["data"]
@@ -35,7 +36,7 @@ def consume(array: Any, interface: dict[str, Any]) -> Foreign:
     elif type(own := getattr(array, "strides", None)) is tuple and 0 in own:
         # Numba describes a broadcast array as contiguous, though most of it is not there.
         strides = own if len(own) == len(shape) else None
-    return Foreign(array, address or 0, shape, strides, dtype, bool(readonly))
+    return buffer_at(address or 0, (shape, strides, dtype), array, bool(readonly), runtime, lasting)
 
 
 def stream_of(interface: dict[str, Any]) -> int:

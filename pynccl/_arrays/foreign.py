@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -49,32 +50,44 @@ class Foreign:
         }
         return np.asarray(_Exporter(interface, self.owner)).view(self.dtype)
 
-    def _in_c_order(self, strides: Shape) -> bool:
-        expected = self.dtype.itemsize
-        for length, stride in zip(self.shape[::-1], strides[::-1], strict=True):
-            if length != 1 and stride != expected:
-                return False
-            expected *= length
-        return True
-
     def as_buffer(self, runtime: Runtime, *, lasting: bool) -> Buffer:
-        """The same memory as a buffer. Raises ValueError if it is not aligned.
+        layout = self.shape, self.strides, self.dtype
+        return buffer_at(self.address, layout, self.owner, self.readonly, runtime, lasting)
 
-        A `lasting` one is for more than one call, and so keeps track of the tasks on it. It must
-        be contiguous.
-        """
-        address, shape, dtype = self.address, self.shape, self.dtype
-        nbytes = math.prod(shape) * dtype.itemsize
-        strided = self.strides is not None and nbytes and not self._in_c_order(self.strides)
-        if strided and not lasting:
-            buffer = Buffer(runtime, address, nbytes, shape, dtype, self.owner, None, self.readonly)
-            buffer.strides = self.strides
-            return buffer
-        if strided or (nbytes and address % dtype.alignment):
-            raise ValueError(
-                f"the array on {runtime.name} (shape {shape}, strides {self.strides} bytes) is not "
-                "C-contiguous and aligned; copy it first, with x.contiguous() in PyTorch or "
-                "ascontiguousarray(x) in CuPy and NumPy"
-            )
-        allocation = Allocation(address, nbytes) if lasting else None
-        return Buffer(runtime, address, nbytes, shape, dtype, self.owner, allocation, self.readonly)
+
+def buffer_at(
+    address: int,
+    layout: tuple[Shape, Shape | None, DType],
+    owner: object,
+    readonly: bool,
+    runtime: Runtime,
+    lasting: bool,
+) -> Buffer:
+    """Another library's memory as a buffer. Raises ValueError if it is not aligned.
+
+    A `lasting` one is for more than one call, and so keeps track of the tasks on it. It must be
+    contiguous.
+    """
+    shape, strides, dtype = layout
+    nbytes = math.prod(shape) * dtype.itemsize
+    strided = strides is not None and nbytes and not _in_c_order(shape, strides, dtype.itemsize)
+    if lasting if strided else nbytes and address % dtype.alignment:
+        raise ValueError(
+            f"the array on {runtime.name} (shape {shape}, strides {strides} bytes) is not "
+            "C-contiguous and aligned; copy it first, with x.contiguous() in PyTorch or "
+            "ascontiguousarray(x) in CuPy and NumPy"
+        )
+    allocation = Allocation(address, nbytes) if lasting else None
+    buffer = Buffer(runtime, address, nbytes, shape, dtype, owner, allocation, readonly)
+    if strided:
+        buffer.strides = strides
+    return buffer
+
+
+@functools.lru_cache(256)
+def _in_c_order(shape: Shape, strides: Shape, expected: int) -> bool:
+    for length, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if length != 1 and stride != expected:
+            return False
+        expected *= length
+    return True

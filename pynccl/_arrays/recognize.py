@@ -11,14 +11,14 @@ import numpy as np
 from .._devices.base import Runtime
 from .._devices.cuda import LEGACY_STREAM, PER_THREAD_STREAM, CudaRuntime
 from .._devices.device import default_device, runtime_of
-from .._glue import Buffer, is_current, mark, plain_buffer
+from .._glue import Buffer, is_current, plain_buffer
 from .._plans.dtypes import NDArray
 from .._plans.plan import other_device
 from .._streams.queue import Queue, by_handle
-from .._streams.scope import current_scope
 from .._streams.stream import queue_of, spare_queue
 from .._streams.task import wait
 from . import cuda_array, dlpack
+from .claims import refuse_early_use
 from .pending import Guarded, ready
 
 SCALARS = (bool, int, float, complex, str, bytes, np.generic)
@@ -40,8 +40,7 @@ def look_inside(value: Any, depth: int = 0) -> None:
             ready(value)
         elif type(value) is not np.ndarray:
             _await_kernels(value)
-        if (group := current_scope().group) is not None:
-            group.refuse_conflict(value, writes=False)
+        refuse_early_use(value, writes=False)
     elif isinstance(value, list | tuple):
         if depth == _MOST_AXES:
             raise ValueError(
@@ -59,7 +58,7 @@ def _await_kernels(value: NDArray) -> None:
     if interface is not None:
         near = default_device()
         runtime = runtime_of(near if near.kind == "cuda" else 0)
-        wait(mark(queue_of(cuda_array.stream_of(interface), runtime), ()))
+        wait(queue_of(cuda_array.stream_of(interface), runtime).mark())
 
 
 def gpu_of(value: Any, probe: CudaRuntime | None = None) -> int | None:
@@ -103,29 +102,33 @@ def borrow(value: Any, queue: Queue, *, writing: bool, lasting: bool = False) ->
     """Another library's GPU array as a buffer for work on `queue`; None if it is no such thing."""
     runtime = queue.runtime
     if hasattr(value, "__dlpack_device__"):
-        capsule = _capsule_for(value, queue)
+        capsule, producer = _capsule_for(value, queue)
         if capsule is None:
             return None
-        if not lasting and (plain := plain_buffer(capsule, runtime, dlpack.DTYPES)):
-            return plain
-        return dlpack.consume(value, capsule, writing=writing).as_buffer(runtime, lasting=lasting)
+        buffer = None if lasting else plain_buffer(capsule, runtime, dlpack.DTYPES)
+        if buffer is None:
+            foreign = dlpack.consume(value, capsule, writing=writing)
+            buffer = foreign.as_buffer(runtime, lasting=lasting)
+        buffer.producer = producer
+        return buffer
 
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
         return None
     if not runtime.is_gpu:
         raise other_device("a GPU (cuda)", runtime.name)
-    foreign = cuda_array.consume(value, interface)
-    if 0 not in foreign.shape and runtime.gpu_of(foreign.address) != runtime.index:
-        owner = cast(CudaRuntime, runtime).device_of(foreign.address)
+    buffer = cuda_array.consume(value, interface, runtime, lasting)
+    if buffer.nbytes and runtime.gpu_of(buffer.address) != runtime.index:
+        owner = cast(CudaRuntime, runtime).device_of(buffer.address)
         if owner is not None:
             raise other_device(f"cuda:{owner}", runtime.name)
-    buffer = foreign.as_buffer(runtime, lasting=lasting)
     theirs = cuda_array.stream_of(interface)
     if theirs != queue.stream and not queue.capturing():
-        buffer.producer = _queue_at(theirs, runtime)
-        if buffer.producer.capturing():
+        is_default = theirs == LEGACY_STREAM
+        producer = _default_queue(runtime) if is_default else _queue_at(theirs, runtime)
+        if not is_default and producer.capturing():
             raise ValueError(_CAPTURING)
+        buffer.producer, buffer.producer_waits = producer, True
     return buffer
 
 
@@ -141,29 +144,28 @@ def _queue_at(handle: int, runtime: Runtime) -> Queue:
     return by_handle.get((runtime, handle)) or queue_of(handle, runtime)
 
 
-def _capsule_for(value: Any, queue: Queue) -> object:
-    """None for CPU memory. Makes `queue` wait for the producer's work, unless it is captured."""
+def _capsule_for(value: Any, queue: Queue) -> tuple[object, Queue | None]:
+    """The capsule, or None for CPU memory; and the producer's queue, if a call must wait for it."""
     runtime = queue.runtime
     exchanged = dlpack.exchange(value)
     device, index = dlpack.device_of(value) if exchanged is None else exchanged[1:3]
     if device in dlpack.IN_CPU_MEMORY:
-        return None
+        return None, None
     if not runtime.is_gpu or (index != runtime.index and device == dlpack.CUDA):
         raise other_device(f"cuda:{index}", runtime.name)
     if exchanged is not None:
         capsule, handle = exchanged[0], exchanged[3] or LEGACY_STREAM
         if handle == queue.stream or queue.capturing():
-            return capsule
+            return capsule, None
         if not (theirs := _queue_at(handle, runtime)).capturing():
-            mark(queue, (mark(theirs, ()),))
-            return capsule
+            return capsule, theirs
         if queue.implicit:
             raise ValueError(_CAPTURING)
         # Else `__dlpack__` draws the stream that the user named into the producer's capture.
     if is_current(runtime):
-        return _ask_producer(value, queue)
+        return _ask_producer(value, queue), None
     with cast(CudaRuntime, runtime):  # PyTorch and CuPy look for their stream on the current GPU
-        return _ask_producer(value, queue)
+        return _ask_producer(value, queue), None
 
 
 def _ask_producer(value: Any, queue: Queue) -> object:
@@ -173,7 +175,7 @@ def _ask_producer(value: Any, queue: Queue) -> object:
         # jaxlib takes -1 for a handle. A graph cannot wait for its work either, so the CPU does.
         aside = spare_queue(queue.runtime, (), may_wait=True)
         capsule = dlpack.request(value, aside.stream)
-        wait(mark(aside, ()))
+        wait(aside.mark())
         return capsule
     # PyTorch refuses the per-thread stream, which waits for the legacy one anyway.
     stream = queue.stream

@@ -62,10 +62,3 @@ def assign(out: NDArray, values: NDArray, *, new: bool = False) -> None:
     # From version 2.5 on, NumPy's own assignment may write the gaps too.
     for field, source in zip(_fields(out), _fields(values), strict=True):
         field[...] = source
-
-
-def contiguous(values: NDArray, dtype: DType) -> NDArray:
-    """A copy in C order."""
-    result: NDArray = np.ndarray(values.shape, dtype)
-    assign(result, values, new=True)
-    return result

@@ -110,9 +110,12 @@ def unmarked(value: Any) -> Any:
     return value
 
 
-def flatten(root: object) -> tuple[Structure, list[Any]]:
+def flatten(root: Any) -> tuple[Structure, list[Any]]:
     """The structure, and the leaves in the order in which they lie."""
-    leaves: list[Any] = []
+    is_small_dict = type(root) is dict and len(root) <= MOST_NODES
+    if is_small_dict and LEAF_TYPES.issuperset(map(type, leaves := list(root.values()))):
+        return ("mapping", tuple(root), None), leaves
+    leaves = []
     return _walk(root, leaves, [0], 0), leaves
 
 

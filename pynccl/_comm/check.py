@@ -10,21 +10,22 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from .._errors import MismatchError, side_by_side
-from .._glue import Call
+from .._glue import MAY_WAIT, Call
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
+from .._plans.staging import stage
+from .._streams.launch import launch
 from .._streams.queue import Queue
-from .chores import refuse_lone_halves
-from .launch import Entry, launch_entries
+from .launch import await_call, prepare, refuse_lone_halves, tasks_for
 from .member import Member
+from .program import remember
 from .sites import site_text
-from .work import Results
 
 _NOTE = np.dtype([("digest", np.int64), ("text", "S248")])
 
 
 class _Part(NamedTuple):
-    """An entry with one call, and its leaves if it has any."""
+    """One call, and its leaves if it has any."""
 
     member: Member
     queue: Queue
@@ -55,30 +56,29 @@ def _text(note: NDArray) -> str:
     return str(note["text"].item().decode(errors="replace"))
 
 
-def _errand(
+def _note_call(
     about: _Part, name: str, peer: int | None, x: NDArray | None, out: NDArray | None
-) -> Entry:
+) -> Call:
     """A call that carries notes. If it hangs, the message names the call that it is about."""
     shown = about.signature._replace(internal=not about.signature.continues)
     if peer is not None:
         shown = shown._replace(transfer=name)
-    plans, shape = about.member.plans, () if peer is None else (2,)
-    key = "note", name, peer, shown
-    plan = plans.known.get(key)
-    if plan is None:
-        plan = plans.remember(key, plans.fixed(name, None, peer, False, shape, _NOTE, shown=shown))
+    member, key = about.member, ("note", name, peer, shown)
+    if (found := member.programs.get(key)) is None:
+        shape = () if peer is None else (2,)
+        plan = member.plans.fixed(name, None, peer, False, shape, _NOTE, shown=shown)
         plan.label = bytes(8) + plan.label[8:]  # no digest: notes must travel even if calls differ
-    call = Call(plan, x, out)
-    call.site = about.calls[0].site
-    return about.member, about.queue, (call,)
+        remember(member, key, found := stage(plan, x, out))
+    call = Call(found[0], x, out)
+    call.staging, call.site = found[1], about.calls[0].site
+    call.member, call.queue = member, about.queue
+    return call
 
 
-def _exchange(errands: list[Entry]) -> None:
-    if errands:
-        results = Results()
-        launch_entries(errands, results, will_wait=True)
-        results.state = "launched"
-        results.wait()
+def _exchange(calls: list[Call]) -> None:
+    if tasks := tasks_for(calls):
+        launch(tasks, MAY_WAIT, prepare)
+        await_call(tasks)
 
 
 def _refuse(failures: dict[Member, tuple[_Part, str]]) -> None:
@@ -91,7 +91,9 @@ def _refuse(failures: dict[Member, tuple[_Part, str]]) -> None:
 
 def _check_collectives(parts: Sequence[_Part]) -> None:
     notes = {p: np.empty(p.member.size, _NOTE) for p in parts if p.member.exchanges_checks}
-    _exchange([_errand(part, "all_gather", None, _note(part), out) for part, out in notes.items()])
+    _exchange(
+        [_note_call(part, "all_gather", None, _note(part), out) for part, out in notes.items()]
+    )
     failures = {}
     for part, found in notes.items():
         if len(set(found["digest"].tolist())) > 1:
@@ -107,13 +109,13 @@ def _check_transfers(waiting: dict[tuple[Member, int], _Halves]) -> list[_Part]:
     """Tell each peer the next send and the next recv for it. Takes out those that match."""
     pairs = {key: [side[0] if side else None for side in halves] for key, halves in waiting.items()}
     theirs = {key: np.empty(2, _NOTE) for key in pairs}
-    errands = []
+    calls = []
     for key, (send, recv) in pairs.items():
         about = send or recv
         assert about is not None
-        errands.append(_errand(about, "send", key[1], np.stack([_note(send), _note(recv)]), None))
-        errands.append(_errand(about, "recv", key[1], None, theirs[key]))
-    _exchange(errands)
+        calls.append(_note_call(about, "send", key[1], np.stack([_note(send), _note(recv)]), None))
+        calls.append(_note_call(about, "recv", key[1], None, theirs[key]))
+    _exchange(calls)
 
     cleared, failures = [], {}
     for (member, peer), mine in pairs.items():
@@ -134,32 +136,32 @@ def _check_transfers(waiting: dict[tuple[Member, int], _Halves]) -> list[_Part]:
     return cleared
 
 
-def checked(entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
-    """The entries in batches, each to be launched before the next is asked for.
+def checked(calls: Sequence[Call]) -> Iterator[list[Call]]:
+    """Recorded calls in batches, each to be launched before the next is asked for.
 
     Those that are checked go one call at a time, so that ranks may group their calls differently.
     """
     collectives: dict[Member, list[_Part]] = {}
     waiting: dict[tuple[Member, int], _Halves] = {}
     unchecked = []
-    for member, queue, calls in entries:
-        for index, call in enumerate(calls):
-            if call.plan.leaf:
-                continue
-            part = _Part(member, queue, calls[index : index + 1 + call.plan.leaves])
-            if not call.plan.transfer:
-                collectives.setdefault(member, []).append(part)
-            elif call.plan.to_self or not member.exchanges_checks:
-                unchecked.append(part)
-            else:
-                halves = waiting.setdefault((member, part.signature.peer or 0), (deque(), deque()))
-                halves[part.signature.transfer == "recv"].append(part)
+    for index, call in enumerate(calls):
+        if call.plan.leaf:
+            continue
+        member = call.member
+        part = _Part(member, call.queue, tuple(calls[index : index + 1 + call.plan.leaves]))
+        if not call.plan.transfer:
+            collectives.setdefault(member, []).append(part)
+        elif call.plan.to_self or not member.exchanges_checks:
+            unchecked.append(part)
+        else:
+            halves = waiting.setdefault((member, part.signature.peer or 0), (deque(), deque()))
+            halves[part.signature.transfer == "recv"].append(part)
     for member in {part.member for part in unchecked}:
         refuse_lone_halves([part.calls[0] for part in unchecked if part.member is member])
     for row in itertools.zip_longest(*collectives.values()):
         batch = [part for part in row if part is not None]
         _check_collectives(batch)
-        yield batch
+        yield [call for part in batch for call in part.calls]
     while waiting or unchecked:
-        yield unchecked + _check_transfers(waiting)
+        yield [call for part in unchecked + _check_transfers(waiting) for call in part.calls]
         unchecked = []

@@ -10,9 +10,10 @@ from typing import Any, Literal, NoReturn, Self, SupportsIndex, cast, overload
 
 from .._devices.device import Device
 from .._errors import Error
+from .._glue import set_hooks
 from .._plans.signature import Record
 from .._streams.stream import Stream
-from . import history, membership, prepared
+from . import history, hooks, membership, prepared
 from .grid import BaseGrid
 from .member import Member
 from .methods.movements import Movements
@@ -23,7 +24,8 @@ from .methods.transfers import Transfers
 from .redistribute import prepare_redistribute
 from .registration import Registration
 from .suspension import suspended
-from .work import finish_all
+
+set_hooks(hooks)
 
 
 class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
@@ -177,7 +179,6 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         Raises a failure that no call has raised yet. Closing again does nothing.
         """
         self._member.close()
-        finish_all()  # copies the results of groups that nobody has waited for
 
     def abort(self) -> None:
         """Stop the calls in flight, whose results then raise, and free everything.

@@ -17,7 +17,7 @@ from .._engines import host
 from .._engines.base import Engine
 from .._engines.mpi import MpiEngine
 from .._engines.nccl import NcclEngine
-from .._streams.scope import current_scope
+from .._glue import current_scope
 from ..nccl._config import make_config
 from . import trace, watching
 from .communicator import Communicator

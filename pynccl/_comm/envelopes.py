@@ -13,13 +13,10 @@ import numpy as np
 
 from .. import _glue
 from .._errors import CudaError, MismatchError, name_ranks
-from .._glue import Call
+from .._plans.calls import Collective
 from .._plans.dtypes import NDArray
-from .._plans.plan import Plan
 from .._plans.signature import Signature
-from .._streams.queue import Queue
-from .._streams.scope import Scope
-from .call import submit
+from .call import call
 from .member import Member
 
 _HEADER_WORDS = 4
@@ -41,8 +38,6 @@ class HalfDone(NamedTuple):
 class Envelopes:
     """The first exchange of one kind of call."""
 
-    __slots__ = ("column", "columns", "digest", "name", "plan", "rows", "senders", "shape")
-
     def __init__(
         self, member: Member, collective: str, root: int | None, shown: Signature, rows: int = 0
     ) -> None:
@@ -59,40 +54,41 @@ class Envelopes:
             _HEADER_WORDS + self.columns + min(_ROOM_BYTES, _ALL_ROOM_BYTES // self.senders) // 8
         )
         self.shape = self.columns, words
-        tiled = collective == "all_gather"
-        self.plan: Plan = member.plans.fixed(
-            collective, None, root, tiled, self.shape, _WORD, shown=shown
-        )
+        self._outbox: NDArray | None = None
+        self.shown, tiled = shown, collective == "all_gather"
+        plan = member.plans.fixed(collective, None, root, tiled, self.shape, _WORD, shown=shown)
+        self._collective, self._inbox_shape = Collective(shown.name, lambda _: plan), plan.out_shape
 
     def exchange(
         self,
         member: Member,
-        queue: Queue,
-        scope: Scope,
+        stream: Any,
         counts: list[int],
         row_bytes: int,
         data: Any,
         room: int = -1,
-    ) -> tuple[NDArray, NDArray, int, bool, bool]:
-        """Returns (envelopes, counts, their sum, all data is enclosed, all `rows` are equal).
+    ) -> tuple[NDArray, list[int], bool, bool]:
+        """Returns (envelopes, counts, all data is enclosed, all `rows` are equal).
 
         `data` is contiguous CPU memory, or None. `room` is the rows of this rank's `out`, if any.
         """
         if member.half_done is None:
             # Zeros, so that no leftovers of this process's memory go to other ranks.
-            outbox, inbox = np.zeros(self.shape, _WORD), np.empty(self.plan.out_shape, _WORD)
+            outbox, self._outbox = self._outbox, None  # another thread makes its own meanwhile
+            outbox = np.zeros(self.shape, _WORD) if outbox is None else outbox
+            inbox = np.empty(self._inbox_shape, _WORD)
             _glue.fill_envelopes(outbox, self.digest, room, counts, row_bytes, data, self.rows)
-            submit(member, queue, (Call(self.plan, outbox, inbox),), scope, 3)
+            call(member, self._collective, (), outbox, inbox, stream)
+            self._outbox = outbox
         else:
             inbox = self._resume(member, counts)
-        received = np.empty(self.senders, _WORD)
-        found = _glue.read_envelopes(inbox, self.digest, self.column, received)
+        found = _glue.read_envelopes(inbox, self.digest, self.column)
         if found is None:
             self._refuse_strangers(member, inbox)
-        total, enclosed, rooms, alike = found
+        received, enclosed, rooms, alike = found
         if rooms:
             self._refuse_misfits(inbox)
-        return inbox, received, total, enclosed, alike
+        return inbox, received, enclosed, alike
 
     def open(self, inbox: NDArray, row_bytes: int, out: Any) -> None:
         """Join the enclosed data in `out`."""
@@ -116,7 +112,6 @@ class Envelopes:
             member.half_done, member.open = half, False
         else:
             member.give_up(error)
-            member.failure.reported = True
 
     def _resume(self, member: Member, counts: list[int]) -> NDArray:
         half: HalfDone = member.half_done
@@ -131,7 +126,7 @@ class Envelopes:
         others = np.flatnonzero(inbox[:, 0] != self.digest).tolist()
         who = "the root" if self.senders == 1 else name_ranks(others)
         text = f"the ranks made different calls: {who} made another one."
-        member.fail(MismatchError(text), halt=False, call=str(self.plan.signature))
+        member.fail(MismatchError(text), halt=False, call=str(self.shown))
         raise member.failure.exception()
 
     def _refuse_misfits(self, inbox: NDArray) -> None:

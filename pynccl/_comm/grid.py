@@ -11,15 +11,14 @@ from typing import Any, Generic, Literal, NoReturn, Protocol, Self, TypeVar
 import numpy as np
 
 from .._errors import MismatchError, side_by_side
-from .._glue import Call, locate, recall, unwrap
 from .._plans.arguments import axis_argument, flag_argument, integer_argument, shape_argument
+from .._plans.calls import Collective, Request
 from .._plans.dtypes import Shape, plain
 from .._plans.halos import halo_plan
-from .._plans.overlap import Operand
 from .._plans.plan import Plan
 from .._plans.signature import Signature
 from . import prepared
-from .call import blame, convert, gather_own, submit
+from .call import blaming, call, gather_own
 from .group import refuse_in_group
 from .member import Member
 
@@ -82,9 +81,8 @@ def _neighbour(
     return found
 
 
-def _halo_plan(
-    member: Member, u: Operand, shape: Shape, periodic: Sequence[bool], width: Any
-) -> Plan:
+def plan_exchange(request: Request, shape: Shape, periodic: Sequence[bool], width: Any) -> Plan:
+    u, plans = request.array(), request.plans
     ndim, dtype = len(shape), plain(u.dtype)
     widths = _per_axis("width", width, ndim, integer_argument)
     if min(widths) < 0:
@@ -97,12 +95,15 @@ def _halo_plan(
                 f"u has shape {u.shape}, so on axis {axis} a halo of width {layers} is wider "
                 f"than the block inside it; that axis needs a length of {3 * layers} at least"
             )
-    toward = partial(_neighbour, member.rank, shape, periodic)
+    toward = partial(_neighbour, plans.rank, shape, periodic)
     # Blocks may differ between ranks, but not on the axes that the grid leaves whole.
     blocks = ["*" if axis < ndim and shape[axis] > 1 else str(n) for axis, n in enumerate(u.shape)]
     detail = f"width={widths}, blocks of ({', '.join(blocks)}), {_spell(shape, periodic)}"
     shown = Signature("exchange", dtype=dtype, detail=detail)
-    return halo_plan(member.plans, shown, u.shape, dtype, widths, toward)
+    return halo_plan(plans, shown, u.shape, dtype, widths, toward)
+
+
+EXCHANGE = Collective("exchange", plan_exchange)
 
 
 class BaseGrid(Generic[Line]):
@@ -113,14 +114,11 @@ class BaseGrid(Generic[Line]):
     ) -> None:
         if not isinstance(member, Member):
             raise TypeError("Grid is not made directly; use comm.grid()")
-        try:
+        with blaming(member, "grid"):
             member.ensure_ready("grid")
             refuse_in_group("it must ask the other ranks before it can return")
             self._shape = fitted_shape(shape, member.size)
             self._periodic = _per_axis("periodic", periodic, len(self._shape), flag_argument)
-        except (TypeError, ValueError) as error:
-            blame(error, "grid", member)
-            raise
         self._member, self._closed = member, False
         self._coords = tuple(map(int, np.unravel_index(member.rank, self._shape)))
         self._compare()
@@ -192,21 +190,10 @@ class BaseGrid(Generic[Line]):
             u = np.pad(whole[grid.block(whole.shape)], 1)
             grid.exchange(u)
         """
-        member = self._member
-        try:
-            if self._closed:
+        if self._closed:
+            with blaming(self._member, "exchange"):
                 raise ValueError("the grid is closed; make a new one with comm.grid")
-            scope, queue = locate(member, "exchange", stream)
-            block = unwrap(u)
-            if block is None:
-                block = convert(u, queue, stream, writing=True)
-            if type(width) is not int:
-                width = _per_axis("width", width, len(self._shape), integer_argument)
-            plan = recall(_halo_plan, member, block, self._shape, self._periodic, width)
-            submit(member, queue, (Call(plan, block, block),), scope, 1)
-        except (TypeError, ValueError) as error:
-            blame(error, "exchange", member)
-            raise
+        call(self._member, EXCHANGE, (self._shape, self._periodic, width), u, u, stream)
 
     def prepare(self, name: Literal["exchange"], *args: Any, **options: Any) -> Callable[[], None]:
         """As `Communicator.prepare`, for `exchange`."""

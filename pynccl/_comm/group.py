@@ -1,156 +1,92 @@
-"""Groups: calls are recorded, and launched together."""
+"""Groups: calls are recorded, and launched together. src/glue/group.c opens and closes them."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from operator import attrgetter, itemgetter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
-from .. import _glue
-from .._arrays.claims import Claims, operands
-from .._glue import Buffer, Call, Task, launch
+from .._glue import (
+    DROPPED,
+    GOES_ON,
+    LAUNCHED,
+    MAY_WAIT,
+    NEVER_WAITS,
+    Call,
+    Task,
+    commit,
+    current_scope,
+    lone_task,
+)
 from .._plans.arguments import flag_argument
-from .._plans.overlap import Operand
-from .._streams.queue import Queue
-from .._streams.scope import current_scope, set_group
+from .._streams.launch import launch
 from . import graphs
 from .check import checked
-from .launch import Entry, block_on, launch_entries
-from .member import Member
-from .work import Results, Work, results_of, unfinished
-
-_member, _queue, _checks = itemgetter(0), itemgetter(1), attrgetter("exchanges_checks")
+from .launch import await_call, prepare, tasks_for
+from .work import Work, leave_pending, leave_to_outer, record, run_deliveries
 
 
-class Group(_glue.Group):
-    """What the outermost `with` block has recorded. src/glue/submit.c adds the entries."""
-
-    __slots__ = ("captured", "claims", "results")
-    entries: list[Entry]
-
-    def __init__(self, results: Results) -> None:
-        self.open, self.entries = True, []
-        self.captured: list[int] = []  # the entries that were made during a CUDA graph capture
-        self.results = results  # of the innermost block
-        self.claims = claims = Claims()
-        self.reads, self.writes = claims.reads, claims.writes
-
-    def roll_back(self, length: int) -> None:
-        del self.entries[length:]
-        self.captured = [index for index in self.captured if index < length]
-        self.claims = claims = Claims()
-        self.reads, self.writes = claims.reads, claims.writes
-        for _, _, calls in self.entries:
-            claims.take(calls)
-
-    def refuse_conflict(self, operand: Operand, *, writes: bool) -> None:
-        self.claims.refuse_conflict(operand, writes=writes)
-
-    def has_calls_for(self, queue: object) -> bool:
-        return any(entry[1] is queue for entry in self.entries)
-
-    def refuse_partial_capture(self) -> None:
-        queues = set(map(_queue, self.entries))
-        capturing = any(map(Queue.capturing, queues))
-        if len(queues) > 1 and capturing and self.captured:
-            raise ValueError("group: a group that is captured into a CUDA graph needs one stream")
-        if len(self.captured) != capturing * len(self.entries):
-            raise ValueError(
-                "group: a CUDA graph capture began or ended inside the group, which launches its "
-                "calls only when it is left; put the whole group inside the capture"
-            )
-
-
-def defer(
-    member: Member, queue: Queue, calls: tuple[Call, ...], group: Group | None, capturing: bool
-) -> None:
-    """`submit` calls this for a call that is captured, is checked, or may race in a group."""
-    if capturing:
-        graphs.refuse_uncapturable(member, queue, calls)
-    if group is not None:
-        group.claims.take(calls)
-        if capturing:
-            group.captured.append(len(group.entries))
-        group.entries.append((member, queue, calls))
-    elif capturing:
-        launch((Task(member, queue, calls),), None, True, None)
-    else:
-        launch_recorded([(member, queue, calls)], Results(), wait=True)
-
-
-@contextlib.contextmanager
-def group(wait: bool = True) -> Iterator[Work]:
+def group(wait: bool = True) -> AbstractContextManager[Work]:
     """Fuse the calls inside the `with` block, and launch them together on leaving it.
 
     If the block raises, nothing is launched. Leaving waits for the calls that would have blocked
     by themselves: those on NumPy or foreign buffers. With `wait=False` it returns at once, and
     those buffers must be left alone until the `Work` is done. A nested group joins the outer one.
     """
-    wait, work = wait is True or flag_argument("group: wait", wait), Work()
-    results, outer = results_of(work), current_scope().group
-    if outer is not None:
-        yield from _nested(outer, work)
-        return
-    recorded = Group(results)
-    try:
-        try:
-            set_group(recorded)
-            yield work
-        finally:
-            recorded.open = False  # first, so that not even Ctrl-C can leave it open
-            set_group(None)
-        recorded.refuse_partial_capture()
-    except BaseException:
-        results.drop()
-        raise
-    launch_recorded(recorded.entries, results, wait=wait)
-    if not wait and recorded.entries and not recorded.captured:
-        results.claims = _claims_on_borrowed(recorded.entries)
-        unfinished.append(results)
+    work = Work()
+    work.waits = wait is True or (wait is not False and flag_argument("group: wait", wait))
+    return work
 
 
-def _nested(outer: Group, work: Work) -> Iterator[Work]:
-    results, around, length = results_of(work), outer.results, len(outer.entries)
-    try:
-        outer.results = results
-        yield work
-    except BaseException:
-        results.drop()
-        outer.roll_back(length)
-        raise
-    finally:
-        outer.results = around
-    around.guarded += results.guarded
-    around.deliveries += results.deliveries
-    results.outer, results.guarded = around, []
-
-
-def launch_recorded(entries: Sequence[Entry], results: Results, *, wait: bool) -> None:
-    """Launch the calls, and wait for them if both they and the caller want that."""
-    try:
-        if any(map(_checks, set(map(_member, entries)))):
-            for batch in checked(entries):
-                launch_entries(batch, results, will_wait=wait)
-        elif entries:
-            launch_entries(entries, results, will_wait=wait)
-    except BaseException:
-        results.drop()
-        raise
-    results.state = "launched"
-    for task in results.tasks if wait else ():
-        if task.blocks:
-            block_on(results)
+def leave_group(work: Work) -> None:
+    """Its `with` block has ended."""
+    if work.outer is not None:
+        return leave_to_outer(work)
+    if work.state == DROPPED:
+        return None
+    intent, task = MAY_WAIT if work.waits else NEVER_WAITS, lone_task(work.calls)
+    if task is None:
+        member, tasks = None, _launch_calls(work.calls, intent)
+    else:
+        member, tasks = task.member, (task,)
+        if not commit(tasks, intent):
+            launch(tasks, intent, prepare)
+    work.tasks, work.state = tasks, LAUNCHED
+    if not work.waits and tasks and not tasks[0].capturing:
+        return leave_pending(work, [member] if member else {call.member for call in work.calls})
+    work.calls = None
+    for task in tasks:
+        if task.blocks and not task.is_settled:
+            await_call(tasks)
             break
+    return run_deliveries(work) if work.deliveries else None
 
 
-def _claims_on_borrowed(entries: Sequence[Entry]) -> Claims:
-    """An `Array` orders itself. NumPy's and other libraries' arrays cannot."""
-    claims = Claims()
-    for _, _, calls in entries:
-        for call, operand, writes in operands(calls):
-            if not isinstance(operand, Buffer) or operand.allocation is None:
-                claims.add(call, operand, writes=writes)
-    return claims
+def _launch_calls(calls: Sequence[Call], intent: int) -> tuple[Task, ...]:
+    checks = any(call.member.exchanges_checks for call in calls)
+    launched: tuple[Task, ...] = ()
+    for batch in checked(calls) if checks else [calls]:
+        if tasks := tasks_for(batch):
+            launch(tasks, GOES_ON if checks and intent == NEVER_WAITS else intent, prepare)
+            launched += tasks
+    return launched
+
+
+def complete(left: Task | tuple[Call, ...], group: Work | None) -> None:
+    """Do what `submit` has left: launch or wait for a task, or look closer at recorded calls."""
+    if isinstance(left, Task):
+        tasks: tuple[Task, ...] = (left,)
+        if not left.serial:
+            launch(tasks, MAY_WAIT, prepare)
+    else:
+        if left[0].captured:
+            graphs.refuse_uncapturable(left[0].member, left[0].queue, left)
+        if group is not None:
+            return record(group, left)
+        tasks = _launch_calls(left, MAY_WAIT)
+    for task in tasks:
+        if task.blocks:
+            return await_call(tasks)
+    return None
 
 
 def refuse_in_group(what: str) -> None:

@@ -11,18 +11,25 @@ import contextlib
 import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from .._errors import Error
 from .._stopwatch import Stopwatch
 from .._watch import halts
 from .._watch.watcher import Watcher
 
-if TYPE_CHECKING:
-    from .member import Member
-
 ANSWER_SECONDS = 2.0  # how long `abort` waits for the other ranks
 _DEPENDENT_SECONDS = 1.0  # two communicators that use each other's results would wait for ever
+
+
+class Member(Protocol):
+    """What this needs of member.py's."""
+
+    good: int
+    failure: object
+
+    def has_work_in_flight(self) -> bool: ...
+    def poll(self) -> None: ...
 
 
 class Halting:

@@ -1,87 +1,128 @@
-"""Launching recorded calls, and waiting for a launch whose buffers need that."""
+"""Launching a communicator's tasks, and waiting for those whose buffers need that."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from itertools import chain, groupby
-from operator import attrgetter, itemgetter
-from typing import TypeAlias
+from itertools import chain
+from operator import attrgetter
 
+from .. import _glue
 from .._errors import Error
-from .._glue import Call, Task, launch
+from .._glue import Call, Task
+from .._plans.dtypes import Type
+from .._plans.signature import Signature
+from .._streams import cache
+from .._streams.pool import pool_of
 from .._streams.queue import Queue
-from .chores import Chores
+from .._streams.task import wait
+from . import graphs
 from .member import Member
-from .work import Results
+from .work import finish_oldest, pending_before
 
-# What a group records of one public call.
-Entry: TypeAlias = tuple[Member, Queue, tuple[Call, ...]]
-
-_place, _calls, _is_transfer = itemgetter(0, 1), itemgetter(2), attrgetter("plan.transfer")
+_KEPT_BYTES = 1 << 20  # of staging that a communicator keeps; more comes from the pool each time
+_BYTE = Type.UINT8.dtype
 
 
-def conclude(
-    tasks: tuple[Task, ...], chores: Chores | None, pending: bool, results: Results | None
-) -> None:
-    """The tasks are on their streams. src/glue/submit.c calls this if more is to be done."""
-    if chores is not None:
-        chores.follow_up()
-    lone = results is None
-    if results is None:
-        if not (pending or (chores is not None and chores.deliveries)):
-            return
-        results = Results()
-    results.tasks += tasks
-    for task in tasks:
-        if task.queue is not None:
-            results.runtimes.add(task.queue.runtime)
-    if chores is not None:
-        results.tasks += chores.downloads
-        results.deliveries += chores.deliveries
-    if lone:
-        results.state = "launched"
-        block_on(results)
+def prepare(task: Task, obstacles: int) -> None:
+    """Deal with what stands in the way of its launch, or raise. Nothing has been sent so far."""
+    member: Member = task.member
+    if obstacles & _glue.UNHEALTHY:
+        member.admit(task)
+    if obstacles & _glue.CHANGED:
+        raise ValueError(
+            "the shape, dtype or flags of an array have changed since its call was put in the "
+            "group; leave the array alone until the `with` block ends"
+        )
+    if obstacles & _glue.TO_SELF:
+        refuse_lone_halves(task.calls)
+    if obstacles & _glue.CAPTURING:
+        graphs.capture(task)
+    if obstacles & _glue.PENDING:
+        task.after = pending_before(task.calls) or None
+        if not task.may_defer:
+            earlier, task.after = task.after, None
+            for work in earlier or ():
+                work.wait()
+    if obstacles & _glue.CACHE_FULL:
+        _glue.tidy_after(cache.tidy())
+    if obstacles & _glue.NO_MEMORY:
+        _find_memory(member, task)
+    if obstacles & _glue.NESTED and _glue.is_launching(member):
+        member.refuse_nested()
 
 
-def block_on(results: Results) -> None:
+def _find_memory(member: Member, task: Task) -> None:
+    pool, nbytes = pool_of(member.runtime), task.plan_bytes + task.staging_bytes
+    if task.scratch is None and task.staging_bytes > _KEPT_BYTES:
+        task.scratch = pool.allocate((nbytes,), _BYTE, task.queue)
+    elif task.scratch is None and nbytes:
+        task.scratch = member.scratch = pool.allocate((nbytes,), _BYTE)
+    if task.pinned is None and task.pinned_bytes:
+        task.pinned = pool.allocate((task.pinned_bytes,), _BYTE, None, "pinned")
+        if task.pinned_bytes <= _KEPT_BYTES:
+            member.pinned = task.pinned
+
+
+def refuse_lone_halves(calls: Sequence[Call]) -> None:
+    halves: dict[str | None, list[Signature]] = {"send": [], "recv": []}
+    for call in calls:
+        if call.plan.to_self:
+            halves[call.plan.signature.transfer].append(call.plan.signature)
+    sends, recvs = ([each.digest() for each in side] for side in halves.values())
+    if sends != recvs:
+        listed = ", ".join(str(signature) for side in halves.values() for signature in side)
+        raise ValueError(
+            f"{listed}: a send to this same rank needs a recv of equal shape and dtype in the "
+            "same group; use send_recv or a group"
+        )
+
+
+def tasks_for(calls: Sequence[Call]) -> tuple[Task, ...]:
+    """Recorded calls as tasks. Those of one communicator become one, on the first's stream."""
+    by_member: dict[Member, list[Call]] = {}
+    queues: dict[Member, dict[Queue, None]] = {}
+    for call in calls:
+        by_member.setdefault(call.member, []).append(call)
+        queues.setdefault(call.member, {})[call.queue] = None
+    every = list(chain.from_iterable(queues.values()))
+    if len(set(every)) > 1 and any(call.captured for call in calls):
+        raise ValueError("group: a group that is captured into a CUDA graph needs one stream")
+    # Two ranks on one stream would each wait for the other behind it.
+    shared = len(set(every)) < len(every) and not every[0].capturing()
+    tasks = []
+    for member, ours in by_member.items():
+        ours.sort(key=attrgetter("plan.transfer"))  # sends and recvs run last
+        task = Task(member, member.queue if shared else next(iter(queues[member])), tuple(ours))
+        for queue in queues[member]:
+            if queue is not task.queue:
+                queue.await_deferred()
+                task.join(queue, True)
+        tasks.append(task)
+    return tuple(tasks)
+
+
+def await_call(tasks: Sequence[Task]) -> None:
     """The wait of a blocking call. It cannot be resumed, so an interruption is final."""
-    member, began = results.tasks[0].member, time.monotonic()
+    member, began = tasks[0].member, time.monotonic()
     try:
-        results.wait()
+        for task in tasks:
+            if not task.poll():
+                wait(task)
+        for task in tasks:
+            if task.failure is not None:
+                raise task.failure.exception()
+            task.deliver()
     except BaseException as error:
-        for task in results.tasks:
-            if (unfinished_member := task.member) is not None:
-                unfinished_member.give_up(error)
-                unfinished_member.failure.reported = True
+        for task in tasks:
+            if task.member is not None:
+                task.member.give_up(error)
         if isinstance(error, Error):
             raise error from None
         raise
-    if member is not None and member.tracer is not None:
-        member.tracer.waited(began)
-
-
-def launch_entries(entries: Sequence[Entry], results: Results, *, will_wait: bool) -> None:
-    """Launch recorded calls. Those of one communicator become one task, on the first's stream."""
-    calls: dict[Member, list[Call]] = {}
-    queues: dict[Member, list[Queue]] = {}
-    for (member, queue), run in groupby(entries, _place):
-        if member not in calls:
-            calls[member], queues[member] = [], [queue]
-        elif queue not in queues[member]:
-            queues[member].append(queue)
-        calls[member] += chain.from_iterable(map(_calls, run))
-    shared = len(calls) > 1 and _share_a_stream(list(chain.from_iterable(queues.values())))
-    tasks, joins = [], {}
-    for member, ours in calls.items():
-        ours.sort(key=_is_transfer)  # sends and recvs run last
-        queue = member.queue if shared else queues[member][0]
-        tasks.append(Task(member, queue, tuple(ours)))
-        if queues[member] != [queue]:
-            joins[member] = queues[member]
-    launch(tuple(tasks), results, will_wait, joins or None)
-
-
-def _share_a_stream(queues: list[Queue]) -> bool:
-    """Two ranks that did would each wait for the other behind it."""
-    return len(set(queues)) < len(queues) and not queues[0].capturing()
+    if member is not None:
+        if member.unfinished:
+            finish_oldest(member.unfinished)
+        pool_of(member.runtime).sweep()
+        if member.tracer is not None:
+            member.tracer.waited(began)

@@ -17,24 +17,22 @@ from .._glue import Task
 from .._plans.collectives import Plans
 from .._plans.dtypes import NDArray
 from .._plans.plan import Plan
-from .._streams import cache
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.stream import Stream, queue_of
-from .._streams.task import GRACE, Failure, Stall, block_on, review, spread_failure, upstream, wait
+from .._streams.task import GRACE, Failure, Stall, deferred_tasks, spread_failure, upstream, wait
 from .._watch import halts
 from .._watch.watcher import Pending, Watcher
 from . import history
 from .halting import ANSWER_SECONDS, Halting
 from .options import Options
-from .work import finish_all
+from .work import Work, finish_oldest
 
 
 class Member(_glue.Member):
     """What a `Communicator` stands for. Any thread may ask it anything.
 
-    Its numbers are in src/glue/core.h. The methods that take tasks are called by
-    src/glue/launch.c, in the middle of a launch.
+    The fields that C needs are in src/glue/core.h.
     """
 
     engine: Engine
@@ -62,6 +60,7 @@ class Member(_glue.Member):
         self.exiting = False
         self.half_done: Any = None  # an uneven call that must be made again; see envelopes.py
         self.suspended = False
+        self.unfinished: dict[Work, None] = {}  # groups that nobody has waited for, oldest first
         # membership.py fills these in.
         self.local_rank = engine.rank
         self.watcher: Watcher | None = None
@@ -75,8 +74,8 @@ class Member(_glue.Member):
         can = self.engine.capabilities
         self.plans = Plans(can, self.rank, self.size, self.runtime)
         self.plans.only_plain = not self.options.handshake and self.size > 1
-        self.deterministic, self.recalled = deterministic, {}
-        self.barrier: tuple[_glue.Call] | None = None
+        self.deterministic = deterministic
+        self.programs: dict[object, Any] = {}  # see program.py
         self.exchanges_checks = check and not can.compares_calls
 
     def keep_watch(self, watcher: Watcher) -> None:
@@ -130,51 +129,12 @@ class Member(_glue.Member):
             raise self.failure.exception()
         self.ensure_ready(task.calls[0].plan.signature.name)
 
-    def tidy(self) -> int:
-        """Empty the memory caches that have outgrown their limit."""
-        return cache.tidy()
-
-    def refuse_garbage(self, failure: Failure) -> NoReturn:
-        raise failure.exception()
-
-    def refuse_nested(self, other: Task) -> NoReturn:
-        if other.member is not self:
-            self.queue.refuse_nested(other)
+    def refuse_nested(self) -> NoReturn:
         raise Error(
             f"{history.describe(self, self.issued)} on rank {self.rank} is still in progress on "
             "this thread, so a signal handler cannot make another call; set a flag in the "
             "handler, or call abort()"
         )
-
-    def escort(self, tasks: tuple[Task, ...]) -> None:
-        """Run tasks that are traced, or that may block inside NCCL."""
-        members: list[Member] = [task.member for task in tasks]
-        live = not tasks[0].capturing
-
-        def check() -> None:
-            for member in members:
-                if live:
-                    member.poll()
-                if member.failure is not None:
-                    raise member.failure.exception()
-            if live:
-                self.look_around(tasks)
-
-        engine, ends = self.engine, []
-        for member, task in zip(members, tasks, strict=True):
-            if member.engine.connected is not None:
-                engine = member.engine
-            if member.tracer is not None:
-                ends.append(member.tracer.begin(task))
-        engine.run(tasks, check)
-        for end in ends:
-            end()
-
-    def look_around(self, tasks: tuple[Task, ...]) -> None:
-        """This thread has been inside the library for a while, and stays until they are over."""
-        members = review(tasks)
-        if len(upstream(tasks)) == len(tasks):  # else it may return before the earlier ones end
-            block_on(members)
 
     def dispute(self) -> NoReturn:
         """Another rank has made another call than the one that is being launched."""
@@ -183,13 +143,6 @@ class Member(_glue.Member):
         error = self.watcher.alarm() or self.watcher.dispute(lane, number)
         self.fail(error, call=history.describe(self, self.watcher.sequence_of(lane, number)))
         raise self.failure.exception()
-
-    def break_off(self, task: Task, error: BaseException) -> BaseException:
-        """The launch cannot be finished. Returns what to raise."""
-        self.give_up(error)
-        task.spoil(self.failure)
-        self.failure.reported = True
-        return self.failure.exception() if isinstance(error, Error | Stalled) else error
 
     def alone(self, name: str, job: Callable[[], None]) -> None:
         """Wait for the calls in flight, and keep new ones out, for something that is not a call."""
@@ -206,12 +159,13 @@ class Member(_glue.Member):
                 raise self.failure.exception() from None
             except (CommTimeoutError, KeyboardInterrupt) as error:
                 self.give_up(error)
-                self.failure.reported = True
                 raise
 
         self.ensure_ready(name)
+        self.await_deferred()
         self.drain()  # also beforehand, since a failure halts the engine only once the job is over
-        _glue.exclusively(self, self.queue, when_quiet)
+        if _glue.exclusively(self, self.queue, when_quiet) is None:
+            self.refuse_nested()
 
     # Failing
 
@@ -290,7 +244,17 @@ class Member(_glue.Member):
         self.poll()
 
     def drained(self) -> bool:
-        return self.last is None or self.last.poll()
+        return not self._deferred() and (self.last is None or self.last.poll())
+
+    def _deferred(self) -> list[Task]:
+        return [task for task in deferred_tasks() if task.member is self]
+
+    def await_deferred(self) -> None:
+        """Wait until no other thread is making launches that its caller did not wait for."""
+        for task in self._deferred()[-1:]:
+            wait(task)
+            while self.failure is None and task in deferred_tasks():
+                time.sleep(1e-4)
 
     def expire(self) -> None:
         self.poll()
@@ -307,13 +271,14 @@ class Member(_glue.Member):
         return CommTimeoutError("\n".join(filter(None, lines)))
 
     def give_up(self, error: BaseException) -> None:
-        """Fail, because a call cannot be finished and the other ranks would be out of step."""
+        """Fail, because the caller is about to raise, and the other ranks would be out of step."""
         if isinstance(error, Error | Stalled) or self.runtime.is_gpu:
             with contextlib.suppress(Error):
                 self.poll()  # the engine may know better what went wrong, and which calls ended
         if isinstance(error, Stalled):
             error = CommTimeoutError(f"timed out after {self.timeout:g} s without progress.")
         self.fail(error if isinstance(error, Error) else Error(f"it was interrupted by {error!r}."))
+        self.failure.report()
 
     def fail(
         self,
@@ -385,11 +350,14 @@ class Member(_glue.Member):
             if _glue.is_launching(self):  # a signal handler, called from within a call
                 self.poll()
                 self.fail(Error("it was closed while the call was in progress."))
-            elif self.failure is None:
+            else:
+                self.await_deferred()
+            if self.failure is None:
                 # A failure of another thread's launch is that thread's to raise.
                 with contextlib.suppress(*([Error] if self.inside else [])):
                     self.drain()
-                    _glue.exclusively(self, self.queue, finish)
+                    if _glue.exclusively(self, self.queue, finish) is None:
+                        self.refuse_nested()
         except BaseException:
             self.abort()
             raise
@@ -440,10 +408,10 @@ class Member(_glue.Member):
         with contextlib.suppress(Error):
             if self.last is not None:
                 wait(self.last, time.monotonic() + 0.25)
-        finish_all()
+        finish_oldest(self.unfinished)
         if self.tracer is not None:
             self.tracer.flush()
-        self.scratch = self.half_done = None
+        self.scratch = self.pinned = self.half_done = None
         if clean and not _process.residents:
             pool_of(self.runtime).trim()
         else:
@@ -459,13 +427,16 @@ class Member(_glue.Member):
 
     def leave(self, *, crashed: bool) -> None:
         self.exiting = True
-        if crashed or self.inside:  # a daemon thread may be in the middle of a call
+        # A daemon thread may be in the middle of a call.
+        if crashed or (self.inside and not self._deferred()):
             self.abort()
         else:
             self.close()
 
     def disown(self) -> None:
         self.forked, self.open = True, False
+        for work in list(self.unfinished):  # the parent's, whose streams do not run here
+            _glue.remove_pending(work)
 
 
 def _needs_all(plan: Plan) -> bool:

@@ -25,7 +25,7 @@ from .._plans.arguments import rank_argument
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
 from . import trace, watching
-from .call import blame, gather_own
+from .call import blaming, gather_own
 from .group import refuse_in_group
 from .member import Member
 from .options import Options, read_name
@@ -128,7 +128,7 @@ def _derive(
 def split(member: Member, color: Any, key: Any, title: Any = None) -> Member | None:
     member.ensure_ready("split")
     title = read_name(f"split on rank {member.rank}", "name", title)
-    try:
+    with blaming(member, "split"):
         refuse_in_group("it must ask the other ranks before it can return")
         for name, value in (("color", color), ("key", key)):
             if value is not None and not isinstance(value, numbers.Integral | np.bool_):
@@ -137,9 +137,6 @@ def split(member: Member, color: Any, key: Any, title: Any = None) -> Member | N
                 raise ValueError(f"{name} is {value}; pass a 64-bit integer, and no negative color")
         mine = [-1 if color is None else color, member.rank if key is None else key]
         colors, keys = gather_own(member, np.array(mine, np.int64), Signature("split")).T.tolist()
-    except (TypeError, ValueError) as error:
-        blame(error, "split", member)
-        raise
     ranks = [] if color is None else [r for r in range(member.size) if colors[r] == color]
     ranks.sort(key=lambda rank: keys[rank])
     made: list[Engine | None] = []
@@ -152,16 +149,13 @@ def shrink(member: Member, exclude: Iterable[int]) -> Member:
     member.ensure_open("shrink")
     if member.suspended and member.ready:
         member.ensure_ready("shrink")
-    try:
+    with blaming(member, "shrink"):
         refuse_in_group("it must wait for the other ranks")
         if not isinstance(exclude, Iterable):
             raise TypeError(f"exclude is {exclude!r}; pass a list of ranks")
         gone = sorted({rank_argument("an excluded rank", rank, member.size) for rank in exclude})
         if not gone or member.rank in gone:
             raise ValueError(f"exclude is {gone}; name at least one rank, and not this one")
-    except (TypeError, ValueError) as error:
-        blame(error, "shrink", member)
-        raise
     ranks = [rank for rank in range(member.size) if rank not in gone]
     step = ("shrink", *ranks)
     engine = _shrunk(member, ranks, gone, step)

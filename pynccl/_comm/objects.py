@@ -8,27 +8,27 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Iterator, Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
 
 from .._errors import name_ranks
-from .._glue import Call
+from .._glue import current_scope
 from .._plans.arguments import rank_argument
+from .._plans.calls import Collective, Request
 from .._plans.dtypes import NDArray
 from .._plans.plan import Plan
 from .._plans.signature import Signature
-from .._streams.queue import Queue
-from .._streams.scope import PLAIN, current_scope, inherited_scope
-from .call import begin, blame, submit
+from .call import blaming, call, part_of
 from .envelopes import Envelopes
 from .group import refuse_in_group
 from .member import Member
 from .pickles import LONG_BYTES, Incoming, Outgoing, dump
+from .program import remember
 
 _WINDOW_BYTES = 4 << 20  # of all the streams that one rank sends or receives at a time
-_LETTER_BYTES = 1280  # the first message between two ranks: a length, and a short pickle
+_FIRST_BYTES = 1280  # the first message between two ranks: a length, and a short pickle
 _BYTE = np.dtype(np.uint8)
 
 
@@ -36,26 +36,15 @@ class _Unpicklable(str):
     """Travels in place of an object that cannot be pickled, so that all ranks raise."""
 
 
-def _begin(member: Member, name: str, resuming: bool = False) -> Queue:
-    scope = current_scope()
-    try:
-        queue = begin(member, name, None, scope, resuming)
-        if scope.group is not None:
-            refuse_in_group("it must know the sizes of the objects before it can return")
-    except (TypeError, ValueError) as error:
-        blame(error, name, member)
-        raise
-    return queue
-
-
-def _rank(member: Member, name: str, word: str, value: Any) -> int:
-    try:
-        rank = rank_argument(word, value, member.size)
+def _begin(member: Member, name: str, word: str = "", rank: Any = None) -> Any:
+    """Raise unless the call can be made. Returns its argument `word`, which is a rank."""
+    with blaming(member, name):
+        if not member.open and (word == "peer" or member.half_done is None):
+            member.ensure_ready(name)
+        refuse_in_group("it must know the sizes of the objects before it can return")
+        rank = rank_argument(word, rank, member.size) if word else None
         if word == "peer" and rank == member.rank:
             raise ValueError(f"peer is {rank}, which is this rank, so it would wait for itself")
-    except (TypeError, ValueError) as error:
-        blame(error, name, member)
-        raise
     return rank
 
 
@@ -72,15 +61,27 @@ def final(member: Member, kind: type[BaseException] = BaseException) -> Iterator
     except kind as error:
         if member.ready:
             member.give_up(error)
-            member.failure.reported = True
         raise
+
+
+def _plan_window(
+    request: Request, collective: str, peer: int | None, shown: Signature, counts: list[int]
+) -> Plan:
+    """Moves a window of each stream, as a part of the call `shown`."""
+    plans, shown = request.plans, shown._replace(continues=True)
+    if not collective.endswith("_v"):
+        return plans.fixed(collective, None, peer, False, (counts[0],), _BYTE, shown=shown)
+    rows = sum(counts) if collective == "scatter_v" else counts[plans.rank]
+    return plans.uneven(collective, None, peer, (rows,), _BYTE, counts, counts, shown)
+
+
+_WINDOW = Collective("a call on objects", _plan_window)
 
 
 def _stream(
     member: Member,
-    queue: Queue,
+    how: tuple[str, int | None, Signature],
     lengths: Sequence[int],
-    plan_for: Callable[[list[int]], Plan],
     sent: Mapping[int, bytes | Outgoing],
     received: Sequence[int],
 ) -> list[Incoming]:
@@ -89,41 +90,20 @@ def _stream(
         np.empty(total, _BYTE)  # a MemoryError now, before anything is sent, allows another try
     arrivals = [Incoming(lengths[index]) for index in received]
     leaving = {at: Outgoing(each) if isinstance(each, bytes) else each for at, each in sent.items()}
-    window, scope = max(LONG_BYTES, _WINDOW_BYTES // len(lengths)), current_scope()
+    window = max(LONG_BYTES, _WINDOW_BYTES // len(lengths))
     inbox = np.empty(sum(min(window, lengths[index]) for index in received), _BYTE)
     for done in range(0, max(lengths), window):
         counts = [max(0, min(window, length - done)) for length in lengths]
         parts = [part for index, stream in leaving.items() for part in stream.read(counts[index])]
         x = parts[0] if len(parts) == 1 else np.concatenate(parts) if parts else inbox[:0]
-        plan = plan_for(counts)
-        direct = arrivals[0].room(plan.out_bytes) if len(arrivals) == 1 else None
-        out = inbox[: plan.out_bytes] if direct is None else direct
-        call = Call(plan, x if plan.reads else None, out if plan.writes else None)
-        submit(member, queue, (call,), scope)
+        nbytes = sum(counts[index] for index in received)
+        direct = arrivals[0].room(nbytes) if len(arrivals) == 1 else None
+        out = inbox[:nbytes] if direct is None else direct
+        call(member, _WINDOW, (*how, counts), x, out if received else None)
         for arrival, index in zip(arrivals, received, strict=True) if direct is None else ():
             arrival.write(out[: counts[index]])
             out = out[counts[index] :]
     return arrivals
-
-
-def _planner(
-    member: Member, collective: str, peer: int | None, shown: Signature
-) -> Callable[[list[int]], Plan]:
-    """The plans that move a window of each stream, as a part of the call `shown`."""
-    plans, shown = member.plans, shown._replace(continues=True)
-
-    def make(counts: list[int]) -> Plan:
-        if not collective.endswith("_v"):
-            return plans.fixed(collective, None, peer, False, (counts[0],), _BYTE, shown=shown)
-        rows = sum(counts) if collective == "scatter_v" else counts[member.rank]
-        return plans.uneven(collective, None, peer, (rows,), _BYTE, counts, counts, shown)
-
-    def plan_for(counts: list[int]) -> Plan:
-        key = collective, shown, *counts
-        plan: Plan = plans.known.get(key) or plans.remember(key, make(counts))
-        return plan
-
-    return plan_for
 
 
 def _first_exchange(member: Member, collective: str, root: int | None, name: str) -> Envelopes:
@@ -135,13 +115,13 @@ def _first_exchange(member: Member, collective: str, root: int | None, name: str
 
 def collect(member: Member, name: str, collective: str, root: Any, obj: object) -> list[Any]:
     """A broadcast, all_gather_v or gather_v of objects. Returns those that this rank receives."""
-    scope, queue, rooted = inherited_scope(), member.queue, collective == "broadcast"
-    if scope is not PLAIN or not member.open:
-        scope, queue = current_scope(), _begin(member, name, member.half_done is not None)
-    if collective != "all_gather_v":
-        root = _rank(member, name, "root", root)
-    key, plans = (collective, root, name), member.plans
-    envelopes = plans.known.get(key) or plans.remember(key, _first_exchange(member, *key))
+    rooted, is_plain = collective == "broadcast", member.open and current_scope().group is None
+    if collective == "all_gather_v":
+        root = None if is_plain else _begin(member, name)
+    elif not (is_plain and type(root) is int and 0 <= root < member.size):
+        root = _begin(member, name, "root", root)
+    if (envelopes := member.programs.get(key := (collective, root, name))) is None:
+        remember(member, key, envelopes := _first_exchange(member, *key))
     mine: bytes | Outgoing = b""
     why = "that rank's error says why"
     try:
@@ -152,23 +132,19 @@ def collect(member: Member, name: str, collective: str, root: Any, obj: object) 
         if collective != "gather_v":  # where most ranks see only the lengths, so 0 is the sign
             mine = dump(_Unpicklable(why))
     sent, short = [len(mine)], mine if type(mine) is bytes else None
-    try:
-        inbox, told, total, enclosed, _ = envelopes.exchange(member, queue, scope, sent, 1, short)
-    except (TypeError, ValueError) as error:
-        blame(error, name, member)
-        raise
-    lengths, issued = told.tolist(), member.issued
+    inbox, lengths, enclosed, _ = envelopes.exchange(member, None, sent, 1, short)
+    issued = member.issued
     if 0 in lengths:
-        raise _cannot_pickle(member, name, np.flatnonzero(told == 0).tolist(), why)
+        raise _cannot_pickle(member, name, [r for r, n in enumerate(lengths) if not n], why)
     wanted = lengths if collective != "gather_v" or root == member.rank else []
     try:
         if enclosed:
-            pickles = bytearray(total)
+            pickles = bytearray(sum(lengths))
             envelopes.open(inbox, 1, pickles)
         else:
             streams = {0 if rooted else member.rank: mine} if sent[0] else {}
-            plan_for = _planner(member, collective, root, envelopes.plan.signature)
-            arrivals = _stream(member, queue, lengths, plan_for, streams, range(len(wanted)))
+            how = collective, root, envelopes.shown
+            arrivals = _stream(member, how, lengths, streams, range(len(wanted)))
     except BaseException as error:
         envelopes.break_off(member, error, sent, inbox, issued)
         raise
@@ -194,10 +170,7 @@ def collect(member: Member, name: str, collective: str, root: Any, obj: object) 
 
 def scatter(member: Member, objs: Any, root: Any) -> Any:
     name, size, rank = "scatter_object", member.size, member.rank
-    queue, root = (
-        _begin(member, name, member.half_done is not None),
-        _rank(member, name, "root", root),
-    )
+    root = _begin(member, name, "root", root)
     streams: dict[int, bytes | Outgoing] = {}
     notice: object = None  # the pickles if all are short, and else their lengths
     if rank == root:
@@ -211,7 +184,7 @@ def scatter(member: Member, objs: Any, root: Any) -> Any:
             )
         try:
             streams = dict(enumerate(map(dump, objs)))  # type: ignore[call-overload]
-            short = sum(map(len, streams.values())) < _LETTER_BYTES
+            short = sum(map(len, streams.values())) < _FIRST_BYTES
             notice = [stream if short else len(stream) for stream in streams.values()]
         except Exception as error:
             notice = _Unpicklable(repr(error))
@@ -219,58 +192,46 @@ def scatter(member: Member, objs: Any, root: Any) -> Any:
     if type(told[rank]) is bytes:
         return pickle.loads(told[rank])
     with final(member):
-        plan_for = _planner(member, "scatter_v", root, Signature(name, peer=root))
-        (arrival,) = _stream(member, queue, told, plan_for, streams, [rank])
+        how = "scatter_v", root, Signature(name, peer=root)
+        (arrival,) = _stream(member, how, told, streams, [rank])
     with final(member, MemoryError):
         return arrival.load()
 
 
-def _letter(member: Member, queue: Queue, side: str, peer: int, letter: NDArray) -> Signature:
-    """Send or receive the first message of an object."""
-    key, plans = ("letter", side, peer), member.plans
-    plan = plans.known.get(key)
-    if plan is None:
-        shown = Signature(f"{side}_object", peer=peer, transfer=side, detail="a pickle")
-        plan = plans.fixed(side, None, peer, False, letter.shape, _BYTE, shown=shown)
-        plans.remember(key, plan)
-    try:
-        submit(member, queue, (Call(plan, letter, letter),), current_scope())
-    except (TypeError, ValueError) as error:
-        blame(error, f"{side}_object", member)
-        raise
-    signature: Signature = plan.signature
-    return signature
+def _first_message(member: Member, side: str, peer: int, message: NDArray) -> Signature:
+    """Send or receive a length, and with it a short pickle."""
+    shown = Signature(f"{side}_object", peer=peer, transfer=side, detail="a pickle")
+    out = message if side == "recv" else None
+    call(member, part_of(shown.name), (side, peer, shown), message, out)
+    return shown
 
 
 def send(member: Member, obj: object, peer: Any) -> None:
     if peer is None:
         return member.ensure_ready("send_object")
-    queue, peer = _begin(member, "send_object"), _rank(member, "send_object", "peer", peer)
+    peer = _begin(member, "send_object", "peer", peer)
     try:
         stream = dump(obj)
     except Exception as error:
         raise _cannot_pickle(member, "send_object", [member.rank], repr(error)) from error
-    enclosed = stream if isinstance(stream, bytes) and len(stream) <= _LETTER_BYTES - 8 else None
-    letter = (len(stream).to_bytes(8) + (enclosed or b"")).ljust(_LETTER_BYTES, b"\0")
-    shown = _letter(member, queue, "send", peer, np.frombuffer(bytearray(letter), _BYTE))
+    enclosed = stream if isinstance(stream, bytes) and len(stream) <= _FIRST_BYTES - 8 else None
+    message = (len(stream).to_bytes(8) + (enclosed or b"")).ljust(_FIRST_BYTES, b"\0")
+    shown = _first_message(member, "send", peer, np.frombuffer(bytearray(message), _BYTE))
     if enclosed is None:
         with final(member):
-            plan_for = _planner(member, "send", peer, shown)
-            _stream(member, queue, [len(stream)], plan_for, {0: stream}, [])
+            _stream(member, ("send", peer, shown), [len(stream)], {0: stream}, [])
 
 
 def recv(member: Member, peer: Any) -> Any:
     if peer is None:
         return member.ensure_ready("recv_object")
-    queue, peer = _begin(member, "recv_object"), _rank(member, "recv_object", "peer", peer)
-    letter = np.empty(_LETTER_BYTES, _BYTE)
-    shown = _letter(member, queue, "recv", peer, letter)
-    nbytes = int.from_bytes(letter.data[:8])
-    if nbytes <= _LETTER_BYTES - 8:
-        return pickle.loads(letter.data[8 : 8 + nbytes])
+    peer = _begin(member, "recv_object", "peer", peer)
+    message = np.empty(_FIRST_BYTES, _BYTE)
+    shown = _first_message(member, "recv", peer, message)
+    nbytes = int.from_bytes(message.data[:8])
+    if nbytes <= _FIRST_BYTES - 8:
+        return pickle.loads(message.data[8 : 8 + nbytes])
     with final(member):
-        (arrival,) = _stream(
-            member, queue, [nbytes], _planner(member, "recv", peer, shown), {}, [0]
-        )
+        (arrival,) = _stream(member, ("recv", peer, shown), [nbytes], {}, [0])
     with final(member, MemoryError):
         return arrival.load()

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.pending import guarded
 from .._errors import name_ranks
 from .._plans import ops
 from .._plans.dtypes import NDArray
 from .._plans.integers import CALLS, INT64, PAIR, ExactPlan
-from .._streams.scope import Scope
 from .member import Member
+from .work import Work, guarded_result
 
 LEAST, MOST = -(1 << 63), (1 << 63) - 1
 _TOO_LARGE = np.array((MOST, LEAST), PAIR)
@@ -28,11 +27,13 @@ def as_array(x: int) -> NDArray:
     return np.asarray(x)
 
 
-def as_operand(x: int, member: Member, name: str, op: Any, out: Any, leaf: bool = False) -> NDArray:
+def as_operand(
+    x: int, member: Member, name: str, arguments: tuple[Any, ...], out: Any, leaf: bool = False
+) -> NDArray:
     """What the call `name` reads in place of `x`, which may be a `leaf` of a tree."""
     if name not in CALLS:
         return as_array(x)
-    native = type(op) is ops.NativeOp
+    native = type(op := arguments[0]) is ops.NativeOp
     if type(word := op.op if native else op) is str and word == "avg":
         return np.asarray(float(x))
     if out is not None:
@@ -50,14 +51,13 @@ def as_operand(x: int, member: Member, name: str, op: Any, out: Any, leaf: bool 
     return np.asarray(x, INT64)
 
 
-def result_of(plan: ExactPlan, table: NDArray, scope: Scope) -> Any:
+def result_of(plan: ExactPlan, table: NDArray, group: Work | None) -> Any:
     """The exact result, from all ranks' pairs. In a group, an int64 that is filled in later."""
-    if scope.group is None:
+    if group is None:
         terms = _terms(plan, table)[: plan.terms]
         return functools.reduce(plan.combine, terms, plan.identity) if plan.has_result else None
-    results = scope.group.results
-    result = guarded((), INT64, results.wait, scalar=True)
-    results.deliveries.append(functools.partial(_fill, np.asarray(result), plan, np.asarray(table)))
+    result = guarded_result(group, (), INT64, scalar=True)
+    group.deliveries.append(functools.partial(_fill, np.asarray(result), plan, np.asarray(table)))
     return result if plan.has_result else None
 
 

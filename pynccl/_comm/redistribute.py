@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable
 from typing import Any
@@ -9,20 +10,24 @@ from typing import Any
 import numpy as np
 
 from .._errors import MismatchError, side_by_side
-from .._glue import Buffer, Call
+from .._glue import Buffer, current_scope
 from .._plans.arguments import shape_argument
+from .._plans.calls import Collective, Request
+from .._plans.collectives import Plans
 from .._plans.dtypes import DType, NDArray, Shape, plain
+from .._plans.overlap import Operand
 from .._plans.plan import Plan
 from .._plans.regions import Redistribution, region_argument, spell
 from .._plans.signature import Signature
 from .._plans.steps import Steps
 from .._plans.views import Region, shape_of
 from .._streams.pool import pool_of
-from .._streams.scope import current_scope
 from . import graphs, objects, prepared
-from .call import begin, blame, gather_own, new_result, operand, submit
+from .call import blaming, call, gather_own, queue_for
 from .descriptions import describe, described, gather_texts
 from .member import Member
+from .operands import convert
+from .program import remember
 
 _NAME = "redistribute"
 _NO_STEPS = Steps([], route="strided")
@@ -51,8 +56,8 @@ def _agree(
     member: Member, x: Any, shape: Any, have: Any, want: Any, out: Any, stream: Any
 ) -> Callable[..., Any]:
     """Check the call and exchange the regions. Returns a function that moves the elements."""
-    try:
-        queue = begin(member, _NAME, stream, current_scope())
+    with blaming(member, _NAME):
+        queue = queue_for(member, _NAME, stream)
         if current_scope().group is not None:
             raise ValueError(
                 "it must first ask the other ranks, so it cannot be in a group; prepare it before "
@@ -62,66 +67,60 @@ def _agree(
             graphs.cannot_capture("it must ask the other ranks; prepare it before the capture")
         shape = shape_argument("shape", shape)
         regions = region_argument("have", have, shape), region_argument("want", want, shape)
-        source, target = _operands(member, x, out, stream, *regions)
+        source, target = (
+            None if each is None else convert(each, queue, stream, writing)
+            for each, writing in ((x, False), (out, True))
+        )
+        _check_operands(source, target, *regions)
         like = target if source is None else source
         dtype = None if like is None else plain(like.dtype)
         shown = Signature(_NAME, detail=f"shape={shape}")
-        if dtype is not None:  # binding them to any plan checks the buffers
-            bound = regions[0], None if target is None else regions[1]
-            Call(_plan(member, _NO_STEPS, shown, dtype, *bound), source, target)
+        if dtype is not None:
+            _plan(member.plans, _NO_STEPS, shown, dtype, *regions).check_buffers(source, target)
 
         mine = _row(shown, shape, dtype, type(like) is Buffer, *regions)
         table = gather_own(member, mine, shown._replace(internal=True))
-        key = _NAME, hashlib.blake2b(table).digest()
         dtype, as_array = _common_dtype(member, table, dtype, shown)
-        plan = member.plans.known.get(key)
-        if plan is None:
+        if (collective := member.programs.get(key := hashlib.blake2b(table).digest())) is None:
             moves = Redistribution(shape, *_regions(table, len(shape)))
             steps = moves.steps(member.plans.can, member.rank, member.size, dtype.itemsize)
-            plan = member.plans.remember(key, _plan(member, steps, shown, dtype, *regions))
-    except (TypeError, ValueError) as error:
-        blame(error, _NAME, member)
-        raise
+            plan = _plan(member.plans, steps, shown, dtype, *regions)
+            collective = Collective(_NAME, functools.partial(_check_request, plan, *regions))
+            remember(member, key, collective)
 
     def redistribute(x: Any, *, out: Any = None, stream: Any = None) -> Any:
-        scope = current_scope()
-        try:
-            queue = begin(member, _NAME, stream, scope)
-            source, target = _operands(member, x, out, stream, *regions)
-            if target is None:
-                like = source
-                if like is None:  # so the result is of the kind that the first giver's x is
-                    empty = pool_of(queue.runtime).allocate if as_array else np.empty
-                    like = empty((0,), plan.dtype)
-                target, out = new_result(plan, None, like, queue, scope)
-            submit(member, queue, (Call(plan, source, target),), scope)
-        except (TypeError, ValueError) as error:
-            blame(error, _NAME, member)
-            raise
-        return out
+        if x is None and out is None and want is not None:  # its result is like the first giver's x
+            x = (pool_of(member.runtime).allocate if as_array else np.empty)((0,), dtype)
+        return call(member, collective, (), x, out, stream)
 
     return redistribute
 
 
-def _operands(
-    member: Member, x: Any, out: Any, stream: Any, have: Region | None, want: Region | None
-) -> tuple[Any, Any]:
+def _check_request(plan: Plan, have: Region | None, want: Region | None, request: Request) -> Plan:
+    """A prepared call may find other arrays than those that the ranks have agreed on."""
+    if have is not None:
+        _check_operands(x := request.array(), request.out, have, want)
+        if plain(x.dtype) != plan.dtype:
+            raise TypeError(f"x has dtype {x.dtype}, but had {plan.dtype} when it was prepared")
+    return plan
+
+
+def _check_operands(
+    x: Operand | None, out: Operand | None, have: Region | None, want: Region | None
+) -> None:
     if (x is None) != (have is None):
         missing, given = ("x", "have") if x is None else ("have", "x")
         raise TypeError(f"{missing} is None, but {given} is not; pass both, or None for both")
     if want is None and out is not None:
         raise TypeError("want is None, so there is no result; leave out= out")
-    queue = begin(member, _NAME, stream, current_scope())
-    source = None if x is None else operand(x, queue, stream, writing=False)
-    if source is not None and have is not None and source.shape != shape_of(have):
+    if x is not None and have is not None and x.shape != shape_of(have):
         raise ValueError(
-            f"x has shape {source.shape}, but have is {spell(have)}, of shape {shape_of(have)}"
+            f"x has shape {x.shape}, but have is {spell(have)}, of shape {shape_of(have)}"
         )
-    return source, None if out is None else operand(out, queue, stream, writing=True)
 
 
 def _plan(
-    member: Member,
+    plans: Plans,
     steps: Steps,
     shown: Signature,
     dtype: DType,
@@ -129,7 +128,7 @@ def _plan(
     want: Region | None,
 ) -> Plan:
     shape, out = (None if each is None else shape_of(each) for each in (have, want))
-    return member.plans.custom(steps, shown._replace(dtype=dtype), dtype, shape, out)
+    return plans.custom(steps, shown._replace(dtype=dtype), dtype, shape, out)
 
 
 def _row(

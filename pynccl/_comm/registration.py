@@ -11,11 +11,11 @@ from .._errors import Error
 from .._glue import Buffer
 from .._plans.arguments import flag_argument
 from .._plans.plan import other_device
-from .._streams.scope import current_scope
 from . import graphs
-from .call import begin, blame, operand
+from .call import blaming, queue_for
 from .group import refuse_in_group
 from .member import Member
+from .operands import convert
 
 
 class Registration:
@@ -24,12 +24,9 @@ class Registration:
     def __init__(self, member: Member, x: Any, *, symmetric: bool) -> None:
         self._member, self._x = member, x
         self._undo: Callable[[], None] | None = None
-        try:
+        with blaming(member, "register"):
             symmetric = flag_argument("symmetric", symmetric)
             buffer = _buffer_to_register(member, x, symmetric=symmetric)
-        except (TypeError, ValueError) as error:
-            blame(error, "register", member)
-            raise
         if buffer is None or not buffer.nbytes:
             return
 
@@ -53,9 +50,11 @@ class Registration:
 
 
 def _buffer_to_register(member: Member, x: Any, *, symmetric: bool) -> Buffer | None:
-    queue = begin(member, "register", None, current_scope())
+    queue = queue_for(member, "register", None)
     refuse_in_group("it takes effect at once")
-    buffer = operand(x, queue, None, writing=False)
+    if x is None:
+        raise TypeError("x is None; pass an array")
+    buffer = convert(x, queue, None, False)
     if isinstance(buffer, Buffer) and buffer.runtime is not member.runtime:
         raise other_device(buffer.runtime.name, member.runtime.name)
     if not member.runtime.is_gpu:

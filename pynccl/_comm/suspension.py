@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .._engines.base import Stalled
 from .._errors import Error
-from .call import blame
+from .call import blaming
 from .group import refuse_in_group
 from .member import Member
 
@@ -19,12 +19,9 @@ def suspended(member: Member) -> Iterator[None]:
         member.suspended, member.open, member.scratch = True, False, None
 
     member.ensure_ready("suspended")
-    try:
+    with blaming(member, "suspended"):
         refuse_in_group("it takes effect at once")
         member.engine.check_suspendable()
-    except ValueError as error:
-        blame(error, "suspended", member)
-        raise
     try:
         member.alone("suspended", suspend)
         yield
@@ -35,7 +32,6 @@ def suspended(member: Member) -> Iterator[None]:
     except BaseException as error:  # Ctrl-C or an exit, which must not wait for the other ranks
         if member.suspended:
             member.give_up(error)
-            member.failure.reported = True
         raise
     else:
         _resume(member)

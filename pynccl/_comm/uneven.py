@@ -1,4 +1,4 @@
-"""The `_v` collectives, whose sizes differ between ranks."""
+"""The `_v` collectives whose receivers may have to be told the counts."""
 
 from __future__ import annotations
 
@@ -7,86 +7,30 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays import records
 from .._errors import MismatchError, side_by_side
-from .._glue import Buffer, Call
+from .._glue import Buffer, current_scope
 from .._plans.arguments import counts_argument, rank_argument
+from .._plans.calls import ALL_TO_ALL_V, GATHER_V, Collective, counts_to_send, rows_of
 from .._plans.dtypes import NDArray, plain
+from .._plans.integers import INT64
 from .._plans.overlap import Operand, overlap
-from .._plans.plan import Plan, other_device, refuse_unwritable
+from .._plans.plan import other_device, refuse_unwritable
 from .._plans.signature import Signature, squeezed
-from .._streams.queue import Queue
-from .._streams.scope import Scope, current_scope
 from . import graphs, objects
-from .call import begin, blame, new_result, operand, submit
+from .call import blame, call, queue_for
 from .descriptions import describe, described, gather_texts
 from .envelopes import Envelopes
 from .group import refuse_in_group
 from .member import Member
-from .work import settled
+from .operands import convert
+from .program import remember
+from .work import await_pending
 
 
-def _rows(name: str, array: Operand) -> int:
-    if not array.shape:
-        plain(array.dtype)  # NumPy makes a scalar of any object, and that is the better complaint
-        raise ValueError(f"{name} is a scalar, which has no rows; pass an array")
-    return array.shape[0]
-
-
-def _require_total(counts: list[int], rows: int) -> None:
-    if sum(counts) != rows:
-        raise ValueError(f"counts {counts} add up to {sum(counts)}, but x has {rows} rows")
-
-
-def uneven_plan(
+def gather_rows(
     member: Member,
-    name: str,
-    op: Any,
-    root: int | None,
-    like: Operand,
-    sent: list[int],
-    received: list[int],
-    shown: Signature | None = None,
-) -> Plan:
-    plans, key = member.plans, (name, op, root, like.shape, like.dtype, shown, *sent, *received)
-    try:
-        plan: Plan = plans.known[key]
-    except (KeyError, TypeError):
-        plan = plans.uneven(name, op, root, like.shape, like.dtype, sent, received, shown)
-        plans.remember(key, plan)
-    return plan
-
-
-def scatter(
-    member: Member, name: str, op: Any, root: Any, x: Any, counts: Any, out: Any, stream: Any
-) -> Any:
-    """scatter_v and reduce_scatter_v, where every rank knows the counts."""
-    scope = current_scope()
-    try:
-        queue = begin(member, name, stream, scope)
-        root = rank_argument("root", root, member.size) if name == "scatter_v" else None
-        reads = root in (None, member.rank)
-        if x is None and (reads or out is None):
-            raise TypeError("x is None; pass an array" + ", or an out" * (not reads))
-        x = out if x is None else x
-        source = operand(x, queue, stream, writing=x is out)
-        sent, rows = counts_argument("counts", counts, member.size), _rows("x", source)
-        if reads:
-            _require_total(sent, rows)
-        plan = uneven_plan(member, name, op, root, source, sent, sent)
-        if out is None:
-            target, out = new_result(plan, x, source, queue, scope)
-        else:
-            target = source if x is out else operand(out, queue, stream, writing=True)
-        submit(member, queue, (Call(plan, source, target),), scope)
-    except (TypeError, ValueError) as error:
-        blame(error, name, member)
-        raise
-    return out
-
-
-def gather(
-    member: Member,
-    name: str,
+    collective: Collective,
     root: Any,
     x: Any,
     counts: Any,
@@ -94,92 +38,74 @@ def gather(
     out: Any,
     stream: Any,
 ) -> tuple[Any, Any]:
-    """all_gather_v, gather_v and all_to_all_v, where the receivers may have to be told."""
-    scope, rank, size = current_scope(), member.rank, member.size
+    """all_gather_v, gather_v and all_to_all_v."""
+    name = collective.name
     try:
-        resuming = member.half_done is not None and recv_counts is None
-        queue = begin(member, name, stream, scope, resuming)
-        root = rank_argument("root", root, size) if name == "gather_v" else None
-        receives = root is None or root == rank
+        if collective is GATHER_V:
+            root = rank_argument("root", root, member.size)
+            out = out if root == member.rank else None  # so it need not fit the root's rows
         if x is None:
             raise TypeError("x is None; pass an array, which may have no rows")
-        source = operand(x, queue, stream, writing=x is out)
-        target = None  # off the root it is not written, so it need not fit the root's rows
-        if out is not None and receives:
-            target = source if x is out else operand(out, queue, stream, writing=True)
         blank = type(x) in (list, tuple) and not x  # it has no dtype, and no shape for a row
-        if blank and target is not None:
-            source, blank = np.ndarray((0, *target.shape[1:]), target.dtype), False
-        sent = [_rows("x", source)]
-        if name == "all_to_all_v":
-            rows, sent = sent[0], counts_argument("counts", counts, size)
-            _require_total(sent, rows)
-
+        if blank and out is not None:
+            like = convert(out, queue_for(member, name, stream, resuming=True), stream, True)
+            x, blank = np.ndarray((0, *like.shape[1:]), like.dtype), False
         if recv_counts is None:
-            result, told = _ask(member, name, root, source, sent, target, queue, scope, blank)
+            result, told = _ask(member, collective, root, x, counts, out, stream, blank)
         else:
-            received = counts_argument("recv_counts", recv_counts, size)
-            if received[rank] != (own := sent[rank % len(sent)]):
-                raise ValueError(
-                    f"recv_counts[{rank}] is {received[rank]}, but this rank sends itself "
-                    f"{own} rows"
-                )
-            plan = uneven_plan(member, name, None, root, source, sent, received)
-            result = _move(member, plan, source, target, queue, scope)
-            told = np.array(received, np.int64)
+            if type(recv_counts) not in (list, np.ndarray):
+                recv_counts = counts_argument("recv_counts", recv_counts, member.size)
+            result = call(member, collective, (root, counts, recv_counts, None), x, out, stream)
+            told = recv_counts
     except (TypeError, ValueError) as error:
         blame(error, name, member)
         raise
-    return (result if out is None else out, told) if receives else (None, None)
-
-
-def _move(
-    member: Member, plan: Plan, source: Operand, target: Any, queue: Queue, scope: Scope
-) -> Any:
-    """Returns the new result, if there is no target."""
-    result = None
-    if target is None:
-        target, result = new_result(plan, None, source, queue, scope)
-    submit(member, queue, (Call(plan, source, target),), scope)
-    return result
+    if root is not None and root != member.rank:
+        return None, None
+    return result if out is None else out, np.array(told, INT64)
 
 
 def _ask(
     member: Member,
-    name: str,
+    collective: Collective,
     root: int | None,
-    source: Operand,
-    sent: list[int],
-    target: Operand | None,
-    queue: Queue,
-    scope: Scope,
+    x: Any,
+    counts: Any,
+    out: Any,
+    stream: Any,
     blank: bool,
-) -> tuple[Any, NDArray]:
+) -> tuple[Any, list[int]]:
     """Exchange the counts, and the data with them or after them. `blank`: x is an empty list."""
+    name, resumed, scope, queue = collective.name, member.half_done, current_scope(), member.queue
+    if stream is not None or scope.queues or not member.open:
+        queue = queue_for(member, name, stream, resuming=resumed is not None)
+    source = x if type(x) is np.ndarray else convert(x, queue, stream, x is out)
+    target = None if out is None else source if x is out else convert(out, queue, stream, True)
+    if collective is ALL_TO_ALL_V:
+        sent = counts_to_send(source, counts, member.size)
+    else:
+        sent = [rows_of("x", source)]
     if scope.group is not None:
         refuse_in_group("without recv_counts= it must ask the other ranks before it can return")
     if queue.exposed and queue.capturing():
         graphs.cannot_capture("it must ask the other ranks for their counts; pass recv_counts=")
-    shape, dtype = source.shape, source.dtype
-    key = "envelopes", name, root, shape, dtype, blank
-    envelopes, row_bytes = member.plans.known.get(key) or member.plans.remember(
-        key, _envelopes(member, name, root, source, blank)
-    )
-    for each in (source, target):
+    on_device = type(source) is Buffer or type(target) is Buffer
+    for each in (source, target) if on_device else ():
         if type(each) is Buffer and each.runtime is not member.runtime:
             raise other_device(each.runtime.name, member.runtime.name)
+    shape, dtype = source.shape, source.dtype
+    key = name, root, shape, dtype, blank
+    if (known := member.programs.get(key)) is None:
+        remember(member, key, known := _envelopes(member, name, root, source, blank))
+    envelopes, row_bytes = known
     room = -1 if target is None else _room(source, target)
     # Only NumPy's arrays can be packed and unpacked without waiting for a stream.
     data = None
-    if type(source) is not Buffer and type(target) is not Buffer:
-        data = np.ascontiguousarray(
-            settled(source, False), None if dtype.isnative else plain(dtype)
-        )
+    if not on_device:
+        await_pending(source, writes=False)
+        data = np.ascontiguousarray(source, None if dtype.isnative else plain(dtype))
 
-    resumed = member.half_done
-    inbox, told, total, enclosed, alike = envelopes.exchange(
-        member, queue, scope, sent, row_bytes, data, room
-    )
+    inbox, told, enclosed, alike = envelopes.exchange(member, stream, sent, row_bytes, data, room)
     if not alike:
         with objects.final(member):
             like = _common_rows(member, envelopes) if resumed is None else resumed.source
@@ -190,15 +116,15 @@ def _ask(
     try:
         if not enclosed:
             shown = Signature(name, shape, plain(dtype), None, root, uneven=True, continues=True)
-            plan = uneven_plan(member, name, None, root, source, sent, told.tolist(), shown)
-            return _move(member, plan, source, target, queue, scope), told
+            return call(member, collective, (root, sent, told, shown), source, target, stream), told
         if root is not None and root != member.rank:
             return None, told
         assert data is not None and not isinstance(target, Buffer)
-        result = np.ndarray((total, *shape[1:]), data.dtype)
+        result = np.ndarray((sum(told), *shape[1:]), data.dtype)
         envelopes.open(inbox, row_bytes, result)
         if target is not None:
-            settled(target, True)[...] = result
+            await_pending(target, writes=True)
+            records.assign(target, result)
         return result if dtype.isnative else result.astype(dtype), told
     except BaseException as error:
         envelopes.break_off(member, error, sent, inbox, issued, source if blank else None)
@@ -221,7 +147,7 @@ def _envelopes(
 
 def _common_rows(member: Member, envelopes: Envelopes) -> NDArray:
     """An array without rows, like those of the ranks that have more than an empty list."""
-    shown = envelopes.plan.signature
+    shown = envelopes.shown
     assert shown.dtype is not None and shown.shape is not None
     mine = describe(shown.dtype, shown.shape) if envelopes.rows else ""
     texts = gather_texts(member, mine, Signature(shown.name, continues=True))
@@ -250,4 +176,4 @@ def _room(source: Operand, target: Operand) -> int:
             "x and out overlap, and a call that exchanges counts has no in-place form; pass a copy "
             "of x, or give a gather its recv_counts="
         )
-    return _rows("out", target)
+    return rows_of("out", target)

@@ -1,111 +1,35 @@
-"""`Work`: launched calls whose NumPy or foreign buffers are not ready yet."""
+"""`Work`: a group's calls, and then their results."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import numbers
-import os
 import time
 from _thread import RLock
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
-from .._arrays.claims import Claims
+from .. import _glue
+from .._arrays.claims import Claims, claims_of, operands
+from .._arrays.pending import guarded
 from .._errors import CommTimeoutError, Error
-from .._glue import Task, unguard
-from .._plans.dtypes import NDArray
+from .._glue import DROPPED, LAUNCHED, Buffer, Call, bounds, pending_reads, pending_writes, unguard
+from .._plans.dtypes import DType, NDArray, Shape
+from .._plans.overlap import Operand
 from .._streams.pool import pool_of
-from .._streams.task import TICK, Watch, raise_if_failed, review, wait
-
-# Launched by group(wait=False) and not yet delivered. Calls that would race wait for them.
-unfinished: list[Results] = []
-os.register_at_fork(after_in_child=unfinished.clear)
+from .._streams.task import TICK, Deadline, raise_if_failed, review, wait
 
 
-class Results:
-    """The tasks of a call or a group, and what is left to do once they are over."""
-
-    __slots__ = ("claims", "deliveries", "guarded", "lock", "outer", "runtimes", "state", "tasks")
-
-    def __init__(self) -> None:
-        self.state = "recording"  # then "launched" or "dropped"
-        self.tasks: list[Task] = []
-        self.runtimes: set[Any] = set()
-        self.deliveries: list[Callable[[], None]] = []  # copies into the user's NumPy arrays
-        self.guarded: list[NDArray] = []  # the new ones among those
-        self.claims: Claims | None = None  # while it is in `unfinished`
-        self.outer: Results | None = None  # a nested group's calls belong to this one
-        self.lock = RLock()  # held while delivering
-
-    def drop(self) -> None:
-        self.state, self.guarded = "dropped", []
-
-    def require_launched(self) -> None:
-        if self.state == "recording":
-            raise ValueError(
-                "nothing in a group runs before the group is left; use its results after the "
-                "`with` block"
-            )
-        if self.state == "dropped":
-            raise Error("the group raised an exception, so its calls have no results")
-
-    def outermost(self) -> Results:
-        return self if self.outer is None else self.outer.outermost()
-
-    def wait(self, deadline: float = math.inf) -> bool:
-        """Block until the results are delivered, or return False at `deadline`."""
-        if self.outer is not None:
-            return self.outer.wait(deadline)
-        if self.state != "launched":
-            self.require_launched()
-        for task in self.tasks:
-            if not (task.poll() or wait(task, deadline)):
-                return False
-        self.deliver()
-        return True
-
-    def over(self) -> bool:
-        return all(task.poll() for task in self.tasks)
-
-    def deliver(self) -> None:
-        with self.lock:
-            try:
-                for task in self.tasks:
-                    if task.failure is not None:
-                        raise task.failure.exception()
-                # Each stays in the list until it is over, and a signal handler may get to it too.
-                while last := self.deliveries[-1:]:
-                    last[0]()
-                    del self.deliveries[-1:]
-            except Exception:  # after Ctrl-C the rest is still to be delivered
-                self.forget()
-                raise
-            for array in self.guarded:
-                unguard(array)
-            self.forget()
-            runtimes, self.runtimes = self.runtimes, set()
-        for runtime in runtimes:
-            pool_of(runtime).sweep()
-
-    def forget(self) -> None:
-        self.guarded = []
-        if self.claims is not None:
-            self.claims = None
-            with contextlib.suppress(ValueError):
-                unfinished.remove(self)
-
-
-class Work:
+class Work(_glue.Work):
     """The calls of a `group`. Their NumPy and foreign buffers are free again once it is done.
 
     `await work` is `work.wait()` for asyncio: it lets the event loop run meanwhile.
     """
 
     __module__ = "pynccl"
-
-    def __init__(self) -> None:
-        self._results = Results()
+    __slots__ = ("__weakref__",)  # its fields are in src/glue/core.h
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until the results are there. Raises if a call failed.
@@ -117,64 +41,188 @@ class Work:
             raise TypeError(f"wait: timeout is {timeout!r}; pass a number of seconds, or None")
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"wait: timeout is {timeout!r}; pass a number of seconds, or None")
-        if not self._results.wait(math.inf if timeout is None else time.monotonic() + timeout):
-            raise CommTimeoutError(
-                f"wait: the group was not over after {timeout:g} s; it goes on, and can be "
-                "waited for again"
-            )
+        work = self if self.state == LAUNCHED else _launched(self)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        for task in work.tasks:
+            if not wait(task, deadline):
+                raise CommTimeoutError(
+                    f"wait: the group was not over after {timeout:g} s; it goes on, and can be "
+                    "waited for again"
+                )
+        _deliver(work)
 
     def done(self) -> bool:
         """Whether the results are there. Raises if a call failed."""
-        results = self._results.outermost()
-        if results.state == "recording":
+        if _outermost(self).state not in (LAUNCHED, DROPPED):
             return False
-        results.require_launched()
-        if results.over():
-            results.deliver()
+        if _is_over(work := _launched(self)):
+            _deliver(work)
             return True
-        review(results.tasks)
-        for task in results.tasks:
+        review(work.tasks)
+        for task in work.tasks:
             raise_if_failed(task)
         return False
 
     def __await__(self) -> Generator[Any, None, None]:
         import asyncio  # slow to import, and whoever awaits has done so
 
-        results = self._results.outermost()
-        results.require_launched()
-        watch, began = Watch(*results.tasks, endless=False), time.monotonic()
+        work = _launched(self)
+        deadline, began = Deadline(*work.tasks, endless=False), time.monotonic()
         next_tick = began + TICK
-        while not results.over():
+        while not _is_over(work):
             if (now := time.monotonic()) >= next_tick:
-                watch.tick()
+                deadline.tick()
                 next_tick = now + TICK
             # An event loop cannot sleep for less than a millisecond, so at first it only yields.
             yield from asyncio.sleep(0 if now - began < 1e-3 else 1e-3).__await__()
-        results.deliver()
+        _deliver(work)
 
 
-def results_of(work: Work) -> Results:
-    return work._results
+# While it records
 
 
-def finish_all() -> None:
-    """Deliver the results of groups that are over, though nobody has waited for them."""
-    blocked: set[object] = set()  # a stream finishes in order, so one query settles the rest
-    for results in list(unfinished):
-        queues = {task.queue for task in results.tasks} - {None}
-        if not (blocked.isdisjoint(queues) and results.over()):
-            blocked |= queues
-        elif any(task.failure is not None for task in results.tasks):
-            results.forget()  # the failure is raised by its communicator, or by wait()
+def record(work: Work, calls: Sequence[Call]) -> None:
+    """Add the parts of one call, or raise ValueError if they race with an earlier one."""
+    claims = claims_of(work)
+    for _, operand, writes in operands(calls):
+        claims.refuse_conflict(operand, writes=writes)
+    for call in calls:
+        claims.add(call)
+    work.calls += calls
+
+
+def guarded_result(work: Work, shape: Shape, dtype: DType, *, scalar: bool) -> NDArray:
+    """A new NumPy result, which waits for the group when it is used."""
+    result = guarded(shape, dtype, work.wait, scalar=scalar)
+    work.deliveries.append(functools.partial(unguard, result))
+    return result
+
+
+def leave_to_outer(work: Work) -> None:
+    """A nested block has ended. Its calls now belong to the outer one, unless it has raised."""
+    if work.state != DROPPED:
+        work.outer.deliveries += work.deliveries
+        work.calls = work.deliveries = None
+        return
+    del work.calls[work.first :]
+    claims = claims_of(work)
+    claims.clear()
+    for call in work.calls:
+        claims.add(call)
+
+
+# Once it is launched
+
+
+def _outermost(work: Work) -> Work:
+    while work.outer is not None and work.state != DROPPED:
+        work = work.outer
+    return work
+
+
+def _launched(work: Work) -> Work:
+    """The group that has launched its calls. Raises if none has."""
+    work = _outermost(work)
+    if work.state == DROPPED:
+        raise Error("the group raised an exception, so its calls have no results")
+    if work.state != LAUNCHED:
+        raise ValueError(
+            "nothing in a group runs before the group is left; use its results after the `with` "
+            "block"
+        )
+    return work
+
+
+def _is_over(work: Work) -> bool:
+    return all(map(_glue.Task.poll, work.tasks))
+
+
+def leave_pending(work: Work, members: Iterable[Any]) -> None:
+    """Nobody waits for it yet. Calls that would race with it will, and later groups finish it."""
+    work.lock = RLock()
+    _glue.add_pending(work)
+    if work.calls:
+        work.members = members
+        for member in members:
+            if member.unfinished:
+                finish_oldest(member.unfinished)
+            member.unfinished[work] = None
+
+
+def _deliver(work: Work) -> None:
+    """Its tasks are done. Raise if one has failed, or else complete its NumPy results."""
+    with work.lock or contextlib.nullcontext():
+        try:
+            for task in work.tasks:
+                if task.failure is not None:
+                    raise task.failure.exception()
+                task.deliver()
+            if work.deliveries:
+                run_deliveries(work)
+        except Exception:  # after Ctrl-C the rest is still to be delivered
+            _forget(work)
+            raise
+        _forget(work)
+
+
+def run_deliveries(work: Work) -> None:
+    # Each stays in the list until it is over, and a signal handler may get to it too.
+    while last := work.deliveries[-1:]:
+        last[0]()
+        del work.deliveries[-1:]
+
+
+def _forget(work: Work) -> None:
+    _glue.remove_pending(work)
+    if any(task.failure for task in work.tasks):
+        work.deliveries.clear()
+    for member in work.members or ():
+        member.unfinished.pop(work, None)
+        pool_of(member.runtime).sweep()
+    work.claims = work.members = None
+
+
+def finish_oldest(unfinished: dict[Work, None]) -> None:
+    """Deliver the results of a communicator's groups that are over, though nobody has waited."""
+    while True:
+        try:
+            work = next(iter(unfinished))
+        except (StopIteration, RuntimeError):  # the latter if another thread is at it too
+            return
+        if not _is_over(work):
+            return
+        if any(task.failure for task in work.tasks):
+            _forget(work)  # the failure is raised by its communicator, or by wait()
         else:
             with contextlib.suppress(OverflowError):  # of a Python int; wait() raises it again
-                results.deliver()
+                _deliver(work)
+        unfinished.pop(work, None)
 
 
-def settled(operand: Any, writes: bool) -> Any:
-    """Wait for the unfinished groups that a use of `operand` would race with, and return it."""
-    for results in unfinished and list(unfinished):
-        claims = results.claims
-        if claims is not None and claims.conflict(operand, writes=writes):
-            results.wait()
-    return operand
+def pending_on(operand: Operand, *, writes: bool) -> list[Work]:
+    """The unfinished groups that a use of `operand` would race with."""
+    span, found = bounds(operand), []
+    near = pending_writes.find(*span) + (pending_reads.find(*span) if writes else [])
+    for work in dict.fromkeys(near):
+        if (claims := work.claims) is None:
+            claims = Claims()
+            for call in work.calls or ():
+                claims.add(call)
+            work.claims = claims if work.calls else None
+        if claims.conflict(operand, writes=writes):
+            found.append(work)
+    return found
+
+
+def await_pending(operand: Operand, *, writes: bool) -> None:
+    if pending_writes or pending_reads:
+        for work in pending_on(operand, writes=writes):
+            work.wait()
+
+
+def pending_before(calls: Sequence[Call]) -> list[Work]:
+    found: dict[Work, None] = {}
+    for _, operand, writes in operands(calls):
+        if not isinstance(operand, Buffer) or operand.allocation is None:
+            found |= dict.fromkeys(pending_on(operand, writes=writes))
+    return list(found)

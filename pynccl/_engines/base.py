@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from .. import _glue
 from .._errors import Error, name_ranks
-from .._plans.steps import Capabilities
+from .._plans.steps import Capabilities, Native
 
 SHARED_FAILURE = "a communicator with which it shares resources (splitShare) has failed."
+
+
+# One of NCCL's calls, as the runner hands it over: the engine, the stream or 0 for this thread, the
+# step, its source, target and count, the call's number, and two objects that own the memory.
+Operation: TypeAlias = tuple[Any, int, Native, int, int, int, int, object, object]
 
 
 class Report(NamedTuple):
@@ -51,6 +56,13 @@ class Engine(_glue.Engine, abc.ABC):
         If that means waiting, `check` is called now and then, and may raise to give up.
         """
         _glue.run(tasks)
+
+    def settle(self) -> None:
+        """Wait until a communicator that is not `blocking` has launched the latest round."""
+
+    def exchange(self, operations: list[Operation]) -> None:
+        """Run one round of a launch. Only an engine without C functions is asked to."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def failure(self) -> Report | None:

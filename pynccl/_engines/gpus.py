@@ -56,6 +56,23 @@ def choose_order(version: int, config: dict[str, object]) -> Order:
     return Order.IMPLICIT
 
 
+class Launcher(threading.Thread):
+    """Makes the deferred launches of the thread that starts it, in order, and then ends."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(name="pynccl-worker-for-launches", daemon=True)
+        self.owner, self._number = threading.current_thread(), number
+
+    def run(self) -> None:
+        while _glue.resume(self._number):
+            pass
+
+
+def _launching_thread() -> threading.Thread:
+    thread = threading.current_thread()
+    return thread.owner if isinstance(thread, Launcher) else thread
+
+
 class Seat:
     """One communicator on its GPU."""
 
@@ -79,7 +96,7 @@ class Seat:
 
     def enter(self, task: _glue.Task) -> None:
         """Order a launch after those of the other communicators."""
-        thread, self.member = threading.current_thread(), weakref.ref(task.member)
+        thread, self.member = _launching_thread(), weakref.ref(task.member)
         changed, self.thread = thread is not self.thread, thread
         self.unasked, self.engine.stepwise = True, False
         if self.order is Order.NONE or task.capturing:
@@ -107,7 +124,7 @@ class Seat:
                 if (member := other.member()) and member.inside:
                     self.unasked = False  # it is in the same group, so a repeat must follow it
                 if (latest := other.latest_collective()) is not None:
-                    _glue.mark(task.queue, (latest,))
+                    task.queue.mark(latest)
 
     def latest_collective(self) -> _glue.Task | None:
         """Its last task with a collective in it, if that is in flight and has not failed."""
@@ -132,7 +149,7 @@ class Seat:
         return any(seat._in_flight() for seat in others)
 
     def is_another_threads(self) -> bool:
-        return self.thread is not threading.current_thread() and self.thread.is_alive()
+        return self.thread is not _launching_thread() and self.thread.is_alive()
 
     def allow_repeats(self, task: _glue.Task) -> None:
         """Let its kind skip `enter` from now on, if nothing speaks against that."""

@@ -9,16 +9,16 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from .. import _glue, _process
 from .._devices.cpu import CpuRuntime
 from .._errors import CommTimeoutError, Error, MismatchError
 from .._plans.dtypes import INTEGERS, Type
 from .._plans.ops import Op
-from .._plans.steps import Capabilities, Native
+from .._plans.steps import Capabilities
 from .._stopwatch import Stopwatch
-from .base import Engine, Report, Stalled
+from .base import Engine, Operation, Report, Stalled
 from .mpi_requests import Piece, Requests
 from .worker import Worker
 
@@ -43,11 +43,6 @@ CAPABILITIES = Capabilities(
     folds_apart=True,
     scratch_bytes=4 << 20,
 )
-
-
-# One of NCCL's calls, as the runner hands it over: the engine, the stream or 0 for this thread, the
-# step, its source, target and count, the call's number, and two objects that own the memory.
-Operation: TypeAlias = tuple["MpiEngine", int, Native, int, int, int, int, object, object]
 
 
 class _Halted(Exception):

@@ -292,7 +292,6 @@ class NcclEngine(LibraryEngine):
             raise
 
     def settle(self) -> None:
-        """The runner calls this after each round on a non-blocking communicator."""
         self._settle(self._running_on)
 
     def held_by_graph(self, stream: int) -> dict[object, object]:

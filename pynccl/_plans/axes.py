@@ -21,7 +21,6 @@ class Axes(NamedTuple):
     tiled: Any
     split: Any  # the axis of x that is cut; None if it is not
     concat: Any  # the axis of the result along which blocks are joined; the same
-    kinds: object  # keeps 1 apart from True and 1.0, as a key
 
 
 class Blocks(NamedTuple):

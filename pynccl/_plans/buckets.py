@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import integers
-from .collectives import COLLECTIVES, Plans
+from .collectives import TRAITS, Plans
 from .dtypes import DType, Shape, Type, plain
 from .plan import Plan
 from .signature import Signature
@@ -26,11 +26,10 @@ class Leaf(NamedTuple):
 class TreePlan(NamedTuple):
     """The calls of a tree. Each bucket's is followed by those that stand for its leaves."""
 
-    plans: list[Plan]
-    # For each, whose buffers it takes: a leaf's number, or one counted on from those for a bucket.
-    order: list[int]
+    order: list[int]  # a leaf's number, or one counted on from those for a bucket
     buckets: list[Plan]
     leaves: list[Plan]  # in the order that they were given
+    returns: bool  # whether this rank gets a result
 
 
 def plan_tree(
@@ -65,12 +64,13 @@ def plan_tree(
 
     # An empty tree still makes one call, so that the ranks' trees are compared.
     like = each[by_path[0]] if leaves else _nothing(alone)
-    detail += ", deterministic" * (deterministic and COLLECTIVES[name].reduces)
+    detail += ", deterministic" * (deterministic and TRAITS[name].reduces)
     # Floats tell ops apart that are one op to integers: "fmax" is "max" to those.
     names = [plan.signature.op for plan in (like, *stand_ins.values())]
     op_name = max(names, key=lambda name: len(name or ""))
     shown = like.signature._replace(shape=None, dtype=None, op=op_name, detail=detail)
-    made = TreePlan([], [], [], each.copy())
+    returns = name != "send" and (name != "reduce" or peer == plans.rank)
+    made = TreePlan([], [], each.copy(), returns)
     singles = [n for n in by_path if each[n].dtype is integers.PAIR or integers.is_single(each[n])]
     if singles:
         packed = [each[number] for number in singles]
@@ -78,21 +78,17 @@ def plan_tree(
         bucket.steps, bucket.repeats = integers.bucket_steps(plans, op, packed), 1
         bucket.reads, bucket.writes, bucket.leaves = False, True, len(packed)
         made.buckets.append(bucket)
-        made.plans.extend([bucket, *packed])
         made.order.extend([len(leaves), *singles])
         shown, taken = shown._replace(continues=True), set(singles)
         by_path = [number for number in by_path if number not in taken]
     for dtype, numbers in _groups(plans, name, each, by_path) if leaves else [(like.dtype, [])]:
         if len(numbers) == 1:
-            whole = alone(each[numbers[0]].shape, each[numbers[0]].dtype, shown)
-            made.leaves[numbers[0]] = whole
-            made.plans.append(whole)
+            made.leaves[numbers[0]] = alone(each[numbers[0]].shape, each[numbers[0]].dtype, shown)
         else:
             packed = [each[number] for number in numbers]
             count = sum(plan.in_bytes for plan in packed) // dtype.itemsize
             made.order.append(len(leaves) + len(made.buckets))
             made.buckets.append(_bucket(alone((count,), dtype, shown), packed))
-            made.plans.extend([made.buckets[-1], *packed])
         made.order.extend(numbers)
         shown = shown._replace(continues=True)
     return made
@@ -121,7 +117,7 @@ def _groups(
     # Wide elements come first, so that in a bucket of bytes all stay aligned without padding.
     for number in sorted(by_path, key=lambda number: -math.gcd(leaves[number].dtype.itemsize, 16)):
         if number in small:
-            dtype = plain(leaves[number].dtype) if COLLECTIVES[name].reduces else Type.UINT8.dtype
+            dtype = plain(leaves[number].dtype) if TRAITS[name].reduces else Type.UINT8.dtype
             buckets.setdefault(dtype, []).append(number)
     large = [(leaves[number].dtype, [number]) for number in by_path if number not in small]
     return [*buckets.items(), *large]

@@ -1,4 +1,4 @@
-"""The table of collectives, and the plans that one rank makes from it."""
+"""How each of NCCL's collectives treats its buffers, and the plans that one rank makes of that."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from . import axes, ops
 from .arguments import flag_argument, rank_argument
-from .dtypes import COMPLEX_PARTS, FLOATS, DType, Shape, Type, carrier, has_gaps, plain
+from .dtypes import COMPLEX_PARTS, FLOATS, DType, Shape, Type, carrier, plain
 from .plain_nccl import refuse_unless_plain
 from .plan import NEVER, Plan
 from .planner import Planner
@@ -19,7 +19,7 @@ from .steps import OUT, Capabilities, Steps, X
 _MOST_REMEMBERED = 1024
 
 
-class Collective(NamedTuple):
+class Traits(NamedTuple):
     reduces: bool = False
     peer: str | None = None  # the name of the argument that is a rank
     flag: str = "tiled"  # and of the one that is True or False
@@ -31,18 +31,18 @@ class Collective(NamedTuple):
     joins: bool = False
 
 
-COLLECTIVES = {
-    "all_reduce": Collective(reduces=True),
-    "reduce": Collective(reduces=True, peer="root", writers="root"),
-    "reduce_scatter": Collective(reduces=True, cuts=True),
-    "scan": Collective(reduces=True, flag="exclusive"),
-    "broadcast": Collective(peer="root", readers="root"),
-    "all_gather": Collective(joins=True),
-    "gather": Collective(peer="root", writers="root", joins=True),
-    "scatter": Collective(peer="root", readers="root", cuts=True),
-    "all_to_all": Collective(cuts=True, joins=True),
-    "send": Collective(peer="peer", writers="none"),
-    "recv": Collective(peer="peer", readers="none"),
+TRAITS = {
+    "all_reduce": Traits(reduces=True),
+    "reduce": Traits(reduces=True, peer="root", writers="root"),
+    "reduce_scatter": Traits(reduces=True, cuts=True),
+    "scan": Traits(reduces=True, flag="exclusive"),
+    "broadcast": Traits(peer="root", readers="root"),
+    "all_gather": Traits(joins=True),
+    "gather": Traits(peer="root", writers="root", joins=True),
+    "scatter": Traits(peer="root", readers="root", cuts=True),
+    "all_to_all": Traits(cuts=True, joins=True),
+    "send": Traits(peer="peer", writers="none"),
+    "recv": Traits(peer="peer", readers="none"),
 }
 
 
@@ -60,23 +60,12 @@ class _Form(NamedTuple):
 
 
 class Plans:
-    """Makes the plans of one rank of one communicator, and remembers the latest."""
+    """Makes the plans of one rank of one communicator."""
 
     def __init__(self, can: Capabilities, rank: int, size: int, runtime: object = None) -> None:
         self.can, self.rank, self.size, self.runtime = can, rank, size, runtime
         self.only_plain = False  # the peers are not pynccl, and know only NCCL's own calls
-        self.known: dict[object, Any] = {}
         self._forms: dict[object, _Form] = {}
-
-    def remember(self, key: object, value: Any, known: dict[object, Any] | None = None) -> Any:
-        known = self.known if known is None else known
-        if len(known) >= _MOST_REMEMBERED:
-            known.clear()
-        try:
-            known[key] = value
-        except TypeError:  # an argument that cannot be hashed, such as a 0-d array
-            return value
-        return value
 
     def fixed(
         self,
@@ -95,11 +84,14 @@ class Plans:
         key = name, op, peer, type(peer), flag, dtype, deterministic
         try:
             form = self._forms[key]
-        except (KeyError, TypeError):
+        except KeyError:
+            if len(self._forms) >= _MOST_REMEMBERED:
+                self._forms.clear()
+            form = self._forms[key] = self._form(name, op, peer, flag, dtype, deterministic)
+        except TypeError:  # an argument that cannot be hashed, such as a 0-d array
             form = self._form(name, op, peer, flag, dtype, deterministic)
-            self.remember(key, form, self._forms)
         _, reduction, peer, flag, dtype, deterministic, steps, most = form
-        row = COLLECTIVES[name]
+        row = TRAITS[name]
         block = self._block(shape, tiled=flag or row.joins) if row.cuts else shape
         out_shape = self.joined(block, tiled=flag or row.cuts) if row.joins else block
         count = math.prod(block)
@@ -122,7 +114,7 @@ class Plans:
         self, name: str, op: Any, peer: Any, how: axes.Axes, shape: Shape, dtype: DType, mode: bool
     ) -> Plan:
         """A call that was given an axis."""
-        row, place = COLLECTIVES[name], (self.can, self.rank, self.size)
+        row, place = TRAITS[name], (self.can, self.rank, self.size)
         blocks = axes.blocks_of(how, shape, self.size, cuts=row.cuts, joins=row.joins)
         if not (blocks.split or blocks.concat):
             return self.fixed(name, op, peer, how.tiled, shape, dtype, mode)
@@ -154,7 +146,7 @@ class Plans:
     ) -> Plan:
         """A call that is not in the table. A shape of None: this rank has no such buffer."""
         readers, writers = ("none" if each is None else "all" for each in (shape, out))
-        row = Collective(readers=readers, writers=writers)
+        row = Traits(readers=readers, writers=writers)
         return self._complete(kind(steps, 1, shown), row, None, shape or (), out or (), dtype)
 
     def uneven(
@@ -170,7 +162,7 @@ class Plans:
     ) -> Plan:
         """A `_v` call. `sent` and `received` have a number of rows for each rank."""
         even, dtype = name.removesuffix("_v"), plain(dtype)
-        row = COLLECTIVES[even]
+        row = TRAITS[even]
         reduction = ops.resolve(op, dtype, only_plain=self.only_plain) if row.reduces else None
         planner = self._planner(reduction, dtype)
         width = math.prod(shape[1:]) * dtype.itemsize // planner.width
@@ -196,11 +188,11 @@ class Plans:
         planner.barrier()
         plan = Plan(planner.steps(), 1, Signature("barrier"))
         plan.blocks = True
-        neither = Collective(readers="none", writers="none")
+        neither = Traits(readers="none", writers="none")
         return self._complete(plan, neither, None, (), (), Type.INT32.dtype)
 
     def _complete(
-        self, plan: Plan, row: Collective, peer: Any, shape: Shape, out_shape: Shape, dtype: DType
+        self, plan: Plan, row: Traits, peer: Any, shape: Shape, out_shape: Shape, dtype: DType
     ) -> Plan:
         signature, is_peer = plan.signature, peer == self.rank
         if self.only_plain:
@@ -216,8 +208,6 @@ class Plans:
             plan.hidden = True
         if row.peer == "peer":
             plan.transfer, plan.to_self = True, is_peer
-        if dtype.names is not None:
-            plan.has_gaps = has_gaps(dtype)
         plan.label = signature.label()
         return plan
 
@@ -256,7 +246,7 @@ class Plans:
     def _form(
         self, name: str, op: Any, peer: Any, flag: Any, dtype: DType, deterministic: bool
     ) -> _Form:
-        row, dtype = COLLECTIVES[name], plain(dtype)
+        row, dtype = TRAITS[name], plain(dtype)
         peer = rank_argument(row.peer, peer, self.size) if row.peer else None
         flag = flag_argument(row.flag, flag)
         reduction = ops.resolve(op, dtype, only_plain=self.only_plain) if row.reduces else None

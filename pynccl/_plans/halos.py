@@ -5,7 +5,6 @@ A *face* here is any side, edge or corner. Each goes straight to its neighbour, 
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -61,7 +60,7 @@ def halo_plan(
     plan = plans.custom(steps(*views), shown, dtype, shape, shape, HaloPlan)
     assert isinstance(plan, HaloPlan)
     plan.faces, plan.ghosts = (tuple(itertools.chain(*side.values())) for side in sides)
-    plan.in_place, plan.packed = 0, functools.cache(packed)
+    plan.in_place, plan.packed = 0, packed
     return plan
 
 

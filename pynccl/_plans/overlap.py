@@ -6,10 +6,9 @@ from types import SimpleNamespace
 from typing import TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from .. import _glue
-from .._glue import Buffer
+from .._glue import Buffer, bounds
 from .dtypes import NDArray
 
 # What a call reads or writes: memory on its device, or a NumPy array of any layout.
@@ -42,20 +41,11 @@ def layout(operand: Operand) -> NDArray:
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(_Layout)
 
 
-def bounds(operand: Operand) -> tuple[int, int]:
-    """The range of addresses that it lies within. CPU and GPU addresses never coincide."""
-    if isinstance(operand, Buffer):
-        if operand.strides is not None:
-            return byte_bounds(layout(operand))
-        return operand.address, operand.address + operand.nbytes
-    if operand.flags.c_contiguous:
-        start = _glue.address(operand)
-        return start, start + operand.nbytes
-    return byte_bounds(operand)
-
-
 def overlap(first: Operand, second: Operand) -> bool:
-    """Whether they have a byte in common. Two columns of a matrix have none."""
+    """Whether they have a byte in common. Two columns of a matrix have none.
+
+    CPU and GPU addresses never coincide.
+    """
     (start, stop), (other_start, other_stop) = bounds(first), bounds(second)
     if max(start, other_start) >= min(stop, other_stop):
         return False

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from typing import NoReturn
+from typing import Any
 
 import numpy as np
 
 from .. import _glue
-from .._glue import Buffer, Call
-from .dtypes import plain
-from .overlap import Operand, bounds, is_strided, layout, overlap
+from .._glue import Buffer, bounds
+from .dtypes import DType, Shape, plain
+from .overlap import Operand, is_strided, layout, overlap
 from .signature import Signature
 from .steps import Steps
 
@@ -21,9 +21,19 @@ _LOCAL = Signature("a copy or fill")
 
 
 class Plan(_glue.Plan):
-    """Its fields are in src/glue/core.h, and collectives.py fills them in."""
+    """collectives.py fills in its fields. Those that C needs are in src/glue/core.h."""
 
-    __slots__ = ("signature",)
+    __slots__ = (
+        *("signature", "runtime", "dtype", "shape", "out_shape"),
+        *("in_bytes", "out_bytes", "in_place"),
+    )
+    runtime: Any
+    dtype: DType
+    shape: Shape
+    out_shape: Shape
+    in_bytes: int
+    out_bytes: int
+    in_place: int  # the one value of out's address less x's at which they may overlap
 
     def __init__(self, steps: Steps, repeats: int = 1, signature: Signature = _LOCAL) -> None:
         """The count of every step is multiplied by `repeats`; -1 stands for the target's bytes."""
@@ -31,37 +41,38 @@ class Plan(_glue.Plan):
         self.serial, self.in_place = next(serials), NEVER
         self.reads = self.writes = True
 
-    def examine(self, call: Call) -> None:
-        """`Call` has found something unusual. Raise, unless staging will take care of it."""
-        x, out, doubts = call.source, call.target, call.target_doubts
-        for operand, found in ((x, call.source_doubts), (out, doubts)):
-            if found & _glue.OTHER_DEVICE:
+    def check_buffers(self, x: Operand | None, out: Operand | None) -> bool:
+        """Raise unless they fit, even if this rank does not use them.
+
+        Returns whether x must be copied first, because the call overwrites it.
+        """
+        for operand in (x, out):
+            if type(operand) is Buffer and operand.runtime is not self.runtime:
                 raise other_device(operand.runtime.name, self.runtime.name)
-        if doubts & (_glue.READ_ONLY | _glue.STRIDED):
+        if out is None:
+            return False
+        if type(out) is not Buffer or out.readonly or out.strides:
             refuse_unwritable(out)
-        if doubts & _glue.OTHER_SHAPE:
+        if out.shape != self.out_shape:
             raise ValueError(
                 f"out has shape {out.shape}, but the result has shape {self.out_shape}; "
                 "pass an out of that shape, or leave it out"
             )
-        if doubts & _glue.OTHER_DTYPE and plain(out.dtype) != self.dtype:
+        if out.dtype is not self.dtype and plain(out.dtype) != self.dtype:
             raise TypeError(
                 f"out has dtype {plain(out.dtype)}, but the result has the input's dtype, "
                 f"{self.dtype}; convert one of them"
             )
-        if self.reads and self.writes and overlap(x, out):
-            if self.steps.route in ("strided", "packed"):  # they go piece by piece, in any order
-                call.snapshot = True
-                return
-            # NCCL has no all-to-all in place, so that one reads a copy.
-            call.snapshot = self.signature.name == "all_to_all"
-            _refuse_unless_in_place(0 if call.snapshot else self.in_place, x, out)
-
-    def refuse_changed(self) -> NoReturn:
-        raise ValueError(
-            f"{self.signature.name}: the shape, dtype or flags of an array have changed since the "
-            "call was prepared or put in its group; make the call anew"
-        )
+        if x is None or (x is out and not self.in_place):
+            return False
+        if not (self.reads and self.writes and overlap(x, out)):
+            return False
+        if self.steps.route in ("strided", "packed"):  # they go piece by piece, in any order
+            return True
+        # NCCL has no all-to-all in place, so that one reads a copy.
+        snapshot = self.signature.name == "all_to_all"
+        _refuse_unless_in_place(0 if snapshot else self.in_place, x, out)
+        return snapshot
 
 
 def other_device(theirs: str, ours: str) -> ValueError:
@@ -72,7 +83,7 @@ def other_device(theirs: str, ours: str) -> ValueError:
 
 
 def refuse_unwritable(out: Operand) -> None:
-    out = layout(out) if is_strided(out) else out
+    out = layout(out) if type(out) is Buffer and out.strides else out
     if out.readonly if isinstance(out, Buffer) else not out.flags.writeable:
         raise ValueError("out is read-only; pass a writable array, or leave it out")
     if isinstance(out, Buffer) or out.flags.c_contiguous:

@@ -30,8 +30,8 @@ FUNCTIONS = {
 }
 _LOCAL_KINDS = "copy", "memset", "fold", "boxes"
 _KINDS = {name: code for code, name in enumerate([*FUNCTIONS.values(), *_LOCAL_KINDS])}
-_BUFFERS = {"x": 1, "out": 2, "scratch": 3}
-_FIRST_LEAF = 4
+_BUFFERS = {"x": 1, "out": 2, "scratch": 3, "pinned": 4}
+_FIRST_LEAF = 5
 _BOXES_A_LAUNCH, _AXES_A_LAUNCH = 96, 40  # src/strided/job.h
 _STEP = struct.Struct("13q8s3qd")  # struct step
 
@@ -53,7 +53,7 @@ class Capabilities:
 
 
 class Place(NamedTuple):
-    buffer: Literal["x", "out", "scratch"]
+    buffer: Literal["x", "out", "scratch", "pinned"]
     offset: int = 0
     leaf: int | None = None  # the buffer is that of this leaf of a tree, and not the call's own
 
@@ -61,7 +61,7 @@ class Place(NamedTuple):
         return Place(self.buffer, self.offset + nbytes, self.leaf)
 
 
-X, OUT, SCRATCH = Place("x"), Place("out"), Place("scratch")
+X, OUT, SCRATCH, PINNED = Place("x"), Place("out"), Place("scratch"), Place("pinned")
 
 
 class Native(NamedTuple):

@@ -7,17 +7,11 @@ which must never be read, copied or sent on as if it were good.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from .. import _glue
 from .._devices.base import MemoryKind
-from .._glue import Buffer, Call, Task, commit, mark
-from .._plans.plan import Plan
-from .._plans.steps import Steps
+from .._glue import Buffer
 from .queue import Queue
-from .task import Failure, raise_if_failed, review, wait
-
-_NO_STEPS = Plan(Steps([]))
+from .task import Failure, review, wait
 
 
 class Allocation(_glue.Allocation):
@@ -40,7 +34,7 @@ class Allocation(_glue.Allocation):
 
     def wait(self, *, writing: bool) -> None:
         """Block until the CPU may read, or write."""
-        marks = [mark(queue, ()) for queue in self.followers()]
+        marks = [queue.mark() for queue in self.followers()]
         for task in (*(self.uses if writing else self.writers), *marks):
             wait(task)
 
@@ -77,50 +71,3 @@ class Allocation(_glue.Allocation):
         )
         if self.damage is damage:  # else another thread has changed it meanwhile
             self.damage = left or None
-
-
-class Sharing:
-    """What is done before and after a task that joins streams, or has spoilt buffers."""
-
-    __slots__ = ("_damaged", "_joins")
-
-    def __init__(self, task: Task, joins: Iterable[Queue] = ()) -> None:
-        """Before. `joins` are further streams that the task is to count as being on."""
-        queue = task.queue
-        self._damaged: list[Buffer] = []
-        self._joins = [other for other in joins if other is not queue]
-        for call in task.calls:
-            for buffer, writes in ((call.source, False), (call.target, True)):
-                if type(buffer) is not Buffer or (allocation := buffer.allocation) is None:
-                    continue
-                allocation.review()
-                if allocation.damage and writes:
-                    self._damaged.append(buffer)
-                elif allocation.damage:
-                    allocation.refuse_garbage(buffer)
-        for other in self._joins:
-            mark(queue, (mark(other, ()),))
-
-    def after(self, task: Task) -> None:
-        for buffer in self._damaged:
-            buffer.allocation.heal(buffer)
-        for other in self._joins:
-            mark(other, (task,))
-
-
-def launch_local(plan: Plan, source: Buffer | None, target: Buffer | None, queue: Queue) -> Task:
-    """Launch a copy or a fill. It blocks if the memory is CPU memory that others can see."""
-    task = Task(None, queue, (Call(plan, source, target),))
-    sharing = Sharing(task) if task.chores else None
-    pending = commit((task,), True)
-    if sharing is not None:
-        sharing.after(task)
-    if pending:
-        wait(task)
-        raise_if_failed(task)
-    return task
-
-
-def touch(buffer: Buffer, queue: Queue) -> Task:
-    """Count whatever is on the stream now as a write to the buffer, and keep that alive for it."""
-    return launch_local(_NO_STEPS, None, buffer, queue)

@@ -27,7 +27,8 @@ from .._engines import gpus
 from .._errors import CudaError
 from .._glue import Buffer
 from .._plans.dtypes import DType, Shape
-from .allocation import Allocation, touch
+from .allocation import Allocation
+from .launch import touch
 from .queue import Queue, foreign_queue
 from .task import wait
 

@@ -10,7 +10,6 @@ import collections
 import itertools
 import os
 import threading
-import time
 import weakref
 from typing import NoReturn
 
@@ -19,15 +18,15 @@ from .._devices.base import Runtime
 from .._devices.cuda import PER_THREAD_STREAM
 from .._devices.stream_handle import still_names
 from .._errors import Error
-from .._glue import Task, mark
-from .task import TICK, Failure, Watch, wait, wait_for_launch
+from .._glue import Task
+from .task import deferred_tasks, wait
 
 _numbers = itertools.count()
 by_handle: weakref.WeakValueDictionary[tuple[Runtime, int], Queue] = weakref.WeakValueDictionary()
 
 
 class Queue(_glue.Queue):
-    """The methods that take a task are called by src/glue/launch.c, in the middle of its launch."""
+    """Its other fields are in src/glue/core.h."""
 
     __slots__ = ("__weakref__", "keeper", "number", "owned")
     runtime: Runtime
@@ -58,37 +57,43 @@ class Queue(_glue.Queue):
         closed = self.keeper is not None and not still_names(self.keeper, self.stream)
         return not closed and not self.capturing()
 
-    def make_room(self, task: Task) -> None:
-        """Wait until the task fits the budget. One that never will gets the queue to itself."""
+    def make_room(self, cost: int, calls: object = None) -> None:
+        """Wait until a task fits the budget. One that never will gets the queue to itself.
+
+        One with `calls` also comes after the deferred launches, and so those count too.
+        """
         self.poll()
-        while (oldest := self.oldest) is not None and self.load + task.cost > _glue.BUDGET:
+        while True:
+            later = self.deferred() if calls else []
+            oldest = self.oldest or next(iter(later), None)
+            if oldest is None or self.load + sum(t.cost for t in later) + cost <= _glue.BUDGET:
+                return
             wait(oldest)
+
+    def mark(self, *after: Task) -> Task:
+        """A task that is over when the stream's earlier work and those tasks are."""
+        if self.load + _glue.LAUNCH_COST > _glue.BUDGET:
+            self.make_room(_glue.LAUNCH_COST)
+        return _glue.mark(self, after) or refuse_nested()
 
     def catch_up(self, task: Task) -> None:
         """The task has spent a whole budget, so wait for what it has issued so far."""
-        wait(mark(self, ()), within=task)
+        wait(self.mark(), within=task)
 
-    def await_launch(self, other: Task, task: Task) -> None:
-        """The task must come after `other`, which another thread is still launching."""
-        watch = Watch(other)
-        while not wait_for_launch(other, time.monotonic() + TICK):
-            watch.tick()
-            if task.member is not None and task.member.failure is not None:
-                raise task.member.failure.exception()
+    def deferred(self) -> list[Task]:
+        """Its tasks that another thread has yet to put on the stream."""
+        return [task for task in deferred_tasks() if task.queue is self and task.launching]
 
-    def refuse_nested(self, other: Task) -> NoReturn:
-        raise Error(
-            "a launch on this array is still in progress, so a signal handler cannot use it; "
-            "set a flag in the handler, and act on it afterwards"
-        )
+    def await_deferred(self) -> None:
+        if _glue.deferred and (tasks := self.deferred()):
+            self.mark(*tasks)
 
-    def break_off(self, task: Task, error: BaseException) -> BaseException:
-        """A copy or fill could not be issued, so its target may be half written."""
-        text = f"a copy or fill was interrupted by {error!r}."
-        failure = Failure(error if isinstance(error, Error) else Error(text))
-        failure.acknowledged = 0
-        task.spoil(failure)
-        return error
+
+def refuse_nested() -> NoReturn:
+    raise Error(
+        "a launch on this array is still in progress, so a signal handler cannot use it; "
+        "set a flag in the handler, and act on it afterwards"
+    )
 
 
 class Stamp:

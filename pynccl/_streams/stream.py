@@ -11,11 +11,11 @@ from .._devices.base import Runtime
 from .._devices.cuda import LEGACY_STREAM, PER_THREAD_STREAM, CudaRuntime
 from .._devices.device import Device, DeviceLike, runtime_of
 from .._devices.stream_handle import handle_of, is_bare
-from .._glue import Buffer, Task, mark
-from .allocation import touch
+from .._glue import Buffer, Task, current_scope
+from .launch import touch
 from .pool import pool_of
 from .queue import Queue, Stamp, by_handle, foreign_queue, own_queue
-from .scope import current_scope, enter_queue, leave_queue
+from .scope import enter_queue, leave_queue
 from .task import review, wait
 
 _WAITING_STREAMS = 8  # for each thread and device
@@ -75,7 +75,8 @@ class Stream:
                 f"wait_for: a stream on {queue.runtime.name} cannot wait for work on "
                 f"{event._runtime.name}; call wait() on that instead"
             )
-        mark(queue, (event._task,))
+        queue.await_deferred()
+        queue.mark(event._task)
 
     def wait(self) -> None:
         """Block until the work queued so far is over. Raises if a call among it failed."""
@@ -87,7 +88,8 @@ class Stream:
         queue = self._queue
         _require_live("done", queue)
         # Another library may have queued work behind the last task.
-        if not queue.poll() or (queue.exposed and not queue.runtime.idle(queue.stream)):
+        busy = queue.deferred() or not queue.poll()
+        if busy or (queue.exposed and not queue.runtime.idle(queue.stream)):
             review(queue.tasks[-1:])
             return False
         if queue.failure is not None and queue.failure.acknowledged == math.inf:
@@ -99,6 +101,7 @@ class Stream:
         if not self._queue.runtime.is_gpu:
             raise TypeError("__cuda_stream__: this stream is on the CPU, and has no CUDA handle")
         self._queue.exposed = True
+        self._queue.await_deferred()
         return 0, self._queue.stream
 
     def __enter__(self) -> Self:
@@ -119,7 +122,7 @@ def _require_live(name: str, queue: Queue) -> None:
             f"{name}: the stream is being captured into a CUDA graph; end the capture first"
         )
     group = current_scope().group
-    if group is not None and group.has_calls_for(queue):
+    if group is not None and any(call.queue is queue for call in group.calls):
         raise ValueError(
             f"{name}: the open group has calls for this stream, and nothing in a group runs before "
             "the group is left; do this after the `with` block"
@@ -145,7 +148,7 @@ class Event:
         runtime = runtime_of(None)
         if stream is not None:
             return self._record(queue_of(stream, runtime))
-        queue = current_scope().queue_on(runtime)
+        queue = current_queue(runtime)
         if queue is None:
             raise ValueError("record: there is no current stream; pass one, such as comm.stream")
         return self._record(queue)
@@ -153,12 +156,13 @@ class Event:
     def _record(self, queue: Queue) -> Self:
         runtime = queue.runtime
         _require_live("record", queue)
+        queue.await_deferred()
         if self._timing:
             self._stamp = Stamp(runtime, runtime.stamp(queue.stream))
             task = touch(Buffer(runtime, 0, 0, None, None, self._stamp, None, False), queue)
             runtime.collect()
         else:
-            task = mark(queue, ())
+            task = queue.mark()
         self._runtime, self._task = runtime, task
         return self
 
@@ -220,9 +224,18 @@ def queue_of(stream: Any, runtime: Runtime) -> Queue:
     return queue
 
 
+def current_queue(runtime: Runtime) -> Queue | None:
+    """The queue of that device's current stream."""
+    queues: tuple[Queue, ...] = current_scope().queues
+    for queue in reversed(queues):
+        if queue.runtime is runtime:
+            return queue
+    return None
+
+
 def queue_for_arrays(runtime: Runtime, *buffers: Buffer, may_wait: bool = False) -> Queue:
     """Where a fill or a copy on these buffers runs: on the current stream, else on one of ours."""
-    queue: Queue | None = current_scope().queue_on(runtime)
+    queue = current_queue(runtime)
     if queue is None:
         allocations = [buffer.allocation for buffer in buffers]
         may_wait = may_wait or any(each.followed for each in allocations)

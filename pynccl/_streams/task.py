@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+import threading
 import time
 from collections.abc import Iterable
 from operator import attrgetter
@@ -19,23 +20,29 @@ from .._errors import CommTimeoutError, Error
 from .._glue import Task
 from .._stopwatch import Stopwatch
 from .._watch import circles
+from .._watch.circles import is_own_thread
 
 TICK = 0.05  # how often a waiting thread asks the communicators how they are
+_QUICK_SECONDS = 1e-3
 GRACE = 2.0  # how long a failed communicator's work may take to drain
 
 
-class Failure:
+class Failure(_glue.Failure):
     """Why a communicator stopped, or a launch broke off. All the tasks that it spoils share it."""
 
-    __slots__ = ("acknowledged", "error", "reported")
+    __slots__ = ("reported",)
+    error: Error
 
     def __init__(self, error: Error) -> None:
         self.error = copy.copy(error)  # without its traceback, which would keep arrays alive
-        self.reported = False  # it has been raised
+        self.reported = False  # it has been raised to the user
         self.acknowledged = math.inf  # the serial of the last task before the user moved on
 
+    def report(self) -> None:
+        self.reported |= not is_own_thread(threading.current_thread().name)
+
     def exception(self) -> Error:
-        self.reported = True
+        self.report()
         return copy.copy(self.error)  # each raise gets its own traceback and notes
 
     def acknowledge(self) -> None:
@@ -48,13 +55,18 @@ def raise_if_failed(task: Task) -> None:
         raise task.failure.exception()
 
 
+def deferred_tasks() -> list[Task]:
+    """Those whose launch has been put off, or is just being made, oldest first."""
+    return [task for tasks in _glue.deferred.copy() for task in tasks]
+
+
 def spread_failure(member: Any, runtime: _glue.Runtime) -> list[Any]:
     """Spoil a failed communicator's tasks now, and all that use their results.
 
     Retiring would do it too, but only after the streams have drained. Returns the other
     communicators that have such tasks.
     """
-    tasks = [task for queue in runtime.busy.copy() for task in queue.tasks]
+    tasks = [task for queue in runtime.busy.copy() for task in queue.tasks] + deferred_tasks()
     if member.holder is not None:
         tasks.append(member.holder)
     others: dict[Any, None] = {}
@@ -86,7 +98,7 @@ def upstream(tasks: Iterable[Task]) -> list[Task]:
         if queue is None or task in found:
             continue
         found.add(task)
-        ahead += task.waits
+        ahead += task.waits + task.turn
         if not task.here and ticket > searched.get(queue, 0):
             searched[queue] = ticket
             ahead += (earlier for earlier in queue.tasks if earlier.ticket < ticket)
@@ -132,7 +144,7 @@ class Stall:
         return self._stopwatch.read()
 
 
-class Watch:
+class Deadline:
     """Keeps the time for one wait.
 
     A communicator that makes no progress for its timeout is failed, which releases its streams.
@@ -173,13 +185,17 @@ def wait(task: Task, deadline: float = math.inf, *, within: Task | None = None) 
     """
     if task.poll():
         return True
-    began = time.monotonic()
-    watch = Watch(task, *([within] if within else []), endless=deadline == math.inf)
+    began, queue = time.monotonic(), task.queue
+    if queue is not None and task.event and not task.launching and deadline - began > TICK:
+        queue.runtime.wait_event(task.event, _QUICK_SECONDS)  # most waits need no more
+        if task.poll():
+            return True
+    clock = Deadline(task, *([within] if within else []), endless=deadline == math.inf)
     next_tick = began + TICK
     while not task.poll():
         now, queue, event = time.monotonic(), task.queue, task.event
         if now >= next_tick or now >= deadline:
-            watch.tick()
+            clock.tick()
             next_tick = now + TICK
             if within is not None and within.member and within.member.failure:
                 raise within.member.failure.exception()

@@ -73,6 +73,11 @@ def own_graph(process: str) -> Graph:
     return {**waits, ("" if all(blocked) else _PARTLY) + process: list(filter(None, blocked))}
 
 
+def is_own_thread(name: str) -> bool:
+    """Whether it is a worker or a watcher. Those run none of the user's code."""
+    return name.startswith("pynccl-w")
+
+
 def _users_threads() -> list[int]:
     """All but pynccl's own. A thread that C has started is seen only while it runs Python."""
     named = {thread.ident: thread.name for thread in threading.enumerate()}
@@ -81,7 +86,7 @@ def _users_threads() -> list[int]:
         while (caller := frame.f_back) is not None:  # read once: that thread is still running
             frame = caller
         is_callback = frame.f_globals.get("__name__", "").startswith("pynccl._")
-        if not (is_callback or named.get(ident, "").startswith("pynccl-w")):
+        if not (is_callback or is_own_thread(named.get(ident, ""))):
             found.append(ident)
     return found
 

@@ -1,12 +1,12 @@
 /* The objects that a launch works on. docs/architecture.md follows one call through them.
  *
- * Python decides, and C commits. Python makes these objects and fills in their fields; several are
- * base classes, which the Python class of the same name completes. Whenever a launch has to wait,
- * or something has gone wrong, the C calls a method of that class.
+ * Python resolves a call once, into a program, and C runs it. Python makes most of these objects;
+ * several are base classes, which the Python class of the same name completes. Until a task is
+ * noted, C only reports what stands in its way, and Python deals with that. From then on C keeps
+ * control, so that Ctrl-C cannot strand the task, and reaches Python through `hooks`.
  *
- * The books are kept in C for two reasons. It is fast enough for a call of one microsecond. And no
- * other thread or signal handler runs while C holds the GIL and calls no Python, so the books need
- * no lock.
+ * No other thread or signal handler runs while C holds the GIL and calls no Python, so these
+ * objects need no lock.
  *
  * In each struct the references to Python objects come first. They are None when unset. */
 #ifndef PYNCCL_CORE_H
@@ -23,6 +23,13 @@ struct tasks {
     Task **at, *few[2];
     int count, capacity;
 };
+
+/* Why a communicator stopped, or a launch broke off. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *error;
+    double acknowledged; /* the serial of the last task before the user moved on */
+} Failure;
 
 /* One device. The CPU's library has functions of the same form as CUDA's. */
 typedef struct {
@@ -124,6 +131,7 @@ typedef struct {
     char *address;
     Py_ssize_t nbytes;
     char readonly, blocks;
+    char producer_waits; /* for the call in turn */
 } Buffer;
 
 /* One NCCL call, copy, memset, fold or strided copy. pynccl/_plans/steps.py packs these. */
@@ -131,7 +139,7 @@ enum step_kind {
     ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALL_GATHER, GATHER, SCATTER, ALL_TO_ALL,
     SEND, RECV, COPY, MEMSET, FOLD, BOXES,
 };
-enum { NOWHERE, X, OUT, SCRATCH, LEAVES }; /* from LEAVES on: the x and the out of each leaf */
+enum { NOWHERE, X, OUT, SCRATCH, PINNED, LEAVES }; /* from LEAVES on: the x and the out of each leaf */
 enum { BEFORE, TOGETHER, AFTER, PHASES }; /* of a round: local steps, NCCL's calls, local steps */
 struct step {
     int64_t kind, stage; /* stage = round * PHASES + phase */
@@ -151,19 +159,16 @@ typedef struct {
     char fusable; /* one collective, which may share an NCCL group with others */
 } Steps;
 
-/* A checked call without buffers. */
+/* A checked call without buffers: what all ranks agree on. */
 typedef struct {
     PyObject_HEAD
     Steps *steps;
-    PyObject *runtime, *shape, *out_shape, *dtype; /* all None in a local copy or fill */
-    PyObject *label;                               /* a digest and a text, for other ranks */
-    Py_ssize_t repeats;                            /* multiplies the count of every step */
-    Py_ssize_t in_bytes, out_bytes;
-    Py_ssize_t in_place; /* the one value of out - x at which they may overlap */
+    PyObject *label;    /* a digest and a text, for other ranks; None in a local copy or fill */
+    Py_ssize_t repeats; /* multiplies the count of every step */
     Py_ssize_t serial;
     char reads, writes; /* whether this rank uses x, and out */
     char transfer;      /* a send or recv of the user's */
-    char to_self, blocks, has_gaps;
+    char to_self, blocks;
     char hidden; /* a part of another call, with no number of its own */
     /* A call that packs a tree's leaves is followed by a call for each of them. Such a leaf only
      * stands for its buffers: it has no steps, and is not even numbered as a part. */
@@ -171,42 +176,73 @@ typedef struct {
     Py_ssize_t leaves;
 } Plan;
 
+/* The copies around a plan, for arrays that the engine cannot use as they are (_plans/staging.py).
+ * Each Steps is one round without NCCL calls, or None. */
+typedef struct {
+    PyObject_HEAD
+    Steps *steps;            /* on the stream: pack or upload, and unpack or download */
+    Steps *cpu_steps;        /* into pinned memory before the launch, and out of it after the end */
+    Py_ssize_t x_at, out_at; /* where the plan finds them in the call's scratch; -1: not staged */
+    Py_ssize_t nbytes;       /* of that scratch, and with `cpu_steps` also of pinned memory */
+    char downloads;
+} Staging;
+
+/* All that a call does on this rank, for arrays of certain kinds and layouts (_comm/program.py). */
+typedef struct {
+    PyObject_HEAD
+    PyObject *hash, *words, *objects; /* its key (key.c). Without a hash it cannot be cached. */
+    PyObject *parts;   /* for each call: its plan, its staging, and which operands are its x and out */
+    PyObject *returns; /* whether this rank gets a result */
+    PyObject *results; /* for each leaf, the plan that writes its result; empty if none does */
+} Program;
+
 /* A plan with buffers. Each is a Buffer, a NumPy array or None. */
 typedef struct {
     PyObject_HEAD
     Plan *plan;
+    Staging *staging;
+    struct Member *member; /* this and the queue are set while it is recorded */
+    Queue *queue;
     PyObject *site;            /* the user's line, as a struct text */
     PyObject *source, *target; /* None where this rank does not use it */
     struct side {
-        PyObject *dtype;
-        char *start, *stop;
+        char *address;          /* of the first element */
+        char *start, *stop;     /* it lies between these */
         Allocation *allocation; /* or NULL */
-        int doubts;
+        uint64_t layout;        /* a hash, of a NumPy array */
     } in, out;
-    Py_ssize_t repeats;
-    char blocks;   /* the caller is to wait for it */
-    char snapshot; /* the source must be copied first, because the target overwrites it */
+    Py_ssize_t scratch_at, pinned_at; /* of its staging, within that of its task */
+    char blocks;                      /* the caller is to wait for it */
+    char captured;                    /* it was made during a CUDA graph capture */
 } Call;
 
-/* What can be unusual about a call's buffer. */
-enum {
-    OTHER_DEVICE = 1, OTHER_SHAPE = 2, OTHER_DTYPE = 4, READ_ONLY = 8, STRIDED = 16, OVERLAP = 32,
-    STAGED = 64, /* an array that the engine cannot use as it is */
-};
-
-/* The calls that a `with group()` block has recorded, and the memory that they read and write. */
-typedef struct {
+/* A group: the calls that its `with` block records, and then their tasks (group.c). */
+enum { UNUSED, RECORDING, LAUNCHED, DROPPED };
+typedef struct Work {
     PyObject_HEAD
-    PyObject *entries, *reads, *writes;
-    char open;
-} Group;
+    PyObject *calls;          /* a list. This and the next two are shared with an outer group. */
+    PyObject *reads, *writes; /* Spans of those calls */
+    PyObject *tasks;
+    PyObject *deliveries; /* a list of functions that complete its NumPy results */
+    PyObject *claims;     /* a closer look at the memory of its calls, once one is needed */
+    PyObject *members;    /* that have it among their unfinished groups */
+    PyObject *lock;       /* held while it is delivered */
+    struct Work *outer;
+    struct Scope *before, *inside; /* while its block is open */
+    Py_ssize_t first;              /* the index of its first call */
+    int state;
+    char open, waits;
+} Work;
 
-/* What the open `with` blocks have chosen (_streams/scope.py). */
-typedef struct {
+/* What the open `with` blocks have chosen (scope.c). It never changes. */
+typedef struct Scope {
     PyObject_HEAD
-    PyObject *queues, *deterministic, *outside;
-    Group *group;
-    unsigned long thread; /* that it belongs to; 0 if nothing has been chosen */
+    PyObject *queues;        /* of the current streams, innermost last */
+    PyObject *deterministic; /* None: as the communicator says */
+    PyObject *task;          /* the asyncio task that it belongs to, if any */
+    struct Scope *outside;   /* and then what the thread had before */
+    Work *group;
+    unsigned long thread; /* that it belongs to */
 } Scope;
 
 /* A rank's part of the memory through which the ranks of a machine watch each other (watch.c). */
@@ -232,16 +268,16 @@ typedef struct {
 } Desk;
 
 /* One rank's state in a communicator. Its calls are numbered from 1. */
-typedef struct {
+typedef struct Member {
     PyObject_HEAD
     Engine *engine;
     PyObject *queue;       /* of calls that name no stream */
-    PyObject *recalled;    /* a dict of plans (recall.c) */
     PyObject *log, *sites; /* rings of the latest calls' plans and sites */
     Desk *desk;
     PyObject *failure; /* once set, the calls after `good` never will be */
     PyObject *tracer;
     Buffer *scratch; /* one will do, because its tasks run one after another */
+    Buffer *pinned;  /* for small NumPy arrays; it is free while no task refers to it */
     Task *holder;    /* the latest task to take its turn */
     Task *last;      /* the latest task to reach a stream */
     Py_ssize_t issued, good, hidden;
@@ -250,19 +286,47 @@ typedef struct {
     char exchanges_checks;
 } Member;
 
+/* What can stand in the way of a launch. _streams/launch.py and _comm/launch.py deal with each. */
+#define OBSTACLES(X) \
+    X(UNHEALTHY)  /* the communicator has stopped, or may have failed */               \
+    X(CHANGED)    /* a NumPy array has another layout than when its call was made */   \
+    X(TO_SELF)    /* a send to this rank needs its recv */                             \
+    X(CAPTURING)  /* a CUDA graph is involved */                                       \
+    X(PENDING)    /* a group that was not waited for may use the same memory */        \
+    X(SPOILT)     /* a failed call has left garbage in one of its allocations */       \
+    X(FOLLOWED)   /* other libraries use one, on streams that they may have closed */  \
+    X(CACHE_FULL) /* it is time to look at the size of the memory cache */             \
+    X(QUEUE_FULL)                                                                      \
+    X(NO_MEMORY)  /* it has no scratch, or no pinned memory */                         \
+    X(NESTED)     /* a signal handler would wait for the launch that it interrupted */ \
+    X(GARBAGE)    /* another thread has just found its input to be garbage */
+#define AS_BIT(name) name##_BIT,
+#define AS_FLAG(name) name = 1 << name##_BIT,
+enum { OBSTACLES(AS_BIT) };
+enum { OBSTACLES(AS_FLAG) };
+
+/* What the caller of a launch does next. */
+enum intent {
+    GOES_ON,     /* but it may be held up while NCCL connects */
+    MAY_WAIT,    /* for the end, if the buffers need that */
+    NEVER_WAITS, /* so a launch that could block is deferred to another thread */
+};
+
 /* One launch on one queue: a call, a group, a copy, a fill, or just an event. */
 enum state { NEW, NOTED, RUNNING, QUEUED, DONE };
 struct Task {
     PyObject_HEAD
-    Member *member; /* NULL for local work; this and the next three are dropped when it is done */
+    Member *member; /* NULL for local work. The references down to `after` end when it is done. */
     Queue *queue;
     PyObject *calls; /* a tuple. It is dropped at launch, unless it keeps borrowed memory alive. */
-    Buffer *scratch;
+    Buffer *scratch, *pinned;
+    PyObject *sharers;   /* a dict of further streams that it is ordered with (sharing.c), or NULL */
+    PyObject *after;     /* the groups whose results must be delivered first, or NULL */
     PyObject *failure;   /* why what it wrote is garbage, or NULL */
     PyObject *behind;    /* a failure at or before it on its queue, or NULL */
-    PyObject *sharers;   /* during the launch, the streams of other libraries; or NULL */
     struct tasks waits;  /* those on other queues that must come first */
     struct tasks inputs; /* those whose results its own are made of */
+    struct tasks turn;   /* deferred ones that must be launched first, but need not end first */
     Task *next;          /* in its queue */
     void *event;
     Py_ssize_t serial;   /* the order in which launches were noted */
@@ -271,18 +335,33 @@ struct Task {
     Py_ssize_t named;    /* the latest search of `name_sources` that has passed it */
     Py_ssize_t cost;
     Py_ssize_t leaves; /* how many of its calls are leaves */
+    /* Its scratch holds that of the plans, which take turns, and then each call's staging. */
+    Py_ssize_t plan_bytes, staging_bytes, pinned_bytes;
     uint64_t thread; /* that made it; unlike a thread's ident, the number is never used again */
     uint64_t kind;   /* equal for one thread's tasks with the same plans */
     int state;
-    char here;      /* it runs on the caller's thread, and not on the stream */
-    char capturing; /* into a CUDA graph */
+    int obstacles, cleared; /* those that were found, and those that Python has dealt with */
+    char here;              /* it runs on the caller's thread, and not on the stream */
+    char capturing;         /* into a CUDA graph */
     char blocks, borrows;
-    char shared; /* other libraries work on its memory, on streams of their own */
-    char chores; /* Python has something to do before and after the launch */
+    char shared;    /* other libraries work on its memory, on streams of their own */
+    char urgent;    /* another stream or library relies on its being launched when the call returns */
+    char may_defer; /* the caller never waits, and no task of the launch is urgent */
+    char resumed;   /* it was deferred, and a thread has taken it up */
+    char downloads; /* its calls are kept until `deliver` has copied their results */
 };
 
-extern PyTypeObject *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType, *LeaseType,
-    *HandleType, *StepsType, *PlanType, *CallType, *GroupType, *ScopeType, *DeskType, *MemberType, *TaskType;
+/* All that C calls in Python. `Hooks` in pynccl/_glue.pyi says what each does. */
+#define HOOKS(X)                                                                                \
+    X(raise_error) X(review) X(verify) X(await_turn) X(run_guarded) X(start_launcher) X(break_off) \
+    X(catch_up) X(look_around) X(settle) X(exchange) X(site_of) X(running_task) X(leave_group)
+#define AS_FIELD(name) PyObject *name;
+extern struct hooks { HOOKS(AS_FIELD) } hooks;
+#define HOOK(name, ...) PyObject_CallFunctionObjArgs(hooks.name, __VA_ARGS__, NULL)
+
+extern PyTypeObject *FailureType, *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType,
+    *LeaseType, *HandleType, *StepsType, *PlanType, *StagingType, *ProgramType, *CallType, *WorkType,
+    *ScopeType, *DeskType, *MemberType, *TaskType;
 
 typedef struct {
     PyObject_HEAD
@@ -291,14 +370,18 @@ typedef struct {
 
 static inline bool is_set(const void *object) { return object && object != Py_None; }
 static inline bool launching(const Task *task) { return task->state == NOTED || task->state == RUNNING; }
+static inline bool is_settled(const Task *task) { return task->state == DONE && !task->failure && !task->downloads; }
 static inline bool equal(PyObject *a, PyObject *b) { return a == b || PyObject_RichCompareBool(a, b, Py_EQ) > 0; }
 static inline uint64_t mix(uint64_t hash, uint64_t value)
 {
     hash = (hash ^ value) * 0x9e3779b97f4a7c15;
     return hash ^ hash >> 29;
 }
+#define LENGTH(sequence) Py_SIZE((PyObject *)(sequence)) /* of a tuple or a list */
 #define EACH(task, list) \
     for (Task **at_ = (list).at, *task; at_ && at_ < (list).at + (list).count && (task = *at_); at_++)
+#define EACH_TASK(task, tasks) \
+    for (Py_ssize_t i_ = 0, n_ = LENGTH(tasks); i_ < n_ && (task = TASK_OF(tasks, i_)); i_++)
 #define CALL_OF(task, index) ((Call *)PyTuple_GetItem((task)->calls, index))
 #define TASK_OF(tasks, index) ((Task *)PyTuple_GetItem(tasks, index))
 
@@ -309,7 +392,6 @@ PyObject *new_object(PyTypeObject *type, size_t references);
 #define NEW_OBJECT(type, Struct, last) \
     (Struct *)new_object(type, (offsetof(Struct, last) - sizeof(PyObject)) / sizeof(void *) + 1)
 bool succeeded(PyObject *result); /* of a Python call, which it drops */
-bool ask(void *object, const char *method, void *first, void *second); /* up to two arguments */
 
 /* device.c */
 enum { LEGACY_STREAM = 1, PER_THREAD_STREAM = 2, CUDA_NOT_READY = 600 };
@@ -328,25 +410,39 @@ PyObject *gpu_of(PyObject *runtime, PyObject *address);
 PyObject *await_event(PyObject *runtime, PyObject *args);
 
 /* call.c */
+PyObject *unwrapped(PyObject *operand); /* an Array's buffer, or else the operand itself; borrowed */
+struct side side_of(PyObject *operand);
+Call *bind_buffers(Plan *plan, PyObject *x, PyObject *out);
 PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords);
-PyObject *bind_buffers(PyTypeObject *type, Plan *plan, PyObject *x, PyObject *out);
-PyObject *unwrap(PyObject *module, PyObject *x);
-bool look_again(Call *call);
-bool has_shape(const NumpyArray *array, PyObject *shape);
 
-/* recall.c */
-PyObject *recall(FAST_ARGUMENTS);
+/* sites.c */
 bool prepare_sites(void);
-PyObject *find_site(PyObject *site_of, PyObject *depth);
+PyObject *find_site(void);
+
+/* scope.c */
+bool prepare_scopes(void);
+Scope *current_scope(void);
+Scope *changed_scope(Scope *old, PyObject *queues, PyObject *deterministic, void *group);
+bool enter_scope(Scope *scope);
+bool is_current_scope(Scope *scope); /* sets no exception */
+
+/* group.c */
+PyObject *enter_group(PyObject *work, PyObject *unused);
+PyObject *exit_group(PyObject *work, PyObject *const *args, Py_ssize_t n);
 
 /* spans.c */
+PyObject *new_spans(void);
 int claim_spans(PyObject *reads, PyObject *writes, PyObject *calls); /* 1, 0, or -1 with an exception */
+bool meets_pending(PyObject *calls); /* sets no exception */
 
 /* launch.c */
-bool commit(PyObject *tasks, bool will_wait, PyObject *job);
+extern PyObject *deferred; /* a list of the launches, each a tuple of tasks, that have been put off */
+int commit(PyObject *tasks, enum intent intent); /* 1; 0 for an obstacle; -1 with an exception */
 PyObject *commit_empty(PyObject *member, PyObject *queue, PyObject *after, PyObject *job);
 
 /* sharing.c */
+bool join(Task *task, PyObject *queue, bool waits_in_turn);
+bool find_sharers(Task *task, const Buffer *buffer);
 bool wait_for_sharers(Task *task);
 bool make_sharers_wait(Task *task);
 
@@ -373,15 +469,16 @@ bool find_predecessors(Task *task);
 bool note_on_buffers(Task *task);
 
 /* strided.c */
-bool copy_boxes(const struct step *step, Task *task, Py_ssize_t index, void *stream);
+bool copy_boxes(const Steps *steps, const struct step *step, Task *task, Py_ssize_t index, void *stream);
+void copy_pinned(Task *task, int phase);
 
 /* notices.c */
 extern Py_ssize_t launches_until_tidy;
 extern struct ended_graph *_Atomic ended_graphs;
 void note_cached(Py_ssize_t nbytes);
-bool tidy_if_due(Member *member);
 
 /* run.c */
+char *address_of(int64_t buffer, const Task *task, const Call *call, bool in_staging);
 bool run_steps(PyObject *tasks);
 PyObject *steps_in_order(PyObject *module, PyObject *tasks);
 

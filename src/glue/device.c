@@ -23,7 +23,7 @@ void leave_device(Runtime *runtime, bool pushed)
 /* Python words the error. */
 bool check(void *library, const char *function, int code)
 {
-    return !code || succeeded(PyObject_CallMethod(library, "raise_error", "si", function, code));
+    return !code || succeeded(PyObject_CallFunction(hooks.raise_error, "Osi", library, function, code));
 }
 
 /* Sets `code` to the result of `call`, made in the device's context. */

@@ -59,27 +59,31 @@ static PyObject *fill(FAST_ARGUMENTS)
     Py_RETURN_NONE;
 }
 
-/* read_envelopes(box, digest, column, counts): writes each sender's count in that column to the
- * int64 array `counts`. Returns (their sum, whether all data is enclosed, whether any sender has
- * an `out`, whether their rows are alike), or None if a sender is in another call. */
+/* read_envelopes(box, digest, column): (each sender's count in that column, whether all data is
+ * enclosed, whether any sender has an `out`, whether their rows are alike), or None if a sender is
+ * in another call. */
 static PyObject *read_headers(FAST_ARGUMENTS)
 {
-    if (!expect(n, 4))
+    PyObject *counts = expect(n, 3) ? PyList_New(envelopes_in(args[0])) : NULL;
+    if (!counts)
         return NULL;
-    int64_t digest = PyLong_AsLongLong(args[1]), *counts = (int64_t *)((NumpyArray *)args[3])->data;
-    Py_ssize_t column = PyLong_AsSsize_t(args[2]), total = 0;
-    bool enclosed = true, rooms = false, alike = true;
+    int64_t digest = PyLong_AsLongLong(args[1]);
+    Py_ssize_t column = PyLong_AsSsize_t(args[2]);
+    bool same_call = true, enclosed = true, rooms = false, alike = true;
     for (Py_ssize_t i = 0; i < envelopes_in(args[0]); i++) {
         const struct header *header = envelope(args[0], i);
-        if (header->digest != digest)
-            Py_RETURN_NONE;
-        total += counts[i] = header->counts[column];
+        PyList_SetItem(counts, i, PyLong_FromLongLong(header->counts[column]));
+        same_call &= header->digest == digest;
         enclosed &= header->enclosed != 0;
         rooms |= header->room >= 0;
         alike &= header->rows == envelope(args[0], 0)->rows;
     }
-    return Py_BuildValue("nOOO", total, enclosed ? Py_True : Py_False, rooms ? Py_True : Py_False,
-                         alike ? Py_True : Py_False);
+    PyObject *found = PyErr_Occurred() ? NULL
+                      : !same_call     ? Py_NewRef(Py_None)
+                                       : PyTuple_Pack(4, counts, enclosed ? Py_True : Py_False,
+                                                      rooms ? Py_True : Py_False, alike ? Py_True : Py_False);
+    Py_DECREF(counts);
+    return found;
 }
 
 /* empty_envelopes(box, columns, column, row_bytes, out): joins the enclosed data in `out`. */

@@ -45,13 +45,23 @@ static inline void assign(void *field, void *value)
     Py_XDECREF(before);
 }
 
-/* The start of NumPy's PyArrayObject. Its layout is part of NumPy's binary interface. */
+/* The starts of NumPy's PyArray_Descr and PyArrayObject, which are part of its binary interface. */
+typedef struct {
+    PyObject_HEAD
+    PyTypeObject *scalar;
+    char kind, code, byte_order, unused;
+    int number;
+    uint64_t flags;
+    Py_ssize_t itemsize;
+} NumpyDtype;
+enum { NUMPY_PLAIN_NUMBERS = 17 }; /* a dtype with a lower number is bool, integer, float or complex */
 typedef struct {
     PyObject_HEAD
     char *data;
     int ndim;
     Py_ssize_t *shape, *strides;
-    PyObject *base, *dtype;
+    PyObject *base;
+    NumpyDtype *dtype;
     int flags;
 } NumpyArray;
 enum { NUMPY_CONTIGUOUS = 0x1, NUMPY_OWNS_DATA = 0x4, NUMPY_ALIGNED = 0x100, NUMPY_WRITABLE = 0x400 };
@@ -62,8 +72,8 @@ bool add_objects(PyObject *module);
 bool add_tasks(PyObject *module);
 bool add_spans(PyObject *module);
 bool look_around(void);
-extern PyMethodDef submit_functions[], recall_functions[], exit_functions[], watch_functions[];
-extern PyMethodDef call_functions[], launch_functions[], envelope_functions[];
-extern PyMethodDef dlpack_functions[], notice_functions[], leaf_functions[];
+extern PyMethodDef call_functions[], dlpack_functions[], envelope_functions[], exit_functions[],
+    group_functions[], hook_functions[], key_functions[], launch_functions[], notice_functions[],
+    scope_functions[], submit_functions[], watch_functions[];
 
 #endif

@@ -11,39 +11,85 @@ static _Thread_local struct frame {
     struct frame *outer;
 } *innermost;
 
-#define EACH_TASK(task, tasks) \
-    for (Py_ssize_t i_ = 0, n_ = PyTuple_Size(tasks); i_ < n_ && (task = TASK_OF(tasks, i_)); i_++)
+PyObject *deferred;
 
-/* ---- Before anything is noted, an error does no harm ---- */
+/* ---- Before anything is noted, an obstacle or an error does no harm ---- */
 
-static bool admit(Task *task, bool may_run_here)
+static Py_ssize_t deferred_cost(const Queue *queue)
+{
+    Py_ssize_t cost = 0;
+    Task *task;
+    for (Py_ssize_t i = 0; i < LENGTH(deferred); i++)
+        EACH_TASK(task, PyList_GetItem(deferred, i))
+            cost += launching(task) && task->queue == queue ? task->cost : 0;
+    return cost;
+}
+
+static bool has_room(const Queue *queue, Py_ssize_t cost)
+{
+    Py_ssize_t load = queue->load + deferred_cost(queue);
+    return !load || load + cost <= BUDGET;
+}
+
+/* Adds to `task->obstacles` those that depend on the moment. */
+static bool look_for_obstacles(Task *task, bool may_run_here)
 {
     Member *member = task->member;
     Queue *queue = task->queue;
     if (task->state != NEW)
         return PyErr_Format(PyExc_ValueError, "a task is launched only once");
-    if (member && !(member->open && is_healthy(member)) && !ask(member, "admit", task, NULL))
-        return false;
+    if (member && !(member->open && is_healthy(member)))
+        task->obstacles |= UNHEALTHY;
+    if (task->capturing || task->obstacles & ~task->cleared & UNHEALTHY)
+        return true;
     if (queue->runtime->forked)
         return check(queue->runtime, "", -1);
-    if (task->capturing || task->here)
-        return true;
-    if (launches_until_tidy && member && !tidy_if_due(member))
-        return false;
+    if (member && meets_pending(task->calls))
+        task->obstacles |= PENDING;
+    if (member && launches_until_tidy && !task->cleared && !--launches_until_tidy)
+        task->obstacles |= CACHE_FULL;
     if (may_run_here && member && is_set(member->last) && poll_task(member->last) < 0)
         return false;
     /* Borrowed memory should go back soon. Other tasks are retired when their room is needed. */
     if (queue->oldest && (may_run_here || task->borrows) && !poll_queue(queue))
         return false;
-    return !queue->load || queue->load + task->cost <= BUDGET || ask(queue, "make_room", task, NULL);
+    bool fits = has_room(queue, task->cost);
+    PyObject *other;
+    for (Py_ssize_t at = 0; task->sharers && PyDict_Next(task->sharers, &at, &other, NULL);)
+        fits &= has_room((Queue *)other, 2 * LAUNCH_COST);
+    task->obstacles |= fits ? 0 : QUEUE_FULL;
+    return true;
 }
 
-static Task *first_launching(const Task *task)
+static bool is_any_launching(const struct tasks *list)
 {
-    EACH(other, task->waits)
+    EACH(other, *list)
         if (launching(other))
-            return other;
-    return NULL;
+            return true;
+    return false;
+}
+
+static bool must_await_turn(const Task *task)
+{
+    return task->after || is_any_launching(&task->waits) || is_any_launching(&task->turn);
+}
+
+/* A deferred launch keeps its place on its stream, and among its thread's calls of NCCL, whose
+ * order must be the same on all ranks. Of each thread's, the latest stands for the earlier ones. */
+static bool keep_behind_deferred(Task *task)
+{
+    bool ok = true, on_nccl = task->member && task->queue->runtime->context;
+    Task *other;
+    for (Py_ssize_t i = LENGTH(deferred) - 1; i >= 0; i--)
+        EACH_TASK(other, PyList_GetItem(deferred, i)) {
+            bool ahead = launching(other) &&
+                         (other->queue == task->queue ||
+                          (on_nccl && other->thread == task->thread && other->queue->runtime->context));
+            EACH(known, task->turn)
+                ahead &= known->thread != other->thread;
+            ok &= !ahead || add_task(&task->turn, other);
+        }
+    return ok;
 }
 
 static bool look_ahead(Task *task, bool may_run_here)
@@ -54,15 +100,22 @@ static bool look_ahead(Task *task, bool may_run_here)
         return false;
     if (!task->capturing && !find_predecessors(task))
         return false;
-    if (member && task->failure) /* another thread has just found its input to be garbage */
-        return ask(member, "refuse_garbage", task->failure, NULL);
-    /* A signal handler would wait for ever for the launch that it has interrupted. */
-    if (innermost && first_launching(task))
-        return ask(member ? (void *)member : task->queue, "refuse_nested", first_launching(task), NULL);
+    if (LENGTH(task->calls) && !keep_behind_deferred(task))
+        return false;
+    task->obstacles |= (member && task->failure ? GARBAGE : 0) | (innermost && must_await_turn(task) ? NESTED : 0);
     /* A call on the CPU that will be waited for skips the stream, if nothing is ahead of it. */
-    task->here |= may_run_here && !task->waits.count && !task->queue->oldest &&
+    task->here |= may_run_here && !task->waits.count && !task->turn.count && !task->queue->oldest &&
                   !(member && is_set(member->last) && member->last->state != DONE);
     return task->here || task->capturing || take_event(task);
+}
+
+static bool has_obstacles(PyObject *tasks)
+{
+    Task *task;
+    EACH_TASK(task, tasks)
+        if (task->obstacles & ~task->cleared)
+            return true;
+    return false;
 }
 
 /* ---- From here on the task must be sealed, come what may ---- */
@@ -72,7 +125,7 @@ static bool look_ahead(Task *task, bool may_run_here)
 static bool is_fused(Task *task, Py_ssize_t index, int direction)
 {
     const Plan *plan = CALL_OF(task, index)->plan;
-    for (index += direction; !plan->transfer && index >= 0 && index < PyTuple_Size(task->calls); index += direction) {
+    for (index += direction; !plan->transfer && index >= 0 && index < LENGTH(task->calls); index += direction) {
         const Plan *next = CALL_OF(task, index)->plan;
         if (!next->leaf)
             return !next->transfer &&
@@ -91,8 +144,6 @@ static void number(Task *task, Py_ssize_t index)
     member->hidden += plan->hidden;
     PyList_SetItem(member->log, task->sequence % ENTRIES, Py_NewRef((PyObject *)plan));
     PyList_SetItem(member->sites, task->sequence % ENTRIES, Py_NewRef(call->site));
-    if (plan->steps->scratch_bytes && is_set(member->scratch))
-        assign(&task->scratch, member->scratch);
     if (is_set(member->desk))
         publish_call(member->desk, call, task->sequence,
                      is_fused(task, index, -1) * FUSED_BEFORE | is_fused(task, index, 1) * FUSED_AFTER);
@@ -103,16 +154,14 @@ static bool note(Task *task, Py_ssize_t serial)
     Member *member = task->member;
     task->state = NOTED;
     task->serial = serial;
-    if (member) {
+    if (member)
         assign(&member->holder, task);
-        member->inside++;
-    }
     if (task->capturing) { /* nothing runs now, and pynccl will not hear when it does */
-        if (is_set(member->desk))
+        if (member && is_set(member->desk))
             member->desk->progress->captured = true;
         return true;
     }
-    for (Py_ssize_t i = 0, count = member ? PyTuple_Size(task->calls) : 0; i < count; i++)
+    for (Py_ssize_t i = 0, count = member ? LENGTH(task->calls) : 0; i < count; i++)
         if (!CALL_OF(task, i)->plan->leaf)
             number(task, i);
     return note_on_buffers(task);
@@ -124,24 +173,22 @@ static bool is_undisputed(Task *task)
     Member *member = task->member;
     if (!member || !(task->sequence || task->capturing) || !is_set(member->desk))
         return true;
-    if (member->desk->disputed_number)
-        return ask(member, "dispute", NULL, NULL);
-    if (!member->desk->like_nccl)
-        return true;
     /* A rank that halts posts a notice and then looks for calls in flight. This one has published
      * its call and now looks for notices. With a fence on each side, at least one sees the other. */
-    atomic_thread_fence(memory_order_seq_cst);
-    return !member->desk->alarm->notices || ask(member, "admit", task, NULL);
+    if (member->desk->like_nccl)
+        atomic_thread_fence(memory_order_seq_cst);
+    bool doubtful = member->desk->disputed_number || (member->desk->like_nccl && member->desk->alarm->notices);
+    return !doubtful || succeeded(HOOK(verify, task));
 }
 
 /* Waits on the CPU for predecessors that other threads are still launching, since those have no
  * event yet. They were all noted earlier, so such waits can never form a circle. */
 static bool take_turn(Task *task)
 {
-    for (Task *other; (other = first_launching(task));)
-        if (!ask(task->queue, "await_launch", other, task))
-            return false;
-    return true;
+    bool ok = !must_await_turn(task) || succeeded(HOOK(await_turn, task));
+    clear_tasks(&task->turn);
+    Py_CLEAR(task->after);
+    return ok;
 }
 
 /* The host engine lets a stream go on by itself after a failure, so it has to be told whose results
@@ -177,43 +224,48 @@ static bool order_stream(Task *task)
     return true;
 }
 
-/* A launch has broken off, and the other ranks are now out of step. Python fails what it touched,
- * and may return a better exception. Only then are the tasks that are in `state` sealed. */
-static bool give_up(PyObject *tasks, int state)
+static PyObject *take_exception(void)
 {
-    PyObject *type, *error, *traceback, *better = NULL;
+    PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
     if (traceback)
         PyException_SetTraceback(error, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return error;
+}
+
+/* A launch has broken off, and the other ranks are now out of step. Python fails what it touched,
+ * and may return a better exception. Only then are the tasks that are in `state` sealed. */
+static bool give_up(PyObject *tasks, int state)
+{
+    PyObject *error = take_exception(), *raised = NULL;
+    bool failed_all = true;
     Task *task;
     EACH_TASK(task, tasks) {
-        PyObject *owner = Py_XNewRef(task->member ? (PyObject *)task->member : (PyObject *)task->queue);
-        PyObject *answer = NULL;
-        for (int attempt = 0; owner && !answer && attempt < 8; attempt++) { /* Ctrl-C, again */
-            answer = PyObject_CallMethod(owner, "break_off", "OO", task, error);
-            PyErr_Clear();
-        }
-        if (!better)
-            better = Py_XNewRef(answer);
-        Py_XDECREF(answer);
-        Py_XDECREF(owner);
+        PyObject *better = NULL;
+        for (int attempt = 0; task->queue && !better && attempt < 8; attempt++) /* Ctrl-C, again */
+            if (!(better = HOOK(break_off, task, error))) {
+                Py_XDECREF(raised);
+                raised = take_exception();
+                PyException_SetContext(raised, Py_NewRef(error));
+            }
+        failed_all &= better || !task->queue;
+        if (!raised)
+            raised = Py_XNewRef(better);
+        Py_XDECREF(better);
     }
     EACH_TASK(task, tasks)
-        if (task->state == state) {
+        if (failed_all && task->state == state) { /* else it would count as done, and good */
             clear_tasks(&task->waits); /* its stream may not have been told to wait for them */
-            seal(task);
-            PyErr_Clear();
+            if (!seal(task))
+                PyErr_Clear(); /* the device is broken, and says so again when it is next asked */
         }
-    if (better && better != error) {
-        PyErr_SetObject((PyObject *)Py_TYPE(better), better);
-        Py_DECREF(type);
-        Py_DECREF(error);
-        Py_XDECREF(traceback);
-    } else {
-        PyErr_Restore(type, error, traceback);
-    }
-    Py_XDECREF(better);
+    if (!raised)
+        raised = Py_NewRef(error);
+    PyErr_Restore(Py_NewRef((PyObject *)Py_TYPE(raised)), raised, PyException_GetTraceback(raised));
+    Py_DECREF(error);
     return false;
 }
 
@@ -226,6 +278,9 @@ static bool run(PyObject *tasks)
             return true;
         task->state = RUNNING;
     }
+    EACH_TASK(task, tasks)
+        if (task->pinned)
+            copy_pinned(task, BEFORE);
     bool ok = run_steps(tasks);
     EACH_TASK(task, tasks)
         ok = ok && seal(task);
@@ -237,7 +292,7 @@ static bool run(PyObject *tasks)
 static bool is_bracketed(Task *task)
 {
     const Engine *engine = task->member->engine;
-    const Plan *plan = PyTuple_Size(task->calls) == 1 ? CALL_OF(task, 0)->plan : NULL;
+    const Plan *plan = LENGTH(task->calls) == 1 ? CALL_OF(task, 0)->plan : NULL;
     PyObject *brackets = plan ? PyDict_GetItem(engine->brackets, (PyObject *)plan->steps) : NULL, *bracket;
     for (Py_ssize_t at = 0; brackets && PyDict_Next(brackets, &at, NULL, &bracket);)
         if (PyLong_AsSsize_t(PyTuple_GetItem(bracket, 0)) <= plan->repeats &&
@@ -247,14 +302,12 @@ static bool is_bracketed(Task *task)
     return false;
 }
 
-/* Whether Python wants to stand around `run`: to trace it, or to keep a deadline while it blocks. */
-static bool needs_escort(Task *task)
+/* Whether NCCL could block in it, where no deadline reaches. */
+static bool may_block(Task *task)
 {
-    if (!task->member)
+    PyObject *connected = task->member ? task->member->engine->connected : NULL;
+    if (!is_set(connected))
         return false;
-    PyObject *connected = task->member->engine->connected;
-    if (is_set(task->member->tracer) || !is_set(connected))
-        return is_set(task->member->tracer);
     if (task->capturing || ended_graphs)
         return true;
     PyObject *kind = PyLong_FromUnsignedLongLong(task->kind);
@@ -264,63 +317,153 @@ static bool needs_escort(Task *task)
     return !known && !is_bracketed(task);
 }
 
-static Py_ssize_t serials;
-
-/* `job`, if any, runs in place of the steps, as the only thing that the communicator does. */
-bool commit(PyObject *tasks, bool will_wait, PyObject *job)
+/* Takes noted tasks to their streams. `job`, if any, runs in place of their steps. */
+static bool proceed(PyObject *tasks, PyObject *job)
 {
-    Task *task = TASK_OF(tasks, 0);
-    Py_ssize_t count = PyTuple_Size(tasks);
-    bool may_run_here = will_wait && count == 1 && task->blocks && !task->queue->runtime->context;
+    Task *task;
+    bool ok = true, guarded = false;
     EACH_TASK(task, tasks)
-        if (task->shared && task->state == NEW && !task->capturing && !wait_for_sharers(task))
-            return false;
-    EACH_TASK(task, tasks)
-        if (!job && !admit(task, may_run_here))
-            return false;
-    EACH_TASK(task, tasks)
-        if (!look_ahead(task, may_run_here))
-            return false;
-
-    bool ok = true;
-    Member *members[count], *escort = NULL;
-    serials++;
-    EACH_TASK(task, tasks) {
-        members[i_] = (Member *)Py_XNewRef((PyObject *)task->member);
-        ok &= note(task, serials);
-    }
-    struct frame frame = {tasks, innermost};
-    innermost = &frame;
-    EACH_TASK(task, tasks)
-        ok = ok && is_undisputed(task) && take_turn(task) && order_stream(task);
-    EACH_TASK(task, tasks)
-        if (ok && !job && !escort && needs_escort(task))
-            escort = task->member;
-
+        ok = ok && take_turn(task) && order_stream(task);
     if (ok && job) { /* it has its own idea of which errors are final */
         ok = succeeded(PyObject_CallNoArgs(job));
         seal(TASK_OF(tasks, 0));
-    } else if (ok && !escort) {
-        ok = run(tasks);
-    } else if (!ok || !ask(escort, "escort", tasks, NULL)) {
-        ok = give_up(tasks, NOTED);
+        return ok;
     }
+    EACH_TASK(task, tasks)
+        guarded |= ok && task->member && (is_set(task->member->tracer) || may_block(task));
+    if (ok && !guarded)
+        return run(tasks);
+    return (ok && succeeded(HOOK(run_guarded, tasks))) || give_up(tasks, NOTED);
+}
+
+/* ---- Deferred launches. Each thread's are made in order, by one thread on its behalf. ---- */
+
+static PyObject *oldest_deferred(uint64_t thread)
+{
+    for (Py_ssize_t i = 0; i < LENGTH(deferred); i++)
+        if (TASK_OF(PyList_GetItem(deferred, i), 0)->thread == thread)
+            return PyList_GetItem(deferred, i);
+    return NULL;
+}
+
+static void forget_deferred(PyObject *tasks)
+{
+    for (Py_ssize_t i = 0; i < LENGTH(deferred); i++)
+        if (PyList_GetItem(deferred, i) == tasks)
+            PyList_SetSlice(deferred, i, i + 1, NULL);
+}
+
+static bool should_defer(PyObject *tasks)
+{
+    Task *task;
+    EACH_TASK(task, tasks)
+        if (task->may_defer && (must_await_turn(task) || task->cost > BUDGET || may_block(task)))
+            return true;
+    return false;
+}
+
+static bool defer(PyObject *tasks)
+{
+    Task *first = TASK_OF(tasks, 0);
+    bool has_launcher = oldest_deferred(first->thread);
+    if (!PyList_Append(deferred, tasks) && (has_launcher || succeeded(HOOK(start_launcher, first))))
+        return true;
+    if (first->resumed) /* Ctrl-C came after the thread had started, so the launch goes on */
+        return false;
+    forget_deferred(tasks);
+    return give_up(tasks, NOTED);
+}
+
+/* The part of a launch during which this thread counts as inside it, and inside its communicators. */
+static bool carry_out(PyObject *tasks, PyObject *job)
+{
+    Member *members[LENGTH(tasks)];
+    Task *task;
+    EACH_TASK(task, tasks)
+        if ((members[i_] = (Member *)Py_XNewRef((PyObject *)task->member)))
+            members[i_]->inside++;
+    struct frame frame = {tasks, innermost};
+    innermost = &frame;
+
+    bool ok = true, is_new = !TASK_OF(tasks, 0)->resumed;
+    EACH_TASK(task, tasks)
+        ok = ok && (!is_new || is_undisputed(task));
+    bool later = ok && is_new && should_defer(tasks);
+    ok = !ok ? give_up(tasks, NOTED) : later ? defer(tasks) : proceed(tasks, job);
+
     innermost = frame.outer;
-    for (Py_ssize_t i = 0; i < count; i++)
-        if (members[i]) {
-            members[i]->inside--;
-            Py_DECREF(members[i]);
+    EACH_TASK(task, tasks)
+        if (members[i_]) {
+            members[i_]->inside--;
+            Py_DECREF(members[i_]);
         }
     EACH_TASK(task, tasks)
-        ok = ok && (!task->sharers || make_sharers_wait(task));
+        ok = ok && (later || !task->sharers || make_sharers_wait(task));
     return ok;
+}
+
+static Py_ssize_t serials;
+
+static int note_and_carry_out(PyObject *tasks, bool may_run_here, PyObject *job)
+{
+    Task *task;
+    EACH_TASK(task, tasks)
+        if (!look_ahead(task, may_run_here))
+            return -1;
+    if (has_obstacles(tasks))
+        return 0;
+    bool ok = true;
+    serials++;
+    EACH_TASK(task, tasks)
+        ok &= note(task, serials);
+    return (ok ? carry_out(tasks, job) : give_up(tasks, NOTED)) ? 1 : -1;
+}
+
+int commit(PyObject *tasks, enum intent intent)
+{
+    Task *task = TASK_OF(tasks, 0);
+    bool may_run_here = intent == MAY_WAIT && LENGTH(tasks) == 1 && task->state == NEW &&
+                        task->blocks && !task->queue->runtime->context;
+    bool may_defer = intent == NEVER_WAITS;
+    EACH_TASK(task, tasks) {
+        if (!look_for_obstacles(task, may_run_here))
+            return -1;
+        may_defer &= !task->urgent;
+    }
+    EACH_TASK(task, tasks)
+        task->may_defer = may_defer;
+    if (has_obstacles(tasks))
+        return 0;
+    EACH_TASK(task, tasks)
+        if (task->sharers && !wait_for_sharers(task))
+            return -1;
+    return note_and_carry_out(tasks, may_run_here, NULL);
+}
+
+/* A task without calls, for which the caller has made room. None if it would be NESTED. */
+PyObject *commit_empty(PyObject *member, PyObject *queue, PyObject *after, PyObject *job)
+{
+    PyObject *nothing = PyTuple_New(0);
+    Task *task = nothing ? new_task(member, queue, nothing) : NULL;
+    PyObject *tasks = task ? PyTuple_Pack(1, task) : NULL;
+    bool ok = tasks != NULL;
+    for (Py_ssize_t i = 0; ok && after && i < LENGTH(after); i++)
+        ok = add_task(&task->waits, TASK_OF(after, i));
+    if (ok)
+        task->here = job != NULL, task->obstacles = 0;
+    int launched = ok ? note_and_carry_out(tasks, false, job) : -1;
+    PyObject *result = launched < 0 ? NULL : Py_NewRef(launched ? (PyObject *)task : Py_None);
+    Py_XDECREF(tasks);
+    Py_XDECREF((PyObject *)task);
+    Py_XDECREF(nothing);
+    return result;
 }
 
 /* An engine calls this now and then while a launch of this thread waits inside it. */
 bool look_around(void)
 {
     Task *task = innermost ? TASK_OF(innermost->tasks, 0) : NULL;
-    return !task || !task->member || !task->sequence || ask(task->member, "look_around", innermost->tasks, NULL);
+    return !task || !task->member || !task->sequence || succeeded(HOOK(look_around, innermost->tasks));
 }
 
 /* ---- What Python sees ---- */
@@ -331,39 +474,39 @@ static PyObject *py_look_around(PyObject *module, PyObject *unused)
     return look_around() ? Py_NewRef(Py_None) : NULL;
 }
 
-/* commit(tasks, will_wait): returns whether there is something to wait for, or to raise. */
+/* commit(tasks, intent): whether they were launched. If not, some have obstacles. */
 static PyObject *py_commit(FAST_ARGUMENTS)
 {
-    if (!expect(n, 2) || PyTuple_Size(args[0]) < 1 || !commit(args[0], args[1] == Py_True, NULL))
-        return NULL;
-    Task *task;
-    EACH_TASK(task, args[0])
-        if (task->blocks && (task->state != DONE || task->failure))
-            Py_RETURN_TRUE;
-    Py_RETURN_FALSE;
+    int launched = expect(n, 2) ? commit(args[0], (enum intent)PyLong_AsLong(args[1])) : -1;
+    return launched < 0 ? NULL : PyBool_FromLong(launched);
+}
+
+/* resume(thread): makes its oldest deferred launch, and returns whether it has another. */
+static PyObject *py_resume(PyObject *module, PyObject *number)
+{
+    (void)module;
+    uint64_t thread = PyLong_AsUnsignedLongLong(number);
+    PyObject *tasks = Py_XNewRef(oldest_deferred(thread));
+    bool ours = tasks && !TASK_OF(tasks, 0)->resumed;
+    if (ours) {
+        TASK_OF(tasks, 0)->resumed = true;
+        if (!carry_out(tasks, NULL)) {
+            if (TASK_OF(tasks, 0)->failure) /* whoever waits for the task raises it */
+                PyErr_Clear();
+            else
+                PyErr_WriteUnraisable(tasks);
+        }
+        forget_deferred(tasks);
+    }
+    bool more = ours && oldest_deferred(thread);
+    Py_XDECREF(tasks);
+    return PyBool_FromLong(more);
 }
 
 static PyObject *py_run(PyObject *module, PyObject *tasks)
 {
     (void)module;
     return run(tasks) ? Py_NewRef(Py_None) : NULL;
-}
-
-PyObject *commit_empty(PyObject *member, PyObject *queue, PyObject *after, PyObject *job)
-{
-    PyObject *nothing = PyTuple_New(0);
-    Task *task = nothing ? new_task(member, queue, nothing) : NULL;
-    PyObject *tasks = task ? PyTuple_Pack(1, task) : NULL;
-    bool ok = tasks != NULL;
-    for (Py_ssize_t i = 0; ok && after && i < PyTuple_Size(after); i++)
-        ok = add_task(&task->waits, TASK_OF(after, i));
-    if (ok)
-        task->here = job != NULL;
-    if (!ok || !commit(tasks, false, job))
-        Py_CLEAR(task);
-    Py_XDECREF(tasks);
-    Py_XDECREF(nothing);
-    return (PyObject *)task;
 }
 
 /* mark(queue, after): a task that is over when the queue's earlier work and those tasks are. */
@@ -398,6 +541,7 @@ static PyObject *py_latest_serial(PyObject *module, PyObject *unused)
 
 PyMethodDef launch_functions[] = {
     {"commit", FAST(py_commit), NULL},
+    {"resume", py_resume, METH_O, NULL},
     {"run", py_run, METH_O, NULL},
     {"mark", FAST(py_mark), NULL},
     {"exclusively", FAST(py_exclusively), NULL},

@@ -147,18 +147,14 @@ bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 PyMODINIT_FUNC PyInit__glue(void)
 {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (!add_objects(module) || !add_tasks(module) || !add_spans(module) ||
-                   PyModule_AddFunctions(module, call_functions) ||
-                   PyModule_AddFunctions(module, recall_functions) ||
-                   PyModule_AddFunctions(module, submit_functions) ||
-                   PyModule_AddFunctions(module, dlpack_functions) ||
-                   PyModule_AddFunctions(module, exit_functions) ||
-                   PyModule_AddFunctions(module, leaf_functions) ||
-                   PyModule_AddFunctions(module, watch_functions) ||
-                   PyModule_AddFunctions(module, launch_functions) ||
-                   PyModule_AddFunctions(module, notice_functions) ||
-                   PyModule_AddFunctions(module, envelope_functions) ||
-                   PyModule_AddIntConstant(module, "SIGNAL_HOOK", (long)run_signal_handlers)))
+    PyMethodDef *all[] = {call_functions, dlpack_functions, envelope_functions, exit_functions,
+                          group_functions, hook_functions, key_functions, launch_functions,
+                          notice_functions, scope_functions, submit_functions, watch_functions};
+    bool ok = module && add_objects(module) && add_tasks(module) && add_spans(module) &&
+              !PyModule_AddIntConstant(module, "SIGNAL_HOOK", (long)run_signal_handlers);
+    for (size_t i = 0; ok && i < sizeof all / sizeof *all; i++)
+        ok = !PyModule_AddFunctions(module, all[i]);
+    if (!ok)
         Py_CLEAR(module);
     return module;
 }

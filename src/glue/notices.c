@@ -19,15 +19,13 @@ void note_cached(Py_ssize_t nbytes)
     }
 }
 
-/* Python answers after how many launches it wants to be asked again. */
-bool tidy_if_due(Member *member)
+/* tidy_after(launches): when the cache is to be looked at again, unless more has been dropped. */
+static PyObject *tidy_after(PyObject *module, PyObject *launches)
 {
-    if (--launches_until_tidy)
-        return true;
-    PyObject *answer = PyObject_CallMethod((PyObject *)member, "tidy", NULL);
-    if (!launches_until_tidy) /* else more has been dropped meanwhile */
-        launches_until_tidy = answer ? PyLong_AsSsize_t(answer) : 1;
-    return succeeded(answer);
+    (void)module;
+    if (!launches_until_tidy)
+        launches_until_tidy = PyLong_AsSsize_t(launches);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 /* ---- A CUDA graph with calls in it has been destroyed ---- */
@@ -69,6 +67,7 @@ static PyObject *take_ended_graph(PyObject *module, PyObject *unused)
 }
 
 PyMethodDef notice_functions[] = {
+    {"tidy_after", tidy_after, METH_O, NULL},
     {"graph_destructor", graph_destructor, METH_NOARGS, NULL},
     {"take_ended_graph", take_ended_graph, METH_NOARGS, NULL},
     {0},

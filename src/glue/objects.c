@@ -1,21 +1,14 @@
 /* What Python sees of the structs in core.h: their fields, and a few methods. */
 #include "core.h"
 
-PyTypeObject *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType, *LeaseType,
-    *HandleType, *StepsType, *PlanType, *CallType, *GroupType, *ScopeType, *DeskType, *MemberType;
+PyTypeObject *FailureType, *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType,
+    *LeaseType, *HandleType, *StepsType, *PlanType, *StagingType, *ProgramType, *CallType, *WorkType,
+    *ScopeType, *DeskType, *MemberType;
 
 bool succeeded(PyObject *result)
 {
     Py_XDECREF(result);
     return result != NULL;
-}
-
-bool ask(void *object, const char *method, void *first, void *second)
-{
-    PyObject *name = PyUnicode_InternFromString(method);
-    bool ok = name && succeeded(PyObject_CallMethodObjArgs(object, name, first, second, NULL));
-    Py_XDECREF(name);
-    return ok;
 }
 
 /* ---- What all the types do alike with the references that they begin with ---- */
@@ -228,7 +221,7 @@ static void give_back(Lease *self)
         wanted |= task->state != DONE;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    if (wanted && !ask(self->shelf, "append", self->allocation, NULL))
+    if (wanted && !succeeded(PyObject_CallMethod(self->shelf, "append", "O", self->allocation))) /* a deque */
         Py_INCREF((PyObject *)self->allocation); /* better lost than freed while in use */
     PyErr_Restore(type, value, traceback);
 }
@@ -273,7 +266,7 @@ static PyObject *new_buffer(PyTypeObject *type, PyObject *args, PyObject *keywor
 TYPE(Buffer, producer, , {Py_tp_new, new_buffer},
      FIELDS(OBJECT(runtime), OBJECT(shape), OBJECT(dtype), OBJECT(owner), OBJECT(allocation),
             OBJECT(strides), OBJECT(producer), ADDRESS(address), NUMBER(nbytes),
-            FLAG(readonly), FLAG(blocks)));
+            FLAG(readonly), FLAG(blocks), FLAG(producer_waits)));
 #undef SELF
 
 TYPE(Handle, buffer, , FIELDS({"_buffer", T_OBJECT_EX, offsetof(Handle, buffer), READONLY, NULL}));
@@ -288,27 +281,40 @@ BASE_TYPE(Steps, flat, ,
 
 #define SELF Plan
 BASE_TYPE(Plan, label, ,
-          FIELDS(OBJECT(steps), OBJECT(runtime), OBJECT(shape), OBJECT(out_shape), OBJECT(dtype),
-                 OBJECT(label), NUMBER(repeats), NUMBER(in_bytes), NUMBER(out_bytes),
-                 NUMBER(in_place), NUMBER(serial), FLAG(reads), FLAG(writes), FLAG(transfer),
-                 FLAG(to_self), FLAG(blocks), FLAG(has_gaps), FLAG(hidden), FLAG(leaf),
+          FIELDS(OBJECT(steps), OBJECT(label), NUMBER(repeats), NUMBER(serial), FLAG(reads),
+                 FLAG(writes), FLAG(transfer), FLAG(to_self), FLAG(blocks), FLAG(hidden), FLAG(leaf),
                  NUMBER(leaves)));
 #undef SELF
 
-#define SELF Call
-TYPE(Call, target, Py_XDECREF(self->in.dtype); Py_XDECREF(self->out.dtype), {Py_tp_new, new_call},
-     FIELDS(OBJECT(plan), OBJECT(site), OBJECT(source), OBJECT(target), FLAG(blocks), FLAG(snapshot),
-            {"source_doubts", T_INT, offsetof(Call, in.doubts), READONLY, NULL},
-            {"target_doubts", T_INT, offsetof(Call, out.doubts), READONLY, NULL}));
+#define SELF Staging
+BASE_TYPE(Staging, cpu_steps, ,
+          FIELDS(OBJECT(steps), OBJECT(cpu_steps), NUMBER(x_at), NUMBER(out_at), NUMBER(nbytes),
+                 FLAG(downloads)));
 #undef SELF
 
-#define SELF Group
-BASE_TYPE(Group, writes, , FIELDS(OBJECT(entries), OBJECT(reads), OBJECT(writes), FLAG(open)));
+#define SELF Program
+TYPE(Program, results, , FIELDS(OBJECT(hash), OBJECT(objects), OBJECT(parts), OBJECT(returns), OBJECT(results)));
+#undef SELF
+
+#define SELF Call
+TYPE(Call, target, , {Py_tp_new, new_call},
+     FIELDS(OBJECT(plan), OBJECT(staging), OBJECT(member), OBJECT(queue), OBJECT(site), OBJECT(source),
+            OBJECT(target), FLAG(captured)));
+#undef SELF
+
+#define SELF Work
+BASE_TYPE(Work, inside, ,
+          METHODS({"__enter__", enter_group, METH_NOARGS, NULL}, {"__exit__", FAST(exit_group), NULL}),
+          FIELDS(OBJECT(calls), OBJECT(reads), OBJECT(writes), OBJECT(tasks), OBJECT(deliveries),
+                 OBJECT(claims), OBJECT(members), OBJECT(lock), OBJECT(outer), NUMBER(first), FIELD(T_INT, state), FLAG(waits)));
 #undef SELF
 
 #define SELF Scope
-BASE_TYPE(Scope, group, ,
-          FIELDS(OBJECT(queues), OBJECT(deterministic), OBJECT(outside), OBJECT(group), FIELD(T_ULONG, thread)));
+TYPE(Scope, group, , FIELDS(OBJECT(queues), OBJECT(deterministic), OBJECT(group)));
+#undef SELF
+
+#define SELF Failure
+BASE_TYPE(Failure, error, , FIELDS(OBJECT(error), FIELD(T_DOUBLE, acknowledged)));
 #undef SELF
 
 #define SELF Desk
@@ -321,7 +327,7 @@ BASE_TYPE(Desk, memory, ,
 
 #define SELF Member
 BASE_TYPE(Member, last, ,
-          FIELDS(OBJECT(engine), OBJECT(queue), OBJECT(recalled), OBJECT(log), OBJECT(sites), OBJECT(desk),
+          FIELDS(OBJECT(engine), OBJECT(queue), OBJECT(pinned), OBJECT(log), OBJECT(sites), OBJECT(desk),
                  FLAG(exchanges_checks), OBJECT(failure), OBJECT(tracer), OBJECT(scratch),
                  OBJECT(holder), OBJECT(last), NUMBER(issued), NUMBER(good), NUMBER(hidden),
                  NUMBER(inside), FLAG(open)));
@@ -331,10 +337,12 @@ bool add_objects(PyObject *module)
 {
 #define ADD(Name) add_type(module, &Name##_spec, &Name##Type)
 #define CONSTANT(name) !PyModule_AddIntConstant(module, #name, name)
-    return ADD(Runtime) && ADD(Engine) && ADD(Queue) && ADD(Allocation) && ADD(Lease) &&
-           ADD(Buffer) && ADD(Handle) && ADD(Steps) && ADD(Plan) && ADD(Call) && ADD(Group) && ADD(Scope) && ADD(Desk) &&
-           ADD(Member) && CONSTANT(ENTRIES) && CONSTANT(TEXTS) &&
-           CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) && CONSTANT(OTHER_DEVICE) &&
-           CONSTANT(OTHER_SHAPE) && CONSTANT(OTHER_DTYPE) && CONSTANT(READ_ONLY) &&
-           CONSTANT(STRIDED) && CONSTANT(OVERLAP) && CONSTANT(STAGED);
+#define AND_CONSTANT(name) && CONSTANT(name)
+    return ADD(Failure) && ADD(Runtime) && ADD(Engine) && ADD(Queue) && ADD(Allocation) && ADD(Lease) &&
+           ADD(Buffer) && ADD(Handle) && ADD(Steps) && ADD(Plan) && ADD(Staging) && ADD(Program) &&
+           ADD(Call) && ADD(Work) && ADD(Scope) && ADD(Desk) && ADD(Member) && CONSTANT(ENTRIES) && CONSTANT(TEXTS) &&
+           CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) && CONSTANT(GOES_ON) && CONSTANT(MAY_WAIT) &&
+           CONSTANT(NEVER_WAITS) && CONSTANT(LAUNCHED) && CONSTANT(DROPPED) OBSTACLES(AND_CONSTANT) &&
+           (deferred = PyList_New(0)) && !PyModule_AddObjectRef(module, "deferred", deferred) &&
+           prepare_sites() && prepare_scopes();
 }

@@ -2,13 +2,15 @@
  *
  * Nothing is on a stream before its NCCL group ends, so a launch is run round by round. Plain
  * collectives share a round. A call of several rounds has them to itself, and the user's sends and
- * recvs go last, because there are no tags to keep them apart from a plan's own. */
+ * recvs go last, because there are no tags to keep them apart from a plan's own. The staging of all
+ * the calls comes before the first round, and after the last. */
 #include "core.h"
 
 enum { NCCL_IN_PROGRESS = 7, NCCL_HOST_IMMEDIATE = 1, THREADS_PER_BLOCK = 256, MOST_BLOCKS = 1024 };
 
 /* A step with its addresses. */
 struct item {
+    const Steps *steps; /* of the call's plan, or of its staging */
     const struct step *step;
     Task *task;
     Call *call;
@@ -143,7 +145,7 @@ static bool issue_batch(struct item *first, struct item *end)
         return false;
     for (struct item *item = first; engine && item < end; item++)
         if (!item->engine->blocking && (item == first || item->engine != item[-1].engine) &&
-            !ask(item->engine, "settle", NULL, NULL))
+            !succeeded(HOOK(settle, item->engine)))
             return false;
     for (struct item *item = first; engine && item < end; item++)
         if (item->step->width && !check(item->engine, "ncclRedOpDestroy",
@@ -159,59 +161,93 @@ static bool hand_to_python(struct item *first, struct item *end)
     for (struct item *item = first; operations && item < end; item++) {
         PyObject *operation = Py_BuildValue(
             "OnOnnnnOO", item->engine, (Py_ssize_t)item->stream,
-            PyList_GetItem(item->call->plan->steps->flat, item->index), (Py_ssize_t)item->source,
+            PyList_GetItem(item->steps->flat, item->index), (Py_ssize_t)item->source,
             (Py_ssize_t)item->target, (Py_ssize_t)item->count, item->sequence, item->call,
             item->task->scratch ? (PyObject *)item->task->scratch : Py_None);
         if (!operation || PyList_SetItem(operations, item - first, operation))
             Py_CLEAR(operations);
     }
-    bool ok = operations && ask(first->engine, "exchange", operations, NULL);
+    bool ok = operations && succeeded(HOOK(exchange, first->engine, operations));
     Py_XDECREF(operations);
     return ok;
 }
 
 /* ---- A launch ---- */
 
-static char *address_of(struct place place, const Task *task, const Call *call)
+/* Where a step finds one of its buffers. The staging sees the user's arrays, and the plan their
+ * staged copies. */
+char *address_of(int64_t buffer, const Task *task, const Call *call, bool in_staging)
 {
-    char *base = place.buffer == X ? call->in.start : place.buffer == OUT ? call->out.start
-               : place.buffer == SCRATCH && task->scratch ? task->scratch->address : NULL;
-    return base ? base + place.offset : NULL;
+    const Staging *staging = is_set(call->staging) && !in_staging ? call->staging : NULL;
+    char *scratch = task->scratch ? task->scratch->address : NULL;
+    char *staged = scratch ? scratch + task->plan_bytes + call->scratch_at : NULL;
+    switch (buffer) {
+    case X: return staging && staging->x_at >= 0 ? staged + staging->x_at : call->in.address;
+    case OUT: return staging && staging->out_at >= 0 ? staged + staging->out_at : call->out.address;
+    case SCRATCH: return in_staging ? staged : scratch;
+    case PINNED: return task->pinned ? task->pinned->address + call->pinned_at : NULL;
+    default: return NULL;
+    }
 }
 
-static Py_ssize_t step_count(const Call *call) { return PyList_Size(call->plan->steps->flat); }
+static const Steps *staging_steps(const Call *call)
+{
+    return is_set(call->staging) && is_set(call->staging->steps) ? call->staging->steps : NULL;
+}
+
+/* Appends the steps to `items`. `like` has what they share, and the stage at which they begin. */
+static void add_items(const Steps *steps, struct item like, struct item *items, Py_ssize_t *count)
+{
+    const Call *call = like.call;
+    const struct step *step = (void *)PyBytes_AsString(steps->packed);
+    bool in_staging = steps != call->plan->steps;
+    Py_ssize_t repeats = in_staging ? 1 : call->plan->repeats;
+    if (repeats < 0) /* a local copy has one plan for all sizes */
+        repeats = call->out.stop - call->out.start;
+    for (Py_ssize_t index = 0, length = LENGTH(steps->flat); index < length; index++, step++) {
+        struct item *item = &items[*count];
+        *item = like;
+        item->steps = steps, item->step = step, item->index = index, item->position = (*count)++;
+        item->engine = step->kind < COPY ? like.task->member->engine : NULL;
+        item->count = (size_t)(step->count * repeats), item->op = (int)step->op;
+        item->stage = !in_staging ? like.stage + step->stage : step->stage == BEFORE ? -1 : PY_SSIZE_T_MAX;
+        char **addresses[] = {&item->target, &item->source, &item->second};
+        const struct place places[] = {step->target, step->source, step->second};
+        for (int k = 0; k < 3; k++) {
+            char *base = places[k].buffer ? address_of(places[k].buffer, like.task, call, in_staging) : NULL;
+            *addresses[k] = base ? base + places[k].offset : NULL;
+        }
+    }
+}
 
 /* Appends a task's steps to `items`, and returns how many rounds its collectives take. */
 static Py_ssize_t lay_out(Task *task, struct item *items, Py_ssize_t *count)
 {
-    Py_ssize_t rounds = 0, calls = PyTuple_Size(task->calls);
-    Py_ssize_t sequence = task->sequence - calls + task->leaves;
+    Py_ssize_t rounds = 0, calls = LENGTH(task->calls);
+    struct item like = {.task = task, .stream = task->here ? NULL : task->queue->stream,
+                        .sequence = task->sequence - calls + task->leaves};
     bool fusing = false;
-    for (Py_ssize_t i = 0; i < calls; i++) {
-        Call *call = CALL_OF(task, i);
-        const Plan *plan = call->plan;
+    for (like.call_index = 0; like.call_index < calls; like.call_index++) {
+        like.call = CALL_OF(task, like.call_index);
+        const Plan *plan = like.call->plan;
+        if (staging_steps(like.call))
+            add_items(staging_steps(like.call), like, items, count);
         if (plan->leaf)
             continue;
-        sequence++;
-        const struct step *steps = (void *)PyBytes_AsString(plan->steps->packed);
         Py_ssize_t first_round = rounds - (fusing && plan->steps->fusable);
         if (!plan->transfer) {
             rounds = first_round + plan->steps->round_count;
             fusing = plan->steps->fusable;
         }
-        for (Py_ssize_t index = 0, length = step_count(call); index < length; index++, ++*count) {
-            const struct step *step = &steps[index];
-            items[*count] = (struct item){
-                step, task, call, step->kind < COPY ? task->member->engine : NULL,
-                address_of(step->target, task, call), address_of(step->source, task, call),
-                address_of(step->second, task, call),
-                is_set(plan->label) ? PyBytes_AsString(plan->label) : NULL,
-                task->here ? NULL : task->queue->stream, (size_t)(step->count * call->repeats),
-                first_round * PHASES + step->stage, *count, index, sequence, (int)step->op, i};
-        }
+        like.sequence++;
+        like.stage = first_round * PHASES;
+        like.label = is_set(plan->label) ? PyBytes_AsString(plan->label) : NULL;
+        add_items(plan->steps, like, items, count);
     }
     return rounds;
 }
+
+static bool is_staging(const struct item *item) { return item->steps != item->call->plan->steps; }
 
 static uintptr_t library_of(const struct item *item)
 {
@@ -241,19 +277,19 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
         if (first->engine && first->task->queue->runtime->context)
             spent += NCCL_LAUNCH_COST;
         bool stepwise = first->engine && first->engine->stepwise;
-        for (Py_ssize_t i = 0; (exhausted || stepwise) && i < PyTuple_Size(tasks); i++) {
+        for (Py_ssize_t i = 0; (exhausted || stepwise) && i < LENGTH(tasks); i++) {
             Task *task = TASK_OF(tasks, i);
-            if (task->event && (stepwise || task->cost > BUDGET) && !ask(task->queue, "catch_up", task, NULL))
+            if (task->event && (stepwise || task->cost > BUDGET) && !succeeded(HOOK(catch_up, task)))
                 return false;
         }
         /* Another thread may have aborted a communicator, and its handle is then off limits. */
         for (struct item *item = first; item < end; item++) {
             Member *member = item->task->member;
-            if (member && !member->open && !ask(member, "admit", item->task, NULL))
+            if (member && !member->open && !succeeded(HOOK(verify, item->task)))
                 return false;
         }
         bool ok = first->step->kind == BOXES
-                      ? copy_boxes(first->step, first->task, first->call_index, first->stream)
+                      ? copy_boxes(first->steps, first->step, first->task, first->call_index, first->stream)
                       : (first->engine && !library_of(first) ? hand_to_python : issue_batch)(first, end);
         if (!ok)
             return false;
@@ -264,9 +300,13 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
 static Py_ssize_t count_steps(PyObject *tasks)
 {
     Py_ssize_t total = 0;
-    for (Py_ssize_t i = 0, task_count = PyTuple_Size(tasks); i < task_count; i++)
-        for (Py_ssize_t j = 0, calls = PyTuple_Size(TASK_OF(tasks, i)->calls); j < calls; j++)
-            total += step_count(CALL_OF(TASK_OF(tasks, i), j));
+    Task *task;
+    EACH_TASK(task, tasks)
+        for (Py_ssize_t i = 0, count = LENGTH(task->calls); i < count; i++) {
+            const Call *call = CALL_OF(task, i);
+            total += LENGTH(call->plan->steps->flat);
+            total += staging_steps(call) ? LENGTH(staging_steps(call)->flat) : 0;
+        }
     return total;
 }
 
@@ -274,13 +314,13 @@ static Py_ssize_t count_steps(PyObject *tasks)
 static Py_ssize_t arrange(PyObject *tasks, struct item *items)
 {
     Py_ssize_t count = 0, rounds = 1;
-    for (Py_ssize_t i = 0, task_count = PyTuple_Size(tasks); i < task_count; i++) {
+    for (Py_ssize_t i = 0, task_count = LENGTH(tasks); i < task_count; i++) {
         Py_ssize_t its_rounds = lay_out(TASK_OF(tasks, i), items, &count);
         rounds = its_rounds > rounds ? its_rounds : rounds;
     }
     bool sorted = true;
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (items[i].call->plan->transfer)
+        if (items[i].call->plan->transfer && !is_staging(&items[i]))
             items[i].stage = (rounds - 1) * PHASES + items[i].step->stage % PHASES;
         sorted &= !i || compare(&items[i - 1], &items[i]) < 0;
     }
@@ -301,8 +341,8 @@ bool run_steps(PyObject *tasks)
     return ok;
 }
 
-/* steps_in_order(tasks), for a trace: a list of (stage, call, step). NCCL's calls of one stage are
- * one NCCL group. */
+/* steps_in_order(tasks), for a trace: a list of (stage, call, step), without the staging. NCCL's
+ * calls of one stage are one NCCL group. */
 PyObject *steps_in_order(PyObject *module, PyObject *tasks)
 {
     (void)module;
@@ -310,12 +350,13 @@ PyObject *steps_in_order(PyObject *module, PyObject *tasks)
     if (!items)
         return PyErr_NoMemory();
     Py_ssize_t count = arrange(tasks, items);
-    PyObject *list = PyList_New(count);
-    for (Py_ssize_t i = 0; list && i < count; i++) {
-        PyObject *step = PyList_GetItem(items[i].call->plan->steps->flat, items[i].index);
-        PyObject *row = Py_BuildValue("nOO", items[i].stage, items[i].call, step);
-        if (!row || PyList_SetItem(list, i, row))
+    PyObject *list = PyList_New(0);
+    for (struct item *item = items; list && item < items + count; item++) {
+        PyObject *step = PyList_GetItem(item->steps->flat, item->index);
+        PyObject *row = Py_BuildValue("nOO", item->stage, item->call, step);
+        if (!row || (!is_staging(item) && PyList_Append(list, row)))
             Py_CLEAR(list);
+        Py_XDECREF(row);
     }
     free(items);
     return list;

@@ -1,82 +1,59 @@
-/* Memory that another library works on, on streams of its own. pynccl cannot see that work, so a
- * task waits for everything that such a stream holds, and the stream then waits for the task. */
+/* Streams that a task is ordered with, beside its own: those on which other libraries use its
+ * memory, and the further ones that the calls of a group were given. pynccl cannot see all their
+ * work, so the task waits for everything that they hold. Some then wait for the task in turn. */
 #include "core.h"
 
-/* Makes `queue` wait for a task. */
-static bool queue_after(PyObject *queue, PyObject *task)
+bool join(Task *task, PyObject *queue, bool waits_in_turn)
 {
-    PyObject *after = task ? PyTuple_Pack(1, task) : NULL;
-    bool ok = after && succeeded(commit_empty(NULL, queue, after, NULL));
-    Py_XDECREF(after);
-    return ok;
-}
-
-/* A stream's owner may have closed it, or be capturing it. That never befalls the default one. */
-static int is_usable(PyObject *queue)
-{
-    if (((Queue *)queue)->stream == (void *)LEGACY_STREAM)
-        return 1;
-    PyObject *answer = PyObject_CallMethod(queue, "usable", NULL);
-    int usable = answer ? answer == Py_True : -1;
-    Py_XDECREF(answer);
-    return usable;
-}
-
-/* `met` maps each stream that the task waits for to whether it is to wait for the task in turn. */
-static bool meet(Task *task, PyObject *other, bool follows, PyObject *met)
-{
-    if (other == (PyObject *)task->queue)
+    if (queue == (PyObject *)task->queue || task->capturing)
         return true;
-    PyObject *known = PyDict_GetItem(met, other);
-    if (!known) {
-        PyObject *now = commit_empty(NULL, other, NULL, NULL);
-        bool ok = queue_after((PyObject *)task->queue, now);
-        Py_XDECREF(now);
-        if (!ok)
-            return false;
-    }
-    return known == Py_True || !PyDict_SetItem(met, other, follows ? Py_True : Py_False);
+    if (!task->sharers && !(task->sharers = PyDict_New()))
+        return false;
+    return PyDict_GetItem(task->sharers, queue) == Py_True ||
+           !PyDict_SetItem(task->sharers, queue, waits_in_turn ? Py_True : Py_False);
 }
 
-static bool meet_sharers(Task *task, PyObject *object, PyObject *met)
+bool find_sharers(Task *task, const Buffer *buffer)
 {
-    Buffer *buffer = (Buffer *)object;
-    if (Py_TYPE(object) != BufferType)
-        return true;
-    bool ok = !is_set(buffer->producer) || meet(task, buffer->producer, true, met);
-    if (!is_set(buffer->allocation) || !is_set(buffer->allocation->followed))
-        return ok;
-    PyObject *followed = Py_NewRef(buffer->allocation->followed);
-    for (Py_ssize_t i = 0; ok && i < PyTuple_Size(followed); i++) {
+    PyObject *followed = is_set(buffer->allocation) ? buffer->allocation->followed : NULL;
+    task->shared |= is_set(buffer->producer) || is_set(followed);
+    task->urgent |= is_set(followed) || (buffer->producer_waits && !buffer->blocks);
+    bool ok = !is_set(buffer->producer) || join(task, buffer->producer, buffer->producer_waits);
+    followed = Py_XNewRef(followed);
+    for (Py_ssize_t i = 0; ok && is_set(followed) && !task->capturing && i < LENGTH(followed); i++) {
         PyObject *other = PyTuple_GetItem(followed, i);
-        int usable = PyDict_GetItem(met, other) ? 1 : is_usable(other);
-        /* Whoever names a stream orders the other library after it themselves. */
-        ok = !usable || (usable > 0 && meet(task, other, task->queue->implicit, met));
+        /* A stream's owner may have closed it, or be capturing it. That never befalls the default one.
+         * Whoever names a stream for the call orders the other library after it themselves. */
+        if (((Queue *)other)->stream == (void *)LEGACY_STREAM)
+            ok = join(task, other, task->queue->implicit);
+        else if (other != (PyObject *)task->queue)
+            task->obstacles |= FOLLOWED;
     }
-    Py_DECREF(followed);
+    Py_XDECREF(followed);
     return ok;
 }
 
 /* Before the launch. */
 bool wait_for_sharers(Task *task)
 {
-    PyObject *met = PyDict_New();
-    bool ok = met != NULL;
-    for (Py_ssize_t i = 0; ok && i < PyTuple_Size(task->calls); i++)
-        ok = meet_sharers(task, CALL_OF(task, i)->source, met) &&
-             meet_sharers(task, CALL_OF(task, i)->target, met);
-    assign(&task->sharers, met);
-    Py_XDECREF(met);
+    PyObject *other;
+    bool ok = true;
+    for (Py_ssize_t at = 0; ok && PyDict_Next(task->sharers, &at, &other, NULL);) {
+        PyObject *now = commit_empty(NULL, other, NULL, NULL);
+        ok = now && wait_for(task, (Task *)now);
+        Py_XDECREF(now);
+    }
     return ok;
 }
 
 /* After it. */
 bool make_sharers_wait(Task *task)
 {
-    PyObject *other, *follows;
-    bool ok = true;
-    for (Py_ssize_t at = 0; ok && PyDict_Next(task->sharers, &at, &other, &follows);)
-        ok = follows == Py_False || queue_after(other, (PyObject *)task);
+    PyObject *other, *waits_in_turn, *after = PyTuple_Pack(1, task);
+    bool ok = after != NULL;
+    for (Py_ssize_t at = 0; ok && PyDict_Next(task->sharers, &at, &other, &waits_in_turn);)
+        ok = waits_in_turn == Py_False || succeeded(commit_empty(NULL, other, after, NULL));
+    Py_XDECREF(after);
     Py_CLEAR(task->sharers);
     return ok;
 }

@@ -1,4 +1,5 @@
 /* A strided step: its boxes get their addresses, and go to the device in as few jobs as hold them. */
+#include "../strided/cpu.h"
 #include "core.h"
 
 enum { THREADS_PER_BLOCK = 256, MOST_BLOCKS = 4096 };
@@ -57,24 +58,24 @@ static int launch_all(const Runtime *runtime, const struct planned_box *box, int
     return launch(runtime, &job, boxes, stream);
 }
 
-/* Issues a step of the call at `index` of a task. */
-bool copy_boxes(const struct step *step, Task *task, Py_ssize_t index, void *stream)
+/* Issues one of the `steps` of the call at `index` of a task. */
+bool copy_boxes(const Steps *steps, const struct step *step, Task *task, Py_ssize_t index, void *stream)
 {
     const Call *call = CALL_OF(task, index);
-    Py_ssize_t leaves = call->plan->leaves;
-    char *few[LEAVES], **bases = leaves ? malloc((size_t)(LEAVES + 2 * leaves) * sizeof *bases) : few;
+    bool in_staging = steps != call->plan->steps;
+    Py_ssize_t leaves = in_staging ? 0 : call->plan->leaves;
+    char *few[LEAVES + 16], **bases = leaves > 8 ? malloc((size_t)(LEAVES + 2 * leaves) * sizeof *bases) : few;
     if (!bases)
         return PyErr_NoMemory();
-    bases[X] = call->in.start;
-    bases[OUT] = call->out.start;
-    bases[SCRATCH] = task->scratch ? task->scratch->address : NULL;
+    for (int buffer = X; buffer < LEAVES; buffer++)
+        bases[buffer] = address_of(buffer, task, call, in_staging);
     for (Py_ssize_t i = 0; i < leaves; i++) {
         const Call *leaf = CALL_OF(task, index + 1 + i);
-        bases[LEAVES + 2 * i] = leaf->in.start;
-        bases[LEAVES + 2 * i + 1] = leaf->out.start;
+        bases[LEAVES + 2 * i] = address_of(X, task, leaf, false);
+        bases[LEAVES + 2 * i + 1] = address_of(OUT, task, leaf, false);
     }
 
-    const void *boxes = PyBytes_AsString(call->plan->steps->packed) + step->stride;
+    const void *boxes = PyBytes_AsString(steps->packed) + step->stride;
     Runtime *runtime = task->queue->runtime;
     bool pushed;
     int code;
@@ -83,7 +84,29 @@ bool copy_boxes(const struct step *step, Task *task, Py_ssize_t index, void *str
         code = launch_all(runtime, boxes, step->rows, bases, stream);
     leave_device(runtime, pushed);
     Py_END_ALLOW_THREADS
-    if (leaves)
+    if (bases != few)
         free(bases);
     return check(runtime, "cuLaunchKernel", code);
+}
+
+/* Copies a task's NumPy arrays into pinned memory (BEFORE) or out of it (AFTER), on this thread. */
+void copy_pinned(Task *task, int phase)
+{
+    for (Py_ssize_t i = 0, count = LENGTH(task->calls); i < count; i++) {
+        const Call *call = CALL_OF(task, i);
+        if (!is_set(call->staging) || !is_set(call->staging->cpu_steps))
+            continue;
+        const char *packed = PyBytes_AsString(call->staging->cpu_steps->packed);
+        const struct step *step = (const void *)packed, *end = step + LENGTH(call->staging->cpu_steps->flat);
+        char *bases[] = {[X] = call->in.address, [OUT] = call->out.address,
+                         [PINNED] = address_of(PINNED, task, call, true)};
+        Py_BEGIN_ALLOW_THREADS
+        for (; step < end; step++) {
+            const struct planned_box *box = (const void *)(packed + step->stride);
+            for (int64_t k = 0; step->stage == phase && k < step->rows; k++, box = (const void *)&box->axes[box->rank])
+                copy_box(bases[box->target.buffer] + box->target.offset,
+                         bases[box->source.buffer] + box->source.offset, box->run, box->axes, (int)box->rank);
+        }
+        Py_END_ALLOW_THREADS
+    }
 }

@@ -78,24 +78,24 @@ PyObject *tasks_as_tuple(const struct tasks *list)
 
 /* ---- Making one ---- */
 
-static void take_stock(Task *task, PyObject *object, const struct side *side, bool written)
+static bool take_stock(Task *task, PyObject *object, const struct side *side, bool written, bool recorded)
 {
     if (object == Py_None)
-        return;
+        return true;
     Buffer *buffer = Py_TYPE(object) == BufferType ? (Buffer *)object : NULL;
     task->borrows |= !buffer || Py_TYPE(buffer->owner) != LeaseType;
-    task->chores |= (side->doubts & STAGED) != 0;
-    task->shared |= buffer && is_set(buffer->producer);
+    if (!buffer) { /* its shape, dtype and flags can be assigned to while its call is in a group */
+        task->obstacles |= !recorded || side_of(object).layout == side->layout ? 0 : CHANGED;
+        return true;
+    }
     Allocation *allocation = side->allocation;
-    if (!allocation)
-        return;
-    task->blocks |= allocation->lent && task->queue->implicit;
-    task->shared |= is_set(allocation->followed);
-    if (written && side->stop - side->start >= allocation->nbytes)
-        return; /* whatever it holds will be gone */
-    task->chores |= is_set(allocation->damage);
-    EACH(writer, allocation->writers)
-        task->chores |= writer->failure != NULL;
+    task->blocks |= allocation && allocation->lent && task->queue->implicit;
+    if (allocation && !(written && side->stop - side->start >= allocation->nbytes)) {
+        task->obstacles |= is_set(allocation->damage) ? SPOILT : 0;
+        EACH(writer, allocation->writers)
+            task->obstacles |= writer->failure ? SPOILT : 0;
+    }
+    return find_sharers(task, buffer);
 }
 
 static uint64_t this_thread(void)
@@ -105,35 +105,60 @@ static uint64_t this_thread(void)
     return number ? number : (number = ++threads);
 }
 
+static void take_staging(Task *task, Call *call)
+{
+    const Staging *staging = call->staging;
+    call->scratch_at = task->staging_bytes;
+    call->pinned_at = task->pinned_bytes;
+    task->staging_bytes += staging->nbytes;
+    task->pinned_bytes += is_set(staging->cpu_steps) ? staging->nbytes : 0;
+    task->cost += is_set(staging->steps) ? staging->steps->cost : 0;
+    task->downloads |= staging->downloads;
+}
+
 static bool take_calls(Task *task, PyObject *calls)
 {
     bool on_nccl = task->member && task->queue->runtime->context;
-    Buffer *scratch = task->member ? task->member->scratch : NULL;
-    Py_ssize_t room = is_set(scratch) ? scratch->nbytes : 0;
     if (!PyTuple_Check(calls))
         return PyErr_Format(PyExc_TypeError, "expected a tuple of calls");
     assign(&task->calls, calls);
     task->cost = LAUNCH_COST;
     task->thread = this_thread();
     task->kind = mix(1, task->thread);
-    for (Py_ssize_t i = 0, count = PyTuple_Size(calls); i < count; i++) {
+    for (Py_ssize_t i = 0, count = LENGTH(calls); i < count; i++) {
         Call *call = CALL_OF(task, i);
         const Plan *plan = call->plan;
-        if (!look_again(call))
+        if (!take_stock(task, call->source, &call->in, false, is_set(call->member)) ||
+            !take_stock(task, call->target, &call->out, true, is_set(call->member)))
             return false;
-        take_stock(task, call->source, &call->in, false);
-        take_stock(task, call->target, &call->out, true);
+        if (is_set(call->staging))
+            take_staging(task, call);
         task->blocks |= call->blocks;
         task->leaves += plan->leaf;
         if (plan->leaf)
             continue;
-        task->chores |= call->snapshot || plan->to_self || plan->steps->scratch_bytes > room;
+        task->obstacles |= (plan->to_self ? TO_SELF : 0) | (call->captured ? CAPTURING : 0);
+        if (plan->steps->scratch_bytes > task->plan_bytes)
+            task->plan_bytes = (plan->steps->scratch_bytes + 255) / 256 * 256;
         task->cost += plan->steps->cost - (!i ? LAUNCH_COST : plan->steps->fusable ? LAUNCH_COST - 1 : 0);
         if (on_nccl && (!i || !plan->steps->fusable))
             task->cost += plan->steps->round_count * NCCL_LAUNCH_COST;
         task->kind = mix(task->kind + 1, (uint64_t)plan->serial);
     }
     return true;
+}
+
+/* Takes what memory the communicator has. A CUDA graph needs its own. */
+static void take_memory(Task *task, const Member *member)
+{
+    Py_ssize_t nbytes = task->plan_bytes + task->staging_bytes;
+    Buffer *scratch = member->scratch, *pinned = member->pinned;
+    if (nbytes && is_set(scratch) && scratch->nbytes >= nbytes)
+        assign(&task->scratch, scratch);
+    if (task->pinned_bytes && is_set(pinned) && Py_REFCNT((PyObject *)pinned) == 1 && pinned->nbytes >= task->pinned_bytes)
+        assign(&task->pinned, pinned);
+    if ((nbytes && !task->scratch) || (task->pinned_bytes && !task->pinned))
+        task->obstacles |= NO_MEMORY;
 }
 
 Task *new_task(PyObject *member, PyObject *queue, PyObject *calls)
@@ -145,9 +170,16 @@ Task *new_task(PyObject *member, PyObject *queue, PyObject *calls)
     assign(&task->queue, queue);
     int capturing = task->member ? is_capturing(task->queue) : 0;
     task->capturing = capturing > 0;
-    task->chores = task->capturing || (task->member && task->queue->stream == (void *)PER_THREAD_STREAM);
-    if (capturing < 0 || !take_calls(task, calls))
+    task->obstacles = task->capturing ? CAPTURING : 0;
+    /* On a worker thread, "the thread's own stream" would mean another one. */
+    bool moved = task->member && !capturing && task->queue->stream == (void *)PER_THREAD_STREAM;
+    if (moved)
+        assign(&task->queue, task->member->queue);
+    task->urgent = moved || task->queue->exposed;
+    if (capturing < 0 || (moved && !join(task, queue, true)) || !take_calls(task, calls))
         Py_CLEAR(task);
+    else if (task->member && !capturing)
+        take_memory(task, task->member);
     return task;
 }
 
@@ -168,12 +200,15 @@ bool is_healthy(Member *member)
 /* Waiting for a stream raises the failures on it, until the user has moved on from them. */
 static void remember_failure(Task *task, PyObject *failure)
 {
-    if (task->behind || !is_set(failure))
-        return;
-    PyObject *since = PyObject_GetAttrString(failure, "acknowledged");
-    if (since && PyFloat_AsDouble(since) >= (double)task->serial)
+    if (!task->behind && is_set(failure) && ((Failure *)failure)->acknowledged >= (double)task->serial)
         task->behind = Py_NewRef(failure);
-    Py_XDECREF(since);
+}
+
+static void drop_calls(Task *task)
+{
+    task->downloads = false;
+    Py_CLEAR(task->pinned);
+    Py_CLEAR(task->calls);
 }
 
 /* Gives the verdict, and lets go of everything that the launch needed. */
@@ -204,10 +239,13 @@ static void finish(Task *task)
     task->state = DONE;
     clear_tasks(&task->waits);
     clear_tasks(&task->inputs);
-    Py_CLEAR(task->member); /* from here on, finalizers may run */
+    clear_tasks(&task->turn);
+    if (task->failure || !task->downloads)
+        drop_calls(task); /* from here on, finalizers may run */
+    Py_CLEAR(task->member);
     Py_CLEAR(task->queue);
     Py_CLEAR(task->scratch);
-    Py_CLEAR(task->calls);
+    Py_CLEAR(task->after);
 }
 
 /* Ends the launch of a task, whether or not its steps were issued. */
@@ -259,7 +297,7 @@ static bool retire(Task *last)
         } else if (task->member && task->member != asked && !is_set(task->member->failure)) {
             /* An event also fires after a failure, so the library is asked second. */
             assign(&asked, task->member);
-            ok = is_healthy(asked) || ask(asked, "review", NULL, NULL);
+            ok = is_healthy(asked) || succeeded(HOOK(review, asked));
         } else {
             queue->oldest = task->next;
             queue->load -= task->cost;
@@ -298,7 +336,7 @@ bool poll_queue(Queue *queue)
 static PyObject *task_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     (void)type, (void)keywords;
-    if (!expect(PyTuple_Size(args), 3))
+    if (!expect(LENGTH(args), 3))
         return NULL;
     return (PyObject *)new_task(PyTuple_GetItem(args, 0), PyTuple_GetItem(args, 1),
                                 PyTuple_GetItem(args, 2));
@@ -309,6 +347,7 @@ static void task_dealloc(Task *self)
 {
     if (self->state == NEW && self->queue)
         finish(self);
+    drop_calls(self);
     Py_XDECREF(self->failure);
     Py_XDECREF(self->behind);
     Py_XDECREF(self->sharers);
@@ -332,6 +371,26 @@ static PyObject *task_spoil(PyObject *object, PyObject *failure)
     Py_RETURN_NONE;
 }
 
+/* Copies its results from pinned memory into their NumPy arrays, once, if it has ended well. */
+static PyObject *task_deliver(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    Task *self = (Task *)object;
+    if (self->state == DONE && self->downloads) {
+        self->downloads = false;
+        copy_pinned(self, AFTER);
+        drop_calls(self);
+    }
+    Py_RETURN_NONE;
+}
+
+/* join(queue, waits_in_turn): see sharing.c. */
+static PyObject *task_join(PyObject *self, PyObject *const *args, Py_ssize_t n)
+{
+    ((Task *)self)->urgent = true;
+    return expect(n, 2) && join((Task *)self, args[0], args[1] == Py_True) ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *get_tasks(PyObject *self, void *offset)
 {
     return tasks_as_tuple((struct tasks *)((char *)self + (size_t)offset));
@@ -349,6 +408,13 @@ static PyObject *get_done(PyObject *self, void *unused)
     return PyBool_FromLong(((Task *)self)->state == DONE);
 }
 
+/* Whether it has ended well, and nothing is left to deliver. */
+static PyObject *get_is_settled(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(is_settled((Task *)self));
+}
+
 /* Whether another library can see some of its memory. */
 static PyObject *get_is_shared(PyObject *self, void *unused)
 {
@@ -357,36 +423,34 @@ static PyObject *get_is_shared(PyObject *self, void *unused)
 }
 
 #define FIELD(kind, name) {#name, kind, offsetof(Task, name), READONLY, NULL}
+#define WRITABLE(kind, name) {#name, kind, offsetof(Task, name), 0, NULL}
 static PyMemberDef fields[] = {
-    FIELD(T_OBJECT, member), FIELD(T_OBJECT, queue), FIELD(T_OBJECT, calls),
+    FIELD(T_OBJECT, member), FIELD(T_OBJECT, queue), FIELD(T_OBJECT, calls), FIELD(T_OBJECT, sharers),
     FIELD(T_OBJECT, failure), FIELD(T_OBJECT, behind), FIELD(T_ULONGLONG, event),
     FIELD(T_PYSSIZET, serial), FIELD(T_PYSSIZET, ticket), FIELD(T_PYSSIZET, sequence),
     FIELD(T_PYSSIZET, cost), FIELD(T_ULONGLONG, kind), FIELD(T_ULONGLONG, thread),
-    FIELD(T_BOOL, here),
-    FIELD(T_BOOL, capturing), FIELD(T_BOOL, blocks), FIELD(T_BOOL, chores), {0},
+    FIELD(T_PYSSIZET, plan_bytes), FIELD(T_PYSSIZET, staging_bytes), FIELD(T_PYSSIZET, pinned_bytes),
+    FIELD(T_BOOL, here), FIELD(T_BOOL, capturing), FIELD(T_BOOL, blocks), FIELD(T_BOOL, may_defer),
+    FIELD(T_INT, obstacles), WRITABLE(T_INT, cleared), WRITABLE(T_OBJECT, scratch),
+    WRITABLE(T_OBJECT, pinned), WRITABLE(T_OBJECT, after), {0},
 };
 
 static PyGetSetDef properties[] = {
     {"waits", get_tasks, NULL, NULL, (void *)offsetof(Task, waits)},
     {"inputs", get_tasks, NULL, NULL, (void *)offsetof(Task, inputs)},
+    {"turn", get_tasks, NULL, NULL, (void *)offsetof(Task, turn)},
     {"launching", get_launching, NULL, NULL, NULL},
     {"done", get_done, NULL, NULL, NULL},
+    {"is_settled", get_is_settled, NULL, NULL, NULL},
     {"is_shared", get_is_shared, NULL, NULL, NULL},
     {0},
 };
 
-/* capture(scratch): it is to go into a CUDA graph, and use that graph's scratch, if any. */
-static PyObject *task_capture(PyObject *self, PyObject *scratch)
-{
-    ((Task *)self)->capturing = true;
-    assign(&((Task *)self)->scratch, is_set(scratch) ? scratch : NULL);
-    Py_RETURN_NONE;
-}
-
 static PyMethodDef methods[] = {
     {"poll", task_poll, METH_NOARGS, NULL},
     {"spoil", task_spoil, METH_O, NULL},
-    {"capture", task_capture, METH_O, NULL},
+    {"deliver", task_deliver, METH_NOARGS, NULL},
+    {"join", FAST(task_join), NULL},
     {0},
 };
 

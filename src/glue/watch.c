@@ -107,7 +107,7 @@ void publish_call(Desk *desk, const Call *call, Py_ssize_t sequence, int fused)
     for (; desk->like_nccl && !plan->transfer && step < end; step++)
         if (step->kind == SEND || step->kind == RECV) {
             index = lane_of(step->kind, step->peer);
-            advance(desk, index, mix((uint64_t)(step->count * call->repeats), (uint64_t)step->type));
+            advance(desk, index, mix((uint64_t)(step->count * plan->repeats), (uint64_t)step->type));
             compare(desk, index);
         }
 }

@@ -1,8 +1,7 @@
-/* The strided copy on a CPU stream. A CPU does best with whole runs, one after another. */
+/* The strided copy on a CPU stream. */
 #include <stdlib.h>
-#include <string.h>
 
-#include "../strided/job.h"
+#include "../strided/cpu.h"
 #include "nccl_abi.h"
 #include "stream.h"
 
@@ -11,33 +10,6 @@ struct strided_task {
     unsigned boxes;
     struct strided_job job;
 };
-
-#define COPY_RUNS(bytes)                                                          \
-    for (long long i = 0; i < (long long)axis.length; i++)                        \
-        memcpy(to + i * axis.to, from + i * axis.from, bytes);                    \
-    break
-
-static void copy_box(char *to, const char *from, size_t run, const struct strided_axis *axes, int rank)
-{
-    if (!rank) {
-        memcpy(to, from, run);
-        return;
-    }
-    const struct strided_axis axis = axes[rank - 1];
-    if (rank > 1) {
-        for (long long i = 0; i < (long long)axis.length; i++)
-            copy_box(to + i * axis.to, from + i * axis.from, run, axes, rank - 1);
-        return;
-    }
-    switch (run) { /* a memcpy of constant size is one load and one store */
-    case 1: COPY_RUNS(1);
-    case 2: COPY_RUNS(2);
-    case 4: COPY_RUNS(4);
-    case 8: COPY_RUNS(8);
-    case 16: COPY_RUNS(16);
-    default: COPY_RUNS(run);
-    }
-}
 
 static void copy_boxes(const struct strided_job *job, unsigned boxes)
 {

@@ -135,10 +135,10 @@ def test_scalars_and_lists(comm):
     n, rank = comm.size, comm.rank
     for _ in range(REPEATS):
         results = [
-            (comm.all_reduce(rank + 1), np.int64(n * (n + 1) // 2)),
-            (comm.all_reduce(0.5), np.float64(n / 2)),
-            (comm.all_reduce(1j), np.complex128(n * 1j)),
-            (comm.all_reduce(rank == n - 1, "max"), np.True_),
+            (comm.all_reduce(rank + 1), n * (n + 1) // 2),
+            (comm.all_reduce(0.5), n / 2),
+            (comm.all_reduce(1j), n * 1j),
+            (comm.all_reduce(rank == n - 1, "max"), True),
             (comm.scan(np.float16(1)), np.float16(rank + 1)),
             (comm.broadcast(f"rank {rank}"), np.str_("rank 0")),
             (comm.all_reduce(np.array(2, "int8")), np.array(2 * n, "int8")),
@@ -147,7 +147,7 @@ def test_scalars_and_lists(comm):
         ]
         for result, expected in results:
             assert type(result) is type(expected)
-            oracle.assert_same(result, expected)
+            oracle.assert_same(np.asarray(result), np.asarray(expected))
 
 
 def test_a_chain_of_calls_needs_no_waiting(comm):

@@ -58,7 +58,7 @@ def test_in_place_scalars_lists_and_ordered_ops(comm):
         values[0] = step << comm.rank
         assert double() is x
         oracle.assert_same(x, np.full(3, 2**step, "int16"))
-        assert (type(scalar()), scalar()) == (np.float64, 3.0)
+        assert (type(scalar()), scalar()) == (float, 3.0)
         assert listed().tolist() == [step | step << 1]
 
 

@@ -125,7 +125,7 @@ def test_on_one_rank_avg_and_premul_sum_reach_the_last_element(comm, dtype):
 @pytest.mark.worlds(sizes=(2,))
 def test_the_average_of_integers_is_refused(comm):
     with pytest.raises(TypeError, match="convert to a float dtype"):
-        comm.all_reduce(comm.rank + 1, "avg")
+        comm.all_reduce(np.int64(comm.rank + 1), "avg")
 
 
 @pytest.mark.parametrize("dtype", oracle.COMPLEX)

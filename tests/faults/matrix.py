@@ -42,7 +42,7 @@ def until_it_fails(comm):
 DIFFERENT = {
     "count": lambda comm, odd: comm.all_reduce(np.ones(7 if odd else 8)),
     "an empty list's sum": lambda comm, odd: comm.all_reduce(sum([] if odd else [0.5, 1.0])),
-    "an empty list's rows": lambda comm, odd: comm.all_gather_v([] if odd else [1, 2, 3]),
+    "rows": lambda comm, odd: comm.all_gather_v([0.5] if odd else [1, 2, 3]),
     "op": lambda comm, odd: comm.all_reduce(np.ones(8), "max" if odd else "sum"),
     "root": lambda comm, odd: comm.broadcast(np.ones(8), root=2 * odd),
     "kind": lambda comm, odd: (comm.broadcast if odd else comm.all_reduce)(np.ones(8)),
@@ -56,7 +56,7 @@ def differ(job, seconds, how):
         # Only a root has a right result without the others. Across machines, others may be wrong.
         assert seconds > 2 or (how == "root" and result.tolist() == [1] * 8)
         until_it_fails(comm)
-    if how != "an empty list's rows" or seconds == 2:  # its envelopes show it, and hold no site
+    if how != "rows":  # its size headers show it, and hold no site
         table = rows(caught.value)
         line = DIFFERENT[how].__code__.co_firstlineno
         assert table[2].endswith(f" at matrix.py:{line}"), caught.value

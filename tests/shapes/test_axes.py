@@ -142,7 +142,7 @@ def test_different_axes_are_a_mismatch(comm):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("can", [host.CAPABILITIES, mpi.CAPABILITIES, nccl.capabilities(22803, 90)])
 def test_scratch_is_bounded_whatever_the_size(name, can):
-    axes = Axes(True, 1, 2, None)
+    axes = Axes(True, 1, 2)
     plan = Plans(can, 0, 4).fixed(name, "sum", 0, axes, (100, 1000, 500), np.dtype("f4"))
     ordered_too = name == "reduce_scatter" and can is mpi.CAPABILITIES  # which has its own
     assert 0 < plan.steps.scratch_bytes <= (1 + ordered_too) * can.scratch_bytes

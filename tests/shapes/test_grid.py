@@ -10,7 +10,6 @@ from conformance.layouts import LAYOUTS, lay_out
 from shapes.support import DTYPES, GpuView, assert_same, cases, given, nothing_sent, values
 
 import pynccl
-from pynccl._arrays import copies
 from pynccl._comm.grid import fitted_shape
 
 
@@ -93,16 +92,11 @@ def test_the_same_on_nvidias_library(comm):
 
 @pytest.mark.worlds("nccl", sizes=(2,))
 def test_of_a_strided_gpu_array_only_faces_and_ghosts_are_copied(comm):
-    u, copied = GpuView(lay_out(np.ones((30, 30)), LAYOUTS[1])), []
-
-    def launch_strided(plan, *arguments, real=copies.launch_strided):
-        copied.append(plan.steps.flat[0].nbytes)
-        return real(plan, *arguments)
-
-    with comm.grid((-1, 1), periodic=True) as grid, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(copies, "launch_strided", launch_strided)
+    u = GpuView(lay_out(np.ones((30, 30)), LAYOUTS[1]))
+    with comm.grid((-1, 1), periodic=True) as grid, pynccl.group() as work:
         grid.exchange(u)
-    assert copied == [8 * (30**2 - 28**2)] * 2
+        (call,) = work.calls
+    assert [step.nbytes for step in call.staging.steps.flat] == [8 * (30**2 - 28**2)] * 2
 
 
 @pytest.mark.worlds("host", sizes=(1,))

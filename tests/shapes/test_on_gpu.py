@@ -1,5 +1,7 @@
 """What is particular to a GPU: strided views of other libraries, streams, and graphs."""
 
+import types
+
 import numpy as np
 import pytest
 from conformance.layouts import LAYOUTS, lay_out
@@ -7,7 +9,6 @@ from shapes.support import GpuView, assert_same
 from streams.support import Graph, delay
 
 import pynccl
-from pynccl._arrays import copies
 
 on_gpu = pytest.mark.worlds("nccl", sizes=(2,))
 
@@ -112,7 +113,6 @@ def test_trees_boxes_halos_and_other_axes_can_be_captured(comm):
 @pytest.mark.worlds("nccl", sizes=(1,))
 def test_a_reversed_view_is_copied_into_the_memory_right_behind_it(comm):
     whole = pynccl.arange(8, dtype="i4")
-    backwards = copies.view(whole._buffer, (4,), whole.dtype, 12)
-    backwards.strides = (-4,)
-    copies.restride(whole[4:]._buffer, backwards, comm.stream._queue)
+    interface = whole[3:4].__cuda_array_interface__ | {"shape": (4,), "strides": (-4,)}
+    comm.all_reduce(types.SimpleNamespace(__cuda_array_interface__=interface), out=whole[4:])
     assert whole.tolist() == [0, 1, 2, 3, 3, 2, 1, 0]

@@ -7,7 +7,7 @@ import pynccl
 from pynccl._glue import unwrap
 from pynccl._plans.plan import Plan
 from pynccl._plans.steps import OUT, Box, Round, Steps, Strided, X
-from pynccl._streams.allocation import launch_local
+from pynccl._streams.launch import launch_local
 from pynccl._streams.stream import queue_of
 
 ROOM = 1 << 14  # bytes for each side of a box

@@ -133,6 +133,8 @@ def test_on_nine_ranks_too(comm):
 @standin_only(sizes=(2,))
 def test_a_graph_has_one_scratch_for_each_stream_until_it_is_destroyed(comm):
     x, stream = pynccl.full(1 << 19, comm.rank + 1, "i2").wait(), pynccl.Stream()
+    for _ in range(16):  # so that the graphs of earlier tests have given their memory back
+        comm.barrier()
     pynccl.empty_cache()
     before = controls().usage().device_bytes
     for _ in range(3):

@@ -11,7 +11,7 @@ import pytest
 from streams.support import held, holdable, spoil_when_freed, warm
 
 import pynccl
-from pynccl._streams.scope import current_scope
+from pynccl._glue import current_scope
 
 PACKAGE = pynccl.__path__[0]
 

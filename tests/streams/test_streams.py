@@ -23,8 +23,7 @@ from streams.support import (
 )
 
 import pynccl
-from pynccl._glue import BUDGET, LAUNCH_COST
-from pynccl._streams.scope import current_scope
+from pynccl._glue import BUDGET, LAUNCH_COST, current_scope
 
 RING = BUDGET // LAUNCH_COST  # the single launches that a queue holds
 

@@ -157,6 +157,8 @@ def test_inputs_and_shapes_are_treated_as_the_communicator_does(comm, collective
     got = outcome(lambda: run(comm, schedule(collective, algorithm, 3), x, **options))
     if isinstance(expected, type):
         assert got is expected
+    elif type(expected) in (bool, float):
+        assert (type(got), got) == (type(expected), expected)
     else:
         assert_same(got, expected)
 

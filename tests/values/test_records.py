@@ -38,23 +38,9 @@ def test_only_the_fields_of_out_are_written(comm, fields, step):
         assert (comm.all_gather(x) == expected[fields][:, ::step]).all()
 
 
-WRITES_GAPS = pytest.mark.xfail(
-    np.lib.NumpyVersion(np.__version__) >= "2.5.0",
-    reason="rows that travel with their counts are assigned by NumPy, not by records.assign",
-    strict=True,
-)
-
-
 @pytest.mark.worlds(sizes=(2,))
-@pytest.mark.parametrize(
-    ("call", "count"),
-    [
-        ("all_gather", 1),
-        pytest.param("all_gather_v", 1, marks=WRITES_GAPS),
-        pytest.param("all_to_all_v", 1, marks=WRITES_GAPS),
-        *((call, 1000) for call in ["all_gather", "all_gather_v", "all_to_all_v"]),
-    ],
-)
+@pytest.mark.parametrize("call", ["all_gather", "all_gather_v", "all_to_all_v"])
+@pytest.mark.parametrize("count", [1, 1000])
 def test_records_in_borrowed_memory_keep_the_bytes_between_their_fields(comm, call, count):
     memory = bytearray(b"\xee" * 16 * count)
     x, out = np.array([(comm.rank, -1)] * count, PAIR), np.frombuffer(memory, PAIR)

@@ -13,8 +13,6 @@ from ..._arrays.array import Array
 from ..._plans.ops import NativeOp
 from ..member import Member
 
-FIRST = 0  # `axis is FIRST` is the quickest test for the default; any other 0 goes the long way
-
 
 class _Dataclass(Protocol):
     __dataclass_fields__: ClassVar[dict[str, Any]]

@@ -8,12 +8,11 @@ from typing import Any, overload
 from numpy.typing import NDArray
 
 from ..._arrays.array import Array
-from ..._arrays.trees import Tree, is_tree
-from ..._plans.axes import Axes
-from ..call import call, scatter_into
+from ..._arrays.trees import Tree
+from ..._plans.calls import ALL_GATHER, ALL_TO_ALL, BROADCAST, GATHER, SCATTER
+from ..call import call
 from ..redistribute import redistribute
-from ..trees import call_tree
-from .base import FIRST, Methods, Out, SameOrTree, Scalar, Slices
+from .base import Methods, Out, SameOrTree, Scalar, Slices
 
 
 class Movements(Methods):
@@ -41,12 +40,7 @@ class Movements(Methods):
         """
         if x is None and root != self._member.rank:
             x = out
-        try:
-            return call(self._member, "broadcast", None, root, False, x, out, stream)
-        except TypeError:
-            if not is_tree(x):
-                raise
-        return call_tree(self._member, "broadcast", None, root, x, out, stream)
+        return call(self._member, BROADCAST, (root,), x, out, stream)
 
     @overload
     def all_gather(
@@ -81,8 +75,7 @@ class Movements(Methods):
             comm.all_gather(comm.rank)                            # [0, 1] on both of 2 ranks
             comm.all_gather(np.ones((3, 4)), axis=1, tiled=True)  # shape (3, 8)
         """
-        how = tiled if axis is FIRST else Axes(tiled, None, axis, type(axis))
-        return call(self._member, "all_gather", None, None, how, x, out, stream)
+        return call(self._member, ALL_GATHER, (None, axis, tiled), x, out, stream)
 
     @overload
     def gather(
@@ -145,8 +138,7 @@ class Movements(Methods):
 
             comm.gather(comm.rank)  # of 2 ranks: [0, 1] on rank 0, None on rank 1
         """
-        how = tiled if axis is FIRST else Axes(tiled, None, axis, type(axis))
-        return call(self._member, "gather", None, root, how, x, out, stream)
+        return call(self._member, GATHER, (root, axis, tiled), x, out, stream)
 
     @overload
     def scatter(
@@ -209,10 +201,7 @@ class Movements(Methods):
 
             comm.scatter(np.arange(4), tiled=True)  # of 2 ranks: [0, 1] on rank 0, [2, 3] on rank 1
         """
-        how = tiled if axis is FIRST else Axes(tiled, axis, None, type(axis))
-        if x is None:
-            return scatter_into(self._member, root, how, out, stream)
-        return call(self._member, "scatter", None, root, how, x, out, stream)
+        return call(self._member, SCATTER, (root, axis, tiled), x, out, stream)
 
     @overload
     def all_to_all(
@@ -265,10 +254,7 @@ class Movements(Methods):
             rows = np.ones((4, 8))                              # of an 8 x 8 matrix on 2 ranks
             comm.all_to_all(rows, split_axis=1, concat_axis=0)  # its columns: shape (8, 4)
         """
-        how: Any = False
-        if split_axis is not FIRST or concat_axis is not FIRST:
-            how = Axes(True, split_axis, concat_axis, (type(split_axis), type(concat_axis)))
-        return call(self._member, "all_to_all", None, None, how, x, out, stream)
+        return call(self._member, ALL_TO_ALL, (split_axis, concat_axis), x, out, stream)
 
     @overload
     def redistribute(

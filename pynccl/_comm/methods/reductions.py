@@ -7,14 +7,12 @@ from typing import Any, overload
 from numpy.typing import NDArray
 
 from ..._arrays.array import Array
-from ..._arrays.trees import Tree, is_tree
-from ..._glue import repeat
-from ..._plans.axes import Axes
+from ..._arrays.trees import Tree
+from ..._plans.calls import ALL_REDUCE, BARRIER, REDUCE, REDUCE_SCATTER, SCAN
 from ..._plans.ops import OpLike
-from ..call import barrier_of, call
-from ..trees import call_tree
-from ..work import finish_all, unfinished
-from .base import FIRST, Average, Methods, Out, Same, SameOrTree, Scalar
+from ..call import call
+from ..work import finish_oldest
+from .base import Average, Methods, Out, Same, SameOrTree, Scalar
 
 
 class Reductions(Methods):
@@ -49,12 +47,7 @@ class Reductions(Methods):
             comm.all_reduce(np.array([1, comm.rank]))  # [2, 1] on both of 2 ranks
             comm.all_reduce(grads, "avg", out=grads)   # a dict of arrays, in place
         """
-        try:
-            return call(self._member, "all_reduce", op, None, False, x, out, stream)
-        except TypeError:
-            if not is_tree(x):
-                raise
-        return call_tree(self._member, "all_reduce", op, None, x, out, stream)
+        return call(self._member, ALL_REDUCE, (op,), x, out, stream)
 
     @overload
     def reduce(
@@ -104,12 +97,7 @@ class Reductions(Methods):
 
             comm.reduce(np.array([1, comm.rank]))  # of 2 ranks: [2, 1] on rank 0, None on rank 1
         """
-        try:
-            return call(self._member, "reduce", op, root, False, x, out, stream)
-        except TypeError:
-            if not is_tree(x):
-                raise
-        return call_tree(self._member, "reduce", op, root, x, out, stream)
+        return call(self._member, REDUCE, (op, root), x, out, stream)
 
     @overload
     def reduce_scatter(
@@ -174,8 +162,7 @@ class Reductions(Methods):
 
             comm.reduce_scatter(np.ones((3, 8)), axis=1, tiled=True)  # (3, 4) on each of 2 ranks
         """
-        how = tiled if axis is FIRST else Axes(tiled, axis, None, type(axis))
-        return call(self._member, "reduce_scatter", op, None, how, x, out, stream)
+        return call(self._member, REDUCE_SCATTER, (op, axis, tiled), x, out, stream)
 
     @overload
     def scan(
@@ -222,11 +209,11 @@ class Reductions(Methods):
 
             offset = comm.scan(len(rows), exclusive=True)  # how many rows the lower ranks have
         """
-        return call(self._member, "scan", op, None, exclusive, x, out, stream)
+        return call(self._member, SCAN, (op, exclusive), x, out, stream)
 
     def barrier(self) -> None:
         """Block until every rank has arrived, and this communicator's earlier calls are over."""
         member = self._member
-        repeat(member, "barrier", member.barrier or barrier_of(member), None)
-        if unfinished:
-            finish_all()
+        call(member, BARRIER, (), None)
+        if member.unfinished:
+            finish_oldest(member.unfinished)

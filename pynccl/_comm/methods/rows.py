@@ -7,8 +7,10 @@ from typing import Any, overload
 from numpy.typing import NDArray
 
 from ..._arrays.array import Array
+from ..._plans.calls import ALL_GATHER_V, ALL_TO_ALL_V, GATHER_V, REDUCE_SCATTER_V, SCATTER_V
 from ..._plans.ops import OpLike
-from .. import uneven
+from ..call import call
+from ..uneven import gather_rows
 from .base import Counts, Methods, Out, Scalar
 
 
@@ -40,7 +42,7 @@ class Rows(Methods):
 
             comm.all_gather_v(np.arange(comm.rank + 1))  # ([0, 0, 1], [1, 2]) on both of 2 ranks
         """
-        return uneven.gather(self._member, "all_gather_v", None, x, None, recv_counts, out, stream)
+        return gather_rows(self._member, ALL_GATHER_V, None, x, None, recv_counts, out, stream)
 
     @overload
     def gather_v(
@@ -85,7 +87,7 @@ class Rows(Methods):
 
             rows, counts = comm.gather_v(np.arange(comm.rank + 1))
         """
-        return uneven.gather(self._member, "gather_v", root, x, None, recv_counts, out, stream)
+        return gather_rows(self._member, GATHER_V, root, x, None, recv_counts, out, stream)
 
     @overload
     def all_to_all_v(
@@ -125,9 +127,7 @@ class Rows(Methods):
 
             rows, counts = comm.all_to_all_v(np.arange(3), [1, 2])  # rank 1 of 2 gets [1, 2, 1, 2]
         """
-        return uneven.gather(
-            self._member, "all_to_all_v", None, x, counts, recv_counts, out, stream
-        )
+        return gather_rows(self._member, ALL_TO_ALL_V, None, x, counts, recv_counts, out, stream)
 
     @overload
     def scatter_v(
@@ -161,7 +161,7 @@ class Rows(Methods):
 
             comm.scatter_v(np.arange(3), [1, 2])  # [0] on rank 0, [1, 2] on rank 1
         """
-        return uneven.scatter(self._member, "scatter_v", None, root, x, counts, out, stream)
+        return call(self._member, SCATTER_V, (root, counts), x, out, stream)
 
     @overload
     def reduce_scatter_v(
@@ -196,4 +196,4 @@ class Rows(Methods):
 
             comm.reduce_scatter_v(np.arange(3), [1, 2])  # [0] on rank 0, [2, 4] on rank 1
         """
-        return uneven.scatter(self._member, "reduce_scatter_v", op, None, x, counts, out, stream)
+        return call(self._member, REDUCE_SCATTER_V, (op, counts), x, out, stream)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, overload
 
-from ..._arrays.trees import Tree, is_tree, unmarked
-from ..call import call, send_recv
-from ..trees import call_tree
+from ..._arrays.trees import Tree, unmarked
+from ..._plans.calls import RECV, SEND, SEND_RECV
+from ..call import call
 from .base import Methods, Out, Same
 
 
@@ -24,13 +24,7 @@ class Transfers(Methods):
         """
         if peer is None:
             return self._member.ensure_ready("send")
-        try:
-            call(self._member, "send", None, peer, False, x, None, stream)
-            return None
-        except TypeError:
-            if not is_tree(x):
-                raise
-        call_tree(self._member, "send", None, peer, x, None, stream)
+        call(self._member, SEND, (peer,), x, None, stream)
 
     @overload
     def recv(self, out: Tree[Out], peer: int | None, *, stream: Any = None) -> Out: ...
@@ -50,12 +44,7 @@ class Transfers(Methods):
         if peer is None:
             self._member.ensure_ready("recv")
             return unmarked(out)
-        try:
-            return call(self._member, "recv", None, peer, False, out, out, stream)
-        except TypeError:
-            if not is_tree(out):
-                raise
-        return call_tree(self._member, "recv", None, peer, out, out, stream)
+        return call(self._member, RECV, (peer,), out, out, stream)
 
     @overload
     def send_recv(
@@ -79,4 +68,5 @@ class Transfers(Methods):
             right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
             comm.send_recv(np.array([comm.rank]), dest=right, source=left)  # [left]
         """
-        return send_recv(self._member, x, dest, source, out, stream)
+        result = call(self._member, SEND_RECV, (dest, source), x, out, stream)
+        return result if out is None else out

@@ -12,7 +12,6 @@ from ..._plans.dtypes import Type
 from ..._plans.ops import Op
 from ..._plans.steps import Copy, Fill, Local, Native, Strided
 from .. import history
-from ..chores import StagedCall
 from ..sites import site_text
 
 _MOST_STEPS = 12  # shown of one call
@@ -69,14 +68,12 @@ def _staging_text(call: Call, buffer: object, word: str) -> Iterator[str]:
 
 
 def _preparations(call: Call) -> Iterator[str]:
-    call = call.original if isinstance(call, StagedCall) else call
     yield from _staging_text(call, call.source, "x")
-    if call.snapshot:
+    if call.staging is not None and call.staging.snapshot:
         yield "copy x, because the call overwrites it"
 
 
 def _deliveries(call: Call) -> Iterator[str]:
-    call = call.original if isinstance(call, StagedCall) else call
     return _staging_text(call, call.target, "out")
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..._glue import Task, mark
+from ..._glue import Task
 from ..._streams.task import wait
 from ..member import Member
 from .steps import steps_of, titled, where_from
@@ -76,7 +76,7 @@ class TimingTracer(Tracer):
         tries = []
         for _ in range(3):
             before, stamp = time.monotonic(), self._runtime.stamp(home.stream)
-            wait(mark(home, ()))
+            wait(home.mark())
             tries.append((time.monotonic() - before, before, stamp))
         (_, self._origin_time, self._origin), *others = sorted(tries)
         for *_, stamp in others:
@@ -98,7 +98,7 @@ class TimingTracer(Tracer):
 
         def end() -> None:
             stop = self._runtime.stamp(queue.stream)
-            self._open.append((description, queue.number + 1, mark(queue, ()), start, stop))
+            self._open.append((description, queue.number + 1, queue.mark(), start, stop))
 
         return end
 

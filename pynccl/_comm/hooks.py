@@ -1,0 +1,111 @@
+"""All that C calls in Python. `Hooks` in _glue.pyi is the protocol, and says when it calls each."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from .. import _glue
+from .._devices.base import Runtime
+from .._engines.base import Engine, Operation, Stalled
+from .._engines.gpus import Launcher
+from .._errors import Error
+from .._glue import Task
+from .._streams.queue import Queue
+from .._streams.scope import running_task as running_task
+from .._streams.task import TICK, Deadline, Failure, block_on, upstream, wait_for_launch
+from .._streams.task import review as review_tasks
+from .group import leave_group as leave_group
+from .member import Member
+from .sites import site_of as site_of
+from .work import Work
+
+os.register_at_fork(after_in_child=_glue.deferred.clear)
+
+
+def raise_error(library: Runtime | Engine, function: str, code: int) -> None:
+    library.raise_error(function, code)
+
+
+def review(member: Member) -> None:
+    member.review()
+
+
+def settle(engine: Engine) -> None:
+    engine.settle()
+
+
+def exchange(engine: Engine, operations: list[Operation]) -> None:
+    engine.exchange(operations)
+
+
+def catch_up(task: Task) -> None:
+    queue: Queue = task.queue
+    queue.catch_up(task)
+
+
+def verify(task: Task) -> None:
+    member: Member = task.member
+    if member.ready and member.desk is not None and member.desk.disputed_number:
+        member.dispute()
+    member.admit(task)
+
+
+def await_turn(task: Task) -> None:
+    member: Member | None = task.member
+    earlier: list[Work] = task.after or []
+    for work in earlier:
+        work.wait()
+    for other in (*task.turn, *task.waits):
+        deadline = Deadline(other)
+        while other.launching and not wait_for_launch(other, time.monotonic() + TICK):
+            deadline.tick()
+            if member is not None and member.failure is not None:
+                raise member.failure.exception()
+
+
+def run_guarded(tasks: tuple[Task, ...]) -> None:
+    members: list[Member] = [task.member for task in tasks]
+    live = not tasks[0].capturing
+
+    def check() -> None:
+        for member in members:
+            if live:
+                member.poll()
+            if member.failure is not None:
+                raise member.failure.exception()
+        if live:
+            look_around(tasks)
+
+    engine, ends = members[0].engine, []
+    for member, task in zip(members, tasks, strict=True):
+        if member.engine.connected is not None:
+            engine = member.engine
+        if member.tracer is not None:
+            ends.append(member.tracer.begin(task))
+    engine.run(tasks, check)
+    for end in ends:
+        end()
+
+
+def start_launcher(task: Task) -> None:
+    Launcher(task.thread).start()
+
+
+def look_around(tasks: tuple[Task, ...]) -> None:
+    members = review_tasks(tasks)
+    if len(upstream(tasks)) == len(tasks):  # else it may return before the earlier ones end
+        block_on(members)
+
+
+def break_off(task: Task, error: BaseException) -> BaseException:
+    member: Member | None = task.member
+    if member is None:  # a copy or fill could not be issued, so its target may be half written
+        text = f"a copy or fill was interrupted by {error!r}."
+        failure = Failure(error if isinstance(error, Error) else Error(text))
+        failure.acknowledged = 0
+        task.spoil(failure)
+        return error
+    member.give_up(error)
+    task.spoil(member.failure)
+    return member.failure.exception() if isinstance(error, Error | Stalled) else error

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from .._errors import Error
@@ -57,13 +57,15 @@ class Halting:
             self._thread.start()
 
     def note_failure(self, member: Member, dependents: Sequence[Halting]) -> None:
+        # In this order, since other threads read them in the opposite one.
+        self._dependents = dependents
         self._harmless = self._harmless or not member.has_work_in_flight()
-        self._dependents, self._good = dependents, member.good
+        self._good = member.good
         self._wake()
 
     def ask_to_halt(self) -> bool:
         """Whether it may be halted now. The first call has the other ranks told."""
-        for each in (self, *self._dependents):
+        for each in self._affected():
             if not each._started:
                 each._started = True
                 each._wake()
@@ -87,7 +89,7 @@ class Halting:
         self.ask_to_halt()
         self._await(seconds)
         if force and not self._may_halt():
-            for each in (self, *self._dependents):
+            for each in self._affected():
                 each._stop_waiting()
             self._await(seconds)
             self._forced = True
@@ -107,15 +109,21 @@ class Halting:
         if (watcher := self._watcher) is not None:
             watcher.board.wake_all()
 
+    def _affected(self) -> Iterator[Halting]:
+        """This one, its dependents, theirs, and so on."""
+        found = [self]
+        for each in found:
+            yield each
+            found += [other for other in each._dependents if other not in found]
+
     def _may_halt(self) -> bool:
-        return self._forced or all(each._is_safe() for each in (self, *self._dependents))
+        return self._forced or all(each._is_safe() for each in self._affected())
 
     def _is_safe(self) -> bool:
         return self._harmless or self._forced or (self._told and self._reaches_all)
 
     def _is_over(self) -> bool:
-        everyone = self, *self._dependents
-        return self._forced or all(e._harmless or e._told or e._has_left for e in everyone)
+        return self._forced or all(e._harmless or e._told or e._has_left for e in self._affected())
 
     def _await(self, seconds: float) -> None:
         stopwatch = Stopwatch()

@@ -258,3 +258,24 @@ def test_what_a_graph_writes_raises_once_another_rank_has_aborted_a_replay(job):
             with pytest.raises(pynccl.PeerLostError, match="rank 0"):
                 x.numpy()
     comm.abort()
+
+
+@on(gpus(options={"config": {"splitShare": 1}}))
+def test_a_halt_waits_for_those_that_use_the_results_of_a_communicator_that_shares_it(job):
+    """Halting `first` stops the kernel of `second`, whose result `unwatched` would send on."""
+    first, x = job.init(), ones("array")
+    second, unwatched = first.split(0), job.init(watch=False)
+    for comm in (second, unwatched):
+        warm_up(comm, x)
+    job.meet()
+    if job.rank == 0:
+        unwatched.all_reduce(second.all_reduce(x))
+        first._member.fail(pynccl.Error("it has failed."))
+        eventually(first._member.halting._is_over)
+        assert first._member.halting.is_held()
+        time.sleep(0.1)
+        calls = job.gpu.calls()
+        assert not calls["ncclCommRevoke"] and not calls["ncclCommAbort"]
+    job.meet()
+    for comm in (first, second, unwatched):
+        comm.abort()

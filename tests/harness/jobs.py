@@ -13,7 +13,8 @@ from harness.bodies import Body
 from harness.worlds import ON_GPU, PATIENCE, Place
 
 # Such tests mostly sleep towards a deadline, so the next few are started early.
-AHEAD = 0 if ON_GPU else 6  # real ranks would take turns on the GPU
+# Real ranks would take turns on the GPU, and NVIDIA's libnccl needs the processor to start.
+AHEAD = 0 if ON_GPU else 1 if os.getenv("PYNCCL_TEST_NCCL") else 6
 
 _started = {}
 
@@ -78,6 +79,8 @@ def _problems(ranks):
     # The others may be waiting for a rank that has failed. They get a moment to fail too.
     while (rank := ranks.next_to_end(PATIENCE if problems else None)) is not None:
         status = ranks.statuses[rank]
+        if board.has("skipped"):
+            pytest.skip(board.read("skipped"))
         if not board.has(f"status-{rank}"):
             problems.append(f"rank {rank} ended with status {status} before the test did")
         elif status != (expected := board.read(f"status-{rank}")):
@@ -92,7 +95,11 @@ def stop_all():
 
 def _be_rank(place, body, board, number):
     rank = Rank(board, place, number)
-    body(rank)
+    try:
+        body(rank)
+    except pytest.skip.Exception as skip:
+        board.post("skipped", str(skip))
+        os._exit(1)
     if place.backend == "mpi":
         board.post(f"passed-{number}")
         for other in range(place.size):  # the first to leave may end them all

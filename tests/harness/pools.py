@@ -10,6 +10,7 @@ import socket
 import traceback
 
 import pytest
+from standin.choice import NEEDS_STANDIN
 
 import pynccl
 from harness import processes
@@ -42,13 +43,13 @@ class Pool:
             on_failure.pop_all()
 
     def run(self, request):
-        """Each rank's (rank, outcome, text). After a failure the others get one more second."""
+        """Each rank's (rank, outcome, text). After a failure or a skip, the others get a second."""
         for connection in self.connections:
             connection.send(request)
         waiting, answers = list(self.connections), []
         while waiting:
-            failed = any(outcome == "failed" for _, outcome, _ in answers)
-            ready = multiprocessing.connection.wait(waiting, 1 if failed else None)
+            left_early = any(outcome != "passed" for _, outcome, _ in answers)
+            ready = multiprocessing.connection.wait(waiting, 1 if left_early else None)
             if not ready:
                 break
             for connection in ready:
@@ -84,9 +85,11 @@ def run(item):
     except BaseException:
         _pools.pop(key).stop(gently=False)
         raise
-    for _, outcome, text in answers:
-        if outcome == "skipped":
-            pytest.skip(text)
+    if reasons := [text for _, outcome, text in answers if outcome == "skipped"]:
+        # The ranks are out of step, or have left the test halfway, say with a graph still alive.
+        if len(reasons) < place.size or NEEDS_STANDIN in reasons:
+            _pools.pop(key).stop(gently=False)
+        pytest.skip(reasons[0])
 
 
 def stop_all():

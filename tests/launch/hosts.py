@@ -64,6 +64,10 @@ def two_hosts(folder):
                 f"ip address add {ADDRESSES[host.name]}/24 dev {INTERFACE}; "
                 f"ip link set {INTERFACE} up"
             )
+        for host in hosts:  # the kernel takes up to a second, and NCCL ignores the cable till then
+            host.shell(
+                f"until grep -qx up /sys/class/net/{INTERFACE}/operstate; do sleep .05; done"
+            )
         yield alpha, beta
 
 

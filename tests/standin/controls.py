@@ -60,6 +60,13 @@ class Usage(NamedTuple):
     pageable_copies: int
 
 
+class DriverUsage(Usage):
+    """Usage that leaves NCCL out."""
+
+    unknown = property(lambda self: skip(NEEDS_STANDIN))
+    communicators = registrations = reduction_ops = suspended_communicators = unknown
+
+
 class NcclCall(NamedTuple):
     """The arguments of a collective, send or receive. `peer` is also the root; no op is -1."""
 
@@ -175,7 +182,8 @@ class Controls:
             made.update(self.calls() - before)
 
     def usage(self) -> Usage:
-        return Usage(*map(self._cuda.standin_gauge, range(len(Usage._fields))))
+        kind = DriverUsage if self.on_wheel else Usage
+        return kind(*map(self._cuda.standin_gauge, range(len(Usage._fields))))
 
     def nccl_calls(self, count: int) -> list[NcclCall]:
         """The latest `count` (up to 1024) collectives, sends and receives, oldest first."""

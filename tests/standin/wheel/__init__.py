@@ -43,7 +43,6 @@ def release_name(version: int) -> str:
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
-@functools.cache
 def why_not(version: int) -> str | None:
     """Why that release cannot run here, if it cannot."""
     name = release_name(version)

@@ -101,6 +101,7 @@ def test_a_block_switches_it_off_for_a_while_and_an_exception_restores_it(comm):
 def test_a_block_holds_for_its_own_thread_only(comm):
     found = []
     with pynccl.deterministic():
+        assert not is_native(comm)
         thread = threading.Thread(target=lambda: found.append(is_native(comm)))
         thread.start()
         thread.join()

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 import pynccl
+from pynccl._engines import nccl
 
 SIZE = 3
 COUNTS = {
@@ -117,6 +118,8 @@ def run_all(job, cases, *, far=None, hosts=None):
     """`far` is a rank on a second machine: one of two `hosts`, or else only by its name."""
     if far is not None:
         hosts[job.rank == far].enter() if hosts else job.move_to(int(job.rank == far))
+    # NVIDIA's abort stops the kernels at once, but returns only when the other ranks abort too.
+    nccl.ABORT_SECONDS = 0.25
     for number, case in enumerate(cases):
         print(case, flush=True) if job.rank == 0 else None
         run(job, case, number)

@@ -16,6 +16,7 @@ from harness.board import Board as Board
 from harness.worlds import PATIENCE, places
 
 import pynccl
+from pynccl._engines.nccl import ABORT_SECONDS
 
 SHORT = 1.0 * PATIENCE  # a deadline that a test waits for; init has to meet it too
 
@@ -61,11 +62,17 @@ def warm_up(comm, x, path="repeat"):
         assert all_reduce(comm, x, path).tolist() == [comm.size] * len(x)
 
 
+def on_wheel():
+    """Whether this rank runs NVIDIA's own libnccl."""
+    return os.getenv("STANDIN_LIBRARY") == "wheel"
+
+
 @contextlib.contextmanager
 def within(seconds):
+    """The real ncclCommAbort waits for the machine's other ranks, until pynccl leaves it behind."""
     began = time.monotonic()
     yield
-    assert time.monotonic() - began < seconds * PATIENCE
+    assert time.monotonic() - began < seconds * PATIENCE + ABORT_SECONDS * on_wheel()
 
 
 @contextlib.contextmanager

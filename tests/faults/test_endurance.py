@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from faults.support import eventually, gpus, host, on, ones, segments, within
+from faults.support import eventually, gpus, host, on, on_wheel, ones, segments, within
 
 import pynccl
 
@@ -83,7 +83,7 @@ def holdings(job):
     kinds = {"descriptors": "fd", "threads": "task"}
     counts = {name: len(os.listdir(f"/proc/self/{kind}")) for name, kind in kinds.items()}
     if job.on_gpu:
-        counts |= {name: getattr(job.gpu.usage(), name) for name in job.gpu.usage()._fields[:11]}
+        counts |= dict(list(job.gpu.usage()._asdict().items())[:11])
     return counts
 
 
@@ -121,7 +121,8 @@ def test_init_and_close_leave_memory_descriptors_and_threads_flat(job, cycles):
         eventually(lambda: not growth())
     assert growth() == {}
     assert threading.active_count() == 1
-    if "san.so" not in os.getenv("LD_PRELOAD", ""):  # a sanitizer holds freed memory back
+    # A sanitizer holds freed memory back. So does malloc, in an arena for each of NCCL's threads.
+    if "san.so" not in os.getenv("LD_PRELOAD", "") and not on_wheel():
         assert resident_bytes() - memory < 2 << 20
 
 

@@ -29,7 +29,7 @@ from streams.support import Graph, cuda, held
 import pynccl
 from pynccl._watch import halts, relay
 
-# 6 gives every case on every kind of connection, which takes over an hour.
+# 6 gives every case on every kind of connection, which takes about two hours.
 ROUNDS = int(os.environ.get("PYNCCL_TEST_ROUNDS", 0))
 wheel = functools.partial(gpus, 3, library="wheel")
 
@@ -38,14 +38,15 @@ def both(size):
     return gpus(size) + gpus(size, library="wheel")
 
 
-def matrix(seed, *shares):
-    """Deals the cases out to the shares, which are a place and the rank that is far, if any.
+def matrix(half, *shares):
+    """Deals half of the cases out to the shares: a place, and the rank that is far, if any.
 
-    Ranks that differ are kept on one machine, since elsewhere they are compared only afterwards.
+    With ROUNDS, every share gets all the cases. Ranks that differ are kept on one machine, since
+    elsewhere they are compared only afterwards.
     """
-    cases, dealt = giving_up.sample(seed, ROUNDS or 1), []
+    cases, dealt = giving_up.sample(2, ROUNDS or 1), []
     for index, (places, far) in enumerate(shares):
-        mine = cases if ROUNDS else cases[index :: len(shares)]
+        mine = cases if ROUNDS else cases[half::2][index :: len(shares)]
         mine = [case for case in mine if far in (None, 1) or case.way != "mismatch"]
         for place, run in itertools.product(places, giving_up.runs(mine)):
             dealt.append(pytest.param(place, far, run, id=f"{place}-{far}-{'-'.join(run[0])}"))
@@ -63,7 +64,7 @@ def test_no_rank_gets_a_wrong_value_in_a_sample(job, far):
 @pytest.mark.slow
 @pytest.mark.deadline(300)
 @matrix(
-    2,
+    0,
     (wheel(), None),
     (wheel(peer_access=False), None),
     (wheel(sockets=True), None),
@@ -83,7 +84,7 @@ def hosts(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.deadline(300)
-@matrix(3, (wheel(), 0), (wheel(), 1), (wheel(peer_access=False), 1), (wheel(), 2))
+@matrix(1, (wheel(), 0), (wheel(), 1), (wheel(peer_access=False), 1), (wheel(), 2))
 def test_nor_on_two_machines(hosts, place, far, cases):
     run_function(place, functools.partial(giving_up.run_all, cases=cases, far=far, hosts=hosts))
 

@@ -15,6 +15,7 @@ from faults.support import (
     mpi,
     non_blocking,
     on,
+    on_wheel,
     ones,
     raises_within,
     signal_soon,
@@ -144,6 +145,8 @@ def test_a_handler_that_returns_does_not_disturb_the_call(job):
 @pytest.mark.parametrize("path", ["first", "repeat"])
 @pytest.mark.parametrize("method", ["close", "abort"])
 def test_a_handler_may_end_the_communicator_and_exit(job, path, method):
+    if job.on_gpu and method == "close":  # for a first call that blocks, or an error to end a wait
+        job.gpu.need_standin_nccl()
     comm, x = job.init(), ones("numpy")
     warm_up(comm, x, path)
     if job.last:
@@ -184,13 +187,14 @@ def test_a_handler_cannot_start_a_call_within_a_call(job):
     comm = job.init()
 
     def handler(*_):
-        with pytest.raises(pynccl.Error, match=r"call 1, all_reduce.* is still in progress"):
+        with pytest.raises(pynccl.Error, match=r"call 1, send_recv.* is still in progress"):
             comm.barrier()
         job.board.post("handled")
 
     signal.signal(signal.SIGTERM, handler)
     job.board.read("handled") if job.last else signal_soon(signal.SIGTERM)
-    assert comm.all_reduce(1.0) == 2
+    peer = 1 - job.rank  # NCCL blocks in the first transfer, to connect
+    assert comm.send_recv(job.rank, dest=peer, source=peer) == peer
 
 
 @on(host(2))
@@ -210,6 +214,8 @@ def test_nor_can_it_do_so_on_the_hot_path(job):
 @pytest.mark.parametrize(("kind", "path"), [("numpy", "first"), ("array", "repeat")])
 def test_another_thread_can_abort_a_blocked_call(job, kind, path):
     warnings.simplefilter("error")
+    if on_wheel():  # its abort waits for the other rank's
+        warnings.filterwarnings("ignore", ".*NCCL had not freed the communicator")
     comm, x = job.init(), ones(kind)
     warm_up(comm, x, path)
     if not job.last:

@@ -92,8 +92,10 @@ def differ(comm, kind, difference):
     with pytest.raises(pynccl.MismatchError, match="the ranks made different calls") as caught:
         (odd if last else usual)(comm, kind)
         comm.stream.wait()
-        if last and not comm._member.options.check and comm.backend == "nccl":
-            comm.barrier()  # NCCL does not wait for the others in a call of no elements
+        # NCCL does not wait for all ranks in a broadcast, nor in a call of no elements.
+        unchecked = comm.backend == "nccl" and not comm._member.options.check
+        if unchecked and (last or difference == "root"):
+            comm.barrier()
     message = str(caught.value)
     for rank in range(3):
         # Two ranks that differ do not wait long for a third.

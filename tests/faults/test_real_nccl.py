@@ -82,7 +82,7 @@ def test_aborting_one_of_two_hung_communicators_blames_the_other_and_no_rank(job
             comm.all_reduce(pynccl.asarray(np.ones(8, "f4"), device=comm.device))
         with pytest.warns(RuntimeWarning, match="another communicator has calls in flight"):
             first.abort()
-        with warnings.catch_warnings(action="error"):
-            second.abort()
     job.meet()
-    first.abort(), second.abort()
+    with warnings.catch_warnings(action="error"):  # NCCL's abort waits for the other rank's
+        first.abort()
+        second.abort()

@@ -212,6 +212,7 @@ def test_across_machines_nccl_shrinks(job):
     ids=str,
 )
 def test_across_machines_it_says_when_nccl_cannot(job, path, obstacle):
+    job.gpu.need_standin_nccl()  # NVIDIA's has connected its rings during init
     job.move_to(job.rank)
     comm = fail(job, path)
     with raises_within(2, pynccl.Error, f"several machines.*{obstacle}.*call init again"):

@@ -360,6 +360,7 @@ def test_a_rank_without_file_descriptors_still_waits_for_a_slow_one(job):
 @pytest.mark.parametrize("obstacle", ["no file", "no interface"])
 def test_a_job_that_cannot_watch_runs_and_says_so_once(job, obstacle):
     if obstacle == "no interface":
+        job.gpu.need_standin_nccl()  # NVIDIA's needs one too
         job.move_to(job.rank)
         os.environ["NCCL_SOCKET_IFNAME"] = "=absent" if job.last else "lo"
     elif job.last:

@@ -27,6 +27,7 @@ def captured(comm, x):
 def test_a_graph_may_be_destroyed_after_an_abort(comm):
     with warnings.catch_warnings(action="error"), pytest.raises(KeyError), comm.split(0) as second:
         graph = captured(second, pynccl.ones(4).wait())
+        comm.barrier()  # or the abort could fail the calls of a slower rank
         raise KeyError
     cuda("cuGraphDestroy", graph.graph)
     assert comm.all_reduce(1) == 2

@@ -11,11 +11,16 @@ PYTHONS := 3.11.0 3.12.1 3.13 3.14 3.15
 BUILD = $(MAKE) -s -j2 -f src/build.mk
 
 .PHONY: demo build wheel lint test test-all test-slow other-venvs test-sanitizers test-gpu \
-	bench bench-gpu ptx clean
+	demo-libnccl test-libnccl bench bench-gpu ptx clean
 
 demo: .venv/has-$(CUDA)
 	@$(BUILD) PYTHON=$(BIN)/python
 	$(BIN)/python examples/demo.py
+
+# The demo on NVIDIA's own libnccl and four stand-in GPUs, with NCCL's log.
+demo-libnccl: build
+	PYNCCL_TEST_NCCL="$${PYNCCL_TEST_NCCL:-wheel}" NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,ENV,TUNING \
+		PYTHONPATH=tests $(BIN)/python -m standin $(BIN)/python examples/demo.py
 
 build: .venv/has-dev
 	@$(BUILD) PYTHON=$(BIN)/python
@@ -41,9 +46,21 @@ test: build
 
 test-all: test test-slow test-sanitizers
 
-test-slow: build other-venvs
+test-slow: build other-venvs test-libnccl
 	$(PYTEST) -q -m "slow and not alone" $(PARALLEL)
 	$(PYTEST) -q -m "slow and alone"
+
+# The main suites on NVIDIA's own libnccl: one case of each test, and of a share of the tests on each
+# other transport and the older release. With ALL=1, every case on each.
+# It starts more slowly than the stand-in NCCL, which short deadlines must allow for.
+LIBNCCL_SUITES = PYNCCL_TEST_PATIENCE=$${PYNCCL_TEST_PATIENCE:-3} $(PYTEST) -q $(PARALLEL) \
+	-p harness.sample -m "not slow" tests/conformance tests/streams tests/shapes tests/faults
+sample = $(if $(ALL),,--cases 1 --functions $(1))
+test-libnccl: build .venv-nccl-2.28.9/ready
+	PYNCCL_TEST_NCCL="wheel" $(LIBNCCL_SUITES) $(call sample,1)
+	PYNCCL_TEST_NCCL="wheel shared-memory" $(LIBNCCL_SUITES) $(call sample,0.1)
+	PYNCCL_TEST_NCCL="wheel sockets" $(LIBNCCL_SUITES) $(call sample,0.1)
+	PYNCCL_TEST_NCCL="wheel 2.28.9" $(LIBNCCL_SUITES) $(call sample,0.15)
 
 # Intel MPI exists only for x86-64.
 other-venvs: .venv-mpich/ready .venv-frameworks/ready .venv-nccl-2.28.9/ready \

@@ -1,13 +1,16 @@
 """The course says what its programs do. tests/project/test_docs.py sees that they run."""
 
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import standin
 
-COURSE = (Path(__file__).resolve().parents[2] / "docs/course.md").read_text()
+ROOT = Path(__file__).resolve().parents[2]
+COURSE = (ROOT / "docs/course.md").read_text()
 LESSONS = {int(text.partition(".")[0]): text for text in re.split(r"\n## (?=\d)", COURSE)[1:]}
 
 
@@ -41,10 +44,38 @@ def test_lesson_1_without_its_group_gives_invalid_usage(tmp_path):
         (7, 0, "NETWORK = Link(14e-6, 24e9)", "NETWORK = NVLINK"),
         (8, 1, "NBYTES = 64 << 20", "NBYTES = 64 << 10"),
         (9, 0, "return step + 1", "return 1"),
-        (10, 0, "Socket", "IB"),
     ],
 )
 def test_the_change_to_try_breaks_an_assertion(lesson, program, before, after, tmp_path):
     source = blocks(lesson, "python")[program]
     assert before in source
     assert "AssertionError" in execute(source.replace(before, after), tmp_path).stderr
+
+
+def log_of_the_demo(nccl):
+    if reason := standin.why_not(library="wheel"):
+        pytest.skip(reason)
+    # With -o, make builds and installs nothing.
+    command = ["make", "-s", "-o", "build", "demo-libnccl", f"BIN={Path(sys.executable).parent}"]
+    variables = os.environ | {"PYNCCL_TEST_NCCL": nccl}
+    log = subprocess.check_output(command, cwd=ROOT, env=variables, text=True)
+    assert "All results are correct." in log
+    return log
+
+
+def messages(log):
+    """Each line's GPU and text, without what differs from run to run."""
+    return set(re.findall(r"\[\d\] NCCL INFO .*", re.sub(r"0x\w+", "0x", log)))
+
+
+@pytest.mark.slow
+def test_the_log_of_lesson_10_is_what_nccl_prints():
+    shown = messages(blocks(10, "python")[0])
+    assert shown and shown - messages(log_of_the_demo("")) == set()
+
+
+@pytest.mark.slow
+def test_the_log_to_try_in_lesson_10_breaks_an_assertion(tmp_path):
+    (tmp_path / "demo.log").write_text(log_of_the_demo("wheel sockets"))
+    result = execute(blocks(10, "python")[0].replace('"job.log", ', '"demo.log", '), tmp_path)
+    assert "via NET/Socket" in result.stdout and "AssertionError" in result.stderr

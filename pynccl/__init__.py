@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import sys
+
+from . import _old_pickles
 
 __version__ = "0.3.0"
 
@@ -80,6 +83,8 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+sys.modules.update(dict.fromkeys(_old_pickles.MODULE_NAMES, _old_pickles))
 
 # Names load on first use, so that `pynccl run` starts its ranks without importing NumPy first.
 _MODULES = {

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 _MOST_RUNS = 12  # of consecutive ranks, that a message spells out
 
+SAME_ORDER = "Every rank must make the same collectives, in the same order."
+
 
 class Error(Exception):
     """The base of every pynccl failure that is not a bad argument."""
@@ -105,3 +107,14 @@ def side_by_side(
     width = min(24, max(map(len, names.values())))
     lines = [f"  {name:<{width}} {call}" for call, name in names.items()]
     return "\n".join(lines if len(lines) <= 16 else [*lines[:15], f"  and {len(lines) - 15} more"])
+
+
+def describe_mismatch(
+    calls: Mapping[int, str] | Sequence[str],
+    naming: Callable[[Iterable[int]], str] = name_ranks,
+    *,
+    what: str = "the ranks made different calls",
+    advice: str = "",
+) -> str:
+    """The text of a MismatchError: what is wrong, a table of what each rank did, and the remedy."""
+    return "\n".join(filter(None, [what, side_by_side(calls, naming), advice]))

@@ -1,8 +1,10 @@
-"""The clock of deadlines, which leaves out the time for which the process was suspended."""
+"""The clock of deadlines, which leaves out the time spent suspended, and waits that poll."""
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Callable
 
 # A wait reads its stopwatch many times a second. A longer gap than this means that it was not
 # running: after Ctrl-Z, in a debugger, or while a scheduler had stopped the job.
@@ -22,3 +24,21 @@ class Stopwatch:
         before, self._last = self._last, time.monotonic()
         self._seconds += min(self._last - before, LONGEST_GAP)
         return self._seconds
+
+
+def pauses(longest: float) -> Callable[[], None]:
+    """A sleep for polling loops: short at first, so that a prompt peer costs little."""
+    began = time.monotonic()
+    return lambda: time.sleep(min(longest, 0.0002 + (time.monotonic() - began) / 10))
+
+
+def poll_until(
+    is_done: Callable[[], object], seconds: float = math.inf, *, longest_pause: float = 1e-3
+) -> bool:
+    """Sleep until `is_done()` is true, and return True. Return False after `seconds`."""
+    stopwatch, pause = Stopwatch(), pauses(longest_pause)
+    while not is_done():
+        if stopwatch.read() >= seconds:
+            return False
+        pause()
+    return True

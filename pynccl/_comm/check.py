@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._errors import MismatchError, side_by_side
+from .._errors import SAME_ORDER, MismatchError, describe_mismatch
 from .._glue import MAY_WAIT, Call
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
@@ -97,11 +97,9 @@ def _check_collectives(parts: Sequence[_Part]) -> None:
     failures = {}
     for part, found in notes.items():
         if len(set(found["digest"].tolist())) > 1:
-            table = side_by_side(
-                [_text(found[rank, ...]) for rank in range(len(found))], part.member.names
-            )
-            advice = "Every rank must make the same collectives, in the same order."
-            failures[part.member] = part, f"the ranks made different calls\n{table}\n{advice}"
+            texts = [_text(found[rank, ...]) for rank in range(len(found))]
+            text = describe_mismatch(texts, part.member.names, advice=SAME_ORDER)
+            failures[part.member] = part, text
     _refuse(failures)
 
 
@@ -129,9 +127,9 @@ def _check_transfers(waiting: dict[tuple[Member, int], _Halves]) -> list[_Part]:
         if wrong or not matched:
             _, part, note = (wrong or met)[0]
             other = _text(note) or _text(notes[0, ...]) or _text(notes[1, ...])
-            table = side_by_side({member.rank: part.text, peer: other}, member.names)
+            texts = {member.rank: part.text, peer: other}
             what = "a send and its recv differ" if wrong else "each rank is waiting for the other"
-            failures[member] = part, f"{what}\n{table}"
+            failures[member] = part, describe_mismatch(texts, member.names, what=what)
     _refuse(failures)
     return cleared
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from .. import _glue
-from .._errors import CudaError, MismatchError, name_ranks
+from .._errors import CudaError
 from .._plans.calls import Collective
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
@@ -124,10 +124,9 @@ class Envelopes:
 
     def _refuse_strangers(self, member: Member, inbox: NDArray) -> NoReturn:
         others = np.flatnonzero(inbox[:, 0] != self.digest).tolist()
-        who = "the root" if self.senders == 1 else name_ranks(others)
+        who = "the root" if self.senders == 1 else member.names(others)
         text = f"the ranks made different calls: {who} made another one."
-        member.fail(MismatchError(text), halt=False, call=str(self.shown))
-        raise member.failure.exception()
+        member.raise_mismatch(text, str(self.shown))
 
     def _refuse_misfits(self, inbox: NDArray) -> None:
         """Every rank learns if another's `out` does not fit, so that all raise together."""

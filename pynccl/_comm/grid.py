@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, NoReturn, Protocol, Self, TypeVar
 
 import numpy as np
 
-from .._errors import MismatchError, side_by_side
+from .._errors import describe_mismatch
 from .._plans.arguments import axis_argument, flag_argument, integer_argument, shape_argument
 from .._plans.calls import Collective, Request
 from .._plans.dtypes import Shape, plain
@@ -134,9 +134,8 @@ class BaseGrid(Generic[Line]):
         member, mine = self._member, np.array(_spell(self._shape, self._periodic).encode(), "S128")
         texts = [text.decode() for text in gather_own(member, mine, Signature("grid"))]
         if len(set(texts)) > 1:
-            text = f"the ranks asked for different grids\n{side_by_side(texts)}"
-            member.fail(MismatchError(text), halt=False, call="grid")
-            raise member.failure.exception()
+            what = "the ranks asked for different grids"
+            member.raise_mismatch(describe_mismatch(texts, member.names, what=what), "grid")
 
     @property
     def shape(self) -> tuple[int, ...]:

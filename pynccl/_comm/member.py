@@ -17,6 +17,7 @@ from .._glue import Task
 from .._plans.collectives import Plans
 from .._plans.dtypes import NDArray
 from .._plans.plan import Plan
+from .._stopwatch import poll_until
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.stream import Stream, queue_of
@@ -280,6 +281,14 @@ class Member(_glue.Member):
         self.fail(error if isinstance(error, Error) else Error(f"it was interrupted by {error!r}."))
         self.failure.report()
 
+    def raise_mismatch(self, text: str, call: str) -> NoReturn:
+        """Fail and raise, for a mismatch that every rank finds in data that they have exchanged.
+
+        Nothing is in flight, and halting could cut off a rank that is still reading that data.
+        """
+        self.fail(MismatchError(text), halt=False, call=call)
+        raise self.failure.exception()
+
     def fail(
         self,
         error: Error,
@@ -380,10 +389,7 @@ class Member(_glue.Member):
         """The handle is not freed under a thread that is inside the library. It may be this one."""
         if _glue.is_launching(self):
             return False
-        deadline = time.monotonic() + GRACE
-        while self.inside and time.monotonic() < deadline:
-            time.sleep(1e-3)
-        return not self.inside
+        return poll_until(lambda: not self.inside, GRACE)
 
     def _release(self) -> None:
         if _process.residents.pop(self, True):  # another thread was faster

@@ -8,7 +8,6 @@ import numbers
 import os
 import socket
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,19 +19,19 @@ from .._devices.device import Device, runtime_of
 from .._engines import host, nccl
 from .._engines.base import Engine
 from .._engines.rejoin import rejoin
-from .._errors import MismatchError, Names, side_by_side
+from .._errors import MismatchError, Names, describe_mismatch
 from .._plans.arguments import rank_argument
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
+from .._system import machine_id
 from . import trace, watching
 from .call import blaming, gather_own
 from .group import refuse_in_group
 from .member import Member
 from .options import Options, read_name
 
-_BOOT_ID = "/proc/sys/kernel/random/boot_id"
-
-# Ranks with the same "space" can also see each other's processes.
+# Ranks with the same "reach" can meet in the host engine. With the same "space" they can also see
+# each other's processes.
 _FIELDS = "host", "reach", "space", "gpu", "check", "deterministic", "watch", "job"
 FACTS = np.dtype([(name, np.int64) for name in _FIELDS])
 
@@ -41,17 +40,9 @@ def _number(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
 
 
-def _reach() -> object:
-    """Equal on ranks that can meet in the host engine. Containers may share a name, and no more."""
-    reach: list[object] = [socket.gethostname(), os.geteuid()]
-    with contextlib.suppress(OSError):
-        reach += [os.readlink("/proc/self/ns/net"), Path(_BOOT_ID).read_text()]
-    return reach
-
-
 def own_facts(runtime: Runtime, options: Options) -> NDArray:
     gpu = describe(runtime.index)["compute_capability"] if runtime.is_gpu else 0
-    reach, processes = _reach(), None
+    reach, processes = (socket.gethostname(), os.geteuid(), machine_id()), None
     with contextlib.suppress(OSError):
         processes = os.readlink("/proc/self/ns/pid")
     place = map(_number, (socket.gethostname(), reach, (reach, processes)))
@@ -99,10 +90,8 @@ def _exchange_facts(member: Member) -> NDArray:
     ]
     if len(set(settings)) > 1:
         member.close()
-        raise MismatchError(
-            f"init on rank {member.rank}: the ranks were given different settings\n"
-            + side_by_side(settings)
-        )
+        what = f"init on rank {member.rank}: the ranks were given different settings"
+        raise MismatchError(describe_mismatch(settings, what=what))
     facts["job"] = facts["job"][0]
     return facts
 

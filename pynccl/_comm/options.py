@@ -6,12 +6,14 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from .._timeout import DEFAULT_TIMEOUT
+
 _LONGEST_NAME = 200
 
 
 @dataclass(frozen=True)
 class Options:
-    timeout: float = 600.0  # may be math.inf
+    timeout: float = DEFAULT_TIMEOUT  # may be math.inf
     check: bool = False
     deterministic: bool = False
     high_priority: bool = False

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import MismatchError, side_by_side
+from .._errors import describe_mismatch
 from .._glue import Buffer, current_scope
 from .._plans.arguments import shape_argument
 from .._plans.calls import Collective, Request
@@ -169,9 +169,7 @@ def _common_dtype(
             f"{shown.detail}, dtype={dtype}" if its == mine else "another shape or dtype"
             for its in zip(shapes, dtypes, strict=True)
         ]
-        text = f"the ranks made different calls\n{side_by_side(calls)}"
-        member.fail(MismatchError(text), halt=False, call=str(shown))
-        raise member.failure.exception()
+        member.raise_mismatch(describe_mismatch(calls, member.names), str(shown))
     if not any(dtypes):
         if table[:, _WANTS].any():
             raise ValueError("no rank has anything, so the result has no dtype; pass an x")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import records
-from .._errors import MismatchError, side_by_side
+from .._errors import describe_mismatch
 from .._glue import Buffer, current_scope
 from .._plans.arguments import counts_argument, rank_argument
 from .._plans.calls import ALL_TO_ALL_V, GATHER_V, Collective, counts_to_send, rows_of
@@ -157,9 +157,7 @@ def _common_rows(member: Member, envelopes: Envelopes) -> NDArray:
             rank: str(shown._replace(dtype=dtype, shape=shape))
             for rank, (dtype, shape) in found.items()
         }
-        text = f"the ranks made different calls\n{side_by_side(calls, member.names)}"
-        member.fail(MismatchError(text), halt=False, call=str(shown))
-        raise member.failure.exception()
+        member.raise_mismatch(describe_mismatch(calls, member.names), str(shown))
     dtype, shape = found[min(found)]
     return np.ndarray((0, *shape[1:]), dtype)
 

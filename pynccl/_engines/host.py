@@ -14,11 +14,13 @@ from .. import _glue, nccl
 from .._devices.base import Runtime
 from .._devices.cpu import address_of, library
 from .._errors import (
+    SAME_ORDER,
     CommTimeoutError,
     Error,
     MismatchError,
     NcclError,
     PeerLostError,
+    describe_mismatch,
     name_ranks,
     side_by_side,
 )
@@ -179,13 +181,13 @@ class HostEngine(LibraryEngine):
                 "not here yet; last in " * (early and rank.awaited) + self._whereabouts(index, rank)
                 for index, rank in enumerate(ranks)
             ]
-            advice = "Every rank must make the same collectives, in the same order."
+            advice = SAME_ORDER
             if report.failure == Cause.DEADLOCK:
                 advice += (
                     " A send ends only after its recv has begun, so ranks that exchange need "
                     "send_recv or a group."
                 )
-            return MismatchError(f"{cause}\n{side_by_side(calls, self.names)}\n{advice}")
+            return MismatchError(describe_mismatch(calls, self.names, what=cause, advice=advice))
         if report.failure == Cause.TRANSFER:
 
             def row(found: re.Match[str]) -> str:

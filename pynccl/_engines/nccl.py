@@ -22,6 +22,7 @@ from .._errors import CommTimeoutError, Error, NcclError, PeerLostError
 from .._plans.dtypes import FLOATS, FP8, Type
 from .._plans.ops import Op
 from .._plans.steps import Capabilities
+from .._stopwatch import poll_until
 from . import gpus
 from .base import SHARED_FAILURE, Engine, Report, Stalled
 from .captures import Captures, notice_ends
@@ -379,8 +380,7 @@ class NcclEngine(LibraryEngine):
 
     def halt(self, is_safe: Callable[[], bool]) -> None:
         def job() -> None:
-            while not is_safe():
-                time.sleep(1e-3)
+            poll_until(is_safe)
             # Revoking keeps the handle, which shrink needs. But it waits for a launch in progress,
             # and NCCL never forgets an error that the network has reported. An abort that follows
             # it would not wait for CUDA graphs, and destroying one would then crash.

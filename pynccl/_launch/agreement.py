@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +16,15 @@ from typing import Any
 from .. import __version__
 from .._comm.connect import make_id, preflight
 from .._devices.device import Device
-from .._errors import Error, MismatchError, PeerLostError, name_ranks
+from .._errors import (
+    Error,
+    MismatchError,
+    PeerLostError,
+    describe_mismatch,
+    name_ranks,
+    side_by_side,
+)
+from .._system import machine_id
 from . import choice, mpi_world
 from .launchers import Job
 from .rendezvous.meeting import Card, Judge, Meeting
@@ -86,7 +93,7 @@ def _backend_card(job: Job, settings: Settings) -> Card:
     may_need_mpi = backend in ("mpi", choice.CPU)
     return {
         "host": socket.gethostname(),
-        "machine": _machine(),
+        "machine": machine_id(),
         "backend": backend,
         "reason": reason,
         "named": "no" if job.rendezvous is None else "yes",
@@ -101,15 +108,6 @@ def _has_mpi4py() -> bool:
     return importlib.util.find_spec("mpi4py") is not None
 
 
-def _machine() -> str:
-    """Equal for processes that can reach each other's memory through a local socket."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            return f"{file.read().strip()} {os.readlink('/proc/self/ns/net')}"
-    except OSError:
-        return ""
-
-
 def _judge_backends(cards: list[Card]) -> Card:
     _refuse_failures(cards)
     places = [(card.get("host", ""), card.get("machine", "")) for card in cards]
@@ -118,15 +116,16 @@ def _judge_backends(cards: list[Card]) -> Card:
     backends = [on_cpus if card["backend"] == choice.CPU else card["backend"] for card in cards]
     if len(set(backends)) > 1:
         choices = [f"{name} ({card['reason']})" for name, card in zip(backends, cards, strict=True)]
-        raise MismatchError(
-            f"init: the ranks would choose different backends:\n{_side_by_side(choices)}\n"
+        what = "init: the ranks would choose different backends:"
+        advice = (
             "Give every rank a GPU, or name one backend for all with backend= or PYNCCL_BACKEND."
         )
+        raise MismatchError(describe_mismatch(choices, what=what, advice=advice))
     _refuse_differences(cards)
     if backends[0] == "host" and len(numbers) > 1:
         raise Error(
             "init: the host backend works within one machine, and these ranks are on "
-            f"{len(numbers)}:\n{_side_by_side([host for host, _ in places])}\n"
+            f"{len(numbers)}:\n{side_by_side([host for host, _ in places])}\n"
             "Use backend='mpi' under an MPI launcher, or 'nccl' on GPUs."
         )
     why = cards[0]["reason"] + ("" if len(numbers) == 1 else ", on several machines")
@@ -170,15 +169,5 @@ def _refuse_differences(cards: list[Card]) -> None:
     for name in sorted({name for card in cards for name in card if name.startswith(_SHARED)}):
         values = [card.get(name, "not set") for card in cards]
         if len(set(values)) > 1:
-            raise MismatchError(
-                f"init: {name.removeprefix(_SHARED)} must be the same on every rank:\n"
-                + _side_by_side(values)
-            )
-
-
-def _side_by_side(values: list[str]) -> str:
-    ranks: dict[str, list[int]] = {}
-    for rank, value in enumerate(values):
-        ranks.setdefault(value, []).append(rank)
-    lines = [f"  {name_ranks(holders)}: {value}" for value, holders in ranks.items()]
-    return "\n".join(lines if len(lines) <= 8 else [*lines[:7], f"  and {len(lines) - 7} more"])
+            what = f"init: {name.removeprefix(_SHARED)} must be the same on every rank:"
+            raise MismatchError(describe_mismatch(values, what=what))

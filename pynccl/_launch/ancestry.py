@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from .._system import process_stat
+
 _SHELLS = {b"sh", b"bash", b"dash", b"zsh", b"ksh", b"csh", b"tcsh", b"fish"}
 
 
@@ -50,12 +52,11 @@ def _ancestors() -> Iterator[_Ancestor]:
     pid = os.getppid()
     while pid > 0:
         try:
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
+            stat = process_stat(pid)
         except OSError:
             return
-        yield _Ancestor(pid, int(fields[19]))
-        pid = int(fields[1])
+        yield _Ancestor(pid, stat.start_time)
+        pid = stat.parent
 
 
 def _words(pid: int, name: str) -> list[bytes]:

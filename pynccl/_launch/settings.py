@@ -16,10 +16,10 @@ from .._comm.connect import Options
 from .._comm.options import read_name as read_name
 from .._devices.device import Device
 from .._errors import Error
+from .._timeout import read_timeout
 from .launchers import MOST_RANKS
 
 BACKENDS = ("nccl", "host", "mpi")
-DEFAULT_TIMEOUT = 600.0
 _NAMES = (
     "backend",
     "device",
@@ -60,7 +60,7 @@ def read_settings(call: str, given: Mapping[str, Any]) -> Settings:
             f"{call}: {source} works on {memory}, not on device '{device}'; leave one of them out"
         )
     options = Options(
-        timeout=_timeout(call, given.get("timeout")),
+        timeout=read_timeout(call, given.get("timeout")),
         check=read_flag(call, "check", given.get("check"), "PYNCCL_CHECK"),
         deterministic=read_flag(
             call, "deterministic", given.get("deterministic"), "PYNCCL_DETERMINISTIC"
@@ -120,25 +120,6 @@ def _warn_after(call: str) -> float:
         if (seconds := float(text or Options.warn_after)) >= 0:
             return seconds
     raise ValueError(f"{call}: PYNCCL_WARN_AFTER={text!r} must be a number of seconds, or 0")
-
-
-def _timeout(call: str, value: object) -> float:
-    if value is None:
-        text = os.environ.get("PYNCCL_TIMEOUT")
-        if not text:
-            return DEFAULT_TIMEOUT
-        source = f"PYNCCL_TIMEOUT={text!r}"
-        try:
-            seconds = float(text)
-        except ValueError:
-            raise ValueError(f"{call}: {source} must be a number of seconds") from None
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        source, seconds = f"timeout={value!r}", float(value)
-    else:
-        raise TypeError(f"{call}: timeout must be a number of seconds, not {value!r}")
-    if not seconds > 0:
-        raise ValueError(f"{call}: {source} must be a positive number of seconds, or inf")
-    return seconds
 
 
 def _config(call: str, config: object) -> dict[str, object]:

@@ -13,11 +13,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .._errors import CommTimeoutError, Error, PeerLostError, name_ranks
-from .._stopwatch import Stopwatch
+from .._stopwatch import Stopwatch, pauses
 from . import spawn_child
 from .parcels import Failure, Script, Task, frame, unframe
 from .processes import RankProcesses, describe_exit
-from .rendezvous.meeting import pauses
 from .shipping import pack_call, unpack_answer
 
 _TICK = 0.05

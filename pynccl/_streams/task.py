@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import math
-import os
 import threading
 import time
 from collections.abc import Iterable
@@ -19,6 +18,7 @@ from .. import _glue
 from .._errors import CommTimeoutError, Error
 from .._glue import Task
 from .._stopwatch import Stopwatch
+from .._timeout import DEFAULT_TIMEOUT, read_timeout
 from .._watch import circles
 from .._watch.circles import is_own_thread
 
@@ -223,6 +223,6 @@ def wait_for_launch(task: Task, deadline: float) -> bool:
 
 def default_timeout() -> float:
     try:
-        return float(os.environ.get("PYNCCL_TIMEOUT") or 600.0)
+        return read_timeout("a wait")
     except ValueError:  # `init` is where a bad value is explained
-        return 600.0
+        return DEFAULT_TIMEOUT

@@ -14,13 +14,13 @@ import secrets
 import struct
 import time
 import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import _glue
 from .._plans.dtypes import DType, NDArray
+from .._system import process_stat
 from .status import CLOSED, DEAD, FAILED, PRESENT, Entry, Query, Status
 
 NOTE_BYTES = 64 << 10
@@ -91,12 +91,12 @@ def _read(place: NDArray) -> dict[str, Any]:
 def _process_state(pid: int, started: int = 0) -> tuple[str, int]:
     """Its state's letter, and when it began, which tells it from a later process of that pid."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        stat = process_stat(pid)
     except (FileNotFoundError, ProcessLookupError):
         return "X", 0
     except OSError:  # such as too many open files, which says nothing of that process
         return "", started
-    return fields[0].decode(), int(fields[19])
+    return stat.state, stat.start_time
 
 
 def _has_ended(state: str, since: int, started: int) -> bool:

@@ -20,7 +20,7 @@ from .._errors import (
     side_by_side,
 )
 from .._plans.dtypes import NDArray
-from .._stopwatch import Stopwatch
+from .._stopwatch import Stopwatch, poll_until
 from . import circles, words
 from .board import this_process
 from .hall import Hall
@@ -164,12 +164,12 @@ class Watcher:
     def dispute(self, lane: int, number: int) -> MismatchError:
         """This rank's call differs from that of a rank which came before it."""
         others, query = self._parties(lane, number)
-        deadline, far = time.monotonic() + _STRAGGLERS, {}
-        for rank in (rank for rank in others if self.board.seats[rank] >= 0):
-            while self.board.status(rank).count(query.lane) < number:
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(0.005)
+        near, far = [rank for rank in others if self.board.seats[rank] >= 0], {}
+        poll_until(
+            lambda: all(self.board.status(rank).count(query.lane) >= number for rank in near),
+            _STRAGGLERS,
+            longest_pause=0.005,
+        )
         if self.remote is not None and lane == COLLECTIVES:
             far = self.remote.relay.run(self.remote.survey({"query": query}), {})
         return MismatchError(words.mismatch(self.names, lane, self._table(lane, number, far)))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
-from .._errors import Names, side_by_side
+from .._errors import SAME_ORDER, Names, describe_mismatch, side_by_side
 from .circles import Graph, reachable
 from .status import ABORTED, ABSENT, CLOSED, COLLECTIVES, DEAD, FAILED, Entry, Status
 
-SAME_ORDER = "Every rank must make the same collectives, in the same order."
 SAME_GROUPS = (
     "NCCL sorts the collectives of a group, so every rank must put the same ones in a group."
 )
@@ -44,19 +44,20 @@ def mismatch(names: Names, lane: int, statuses: Mapping[int, Status], *, first: 
         else absent * (status.presence != ABSENT) + whereabouts(status)
         for rank, status in statuses.items()
     }
-    table = side_by_side(rows, names)
+    describe = partial(describe_mismatch, rows, names)
     if not first:
-        return f"the ranks made different calls, these or earlier ones\n{table}\n{SAME_ORDER}"
+        what = "the ranks made different calls, these or earlier ones"
+        return describe(what=what, advice=SAME_ORDER)
     if by_groups:
-        return f"the ranks grouped their calls differently\n{table}\n{SAME_GROUPS}"
+        return describe(what="the ranks grouped their calls differently", advice=SAME_GROUPS)
     if lane == COLLECTIVES:
-        return f"the ranks made different calls\n{table}\n{SAME_ORDER}"
+        return describe(advice=SAME_ORDER)
     if len(entries) == len(statuses):
-        return f"a send and its recv differ\n{table}"
-    return (
-        f"a send and its recv differ, and at least one is a part of a collective\n{table}\n"
-        "The counts of a _v call must fit those of the other ranks, and a send or recv must be "
-        "on the same side of a collective as its other half, also inside a group."
+        return describe(what="a send and its recv differ")
+    return describe(
+        what="a send and its recv differ, and at least one is a part of a collective",
+        advice="The counts of a _v call must fit those of the other ranks, and a send or recv must "
+        "be on the same side of a collective as its other half, also inside a group.",
     )
 
 

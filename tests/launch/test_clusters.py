@@ -165,7 +165,7 @@ def test_two_hosts_meet_in_a_folder(across, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "variables", "message"),
     [
-        ([], {"PYNCCL_BACKEND": "host"}, "ranks 0, 1: alpha\n  rank 2: beta"),
+        ([], {"PYNCCL_BACKEND": "host"}, "ranks 0, 1: alpha\n  rank 2:     beta"),
         (["--without-mpi4py"], {}, "install mpi4py, or set PYNCCL_RENDEZVOUS"),
     ],
 )

@@ -10,6 +10,7 @@ from launch.support import in_threads
 
 import pynccl
 from pynccl._launch.settings import read_settings
+from pynccl._streams.task import default_timeout
 
 
 def test_alone_it_is_a_job_of_one_on_the_host():
@@ -157,3 +158,13 @@ def test_init_all_is_driven_inside_a_group():
 def test_init_all_names_a_bad_argument(devices, options, kind, message):
     with pytest.raises(kind, match=message):
         pynccl.init_all(devices, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("2.5", 2.5), ("", 600), ("soon", 600), ("0", 600), ("-1", 600)]
+)
+def test_a_wait_without_a_communicator_takes_only_a_timeout_that_init_would(
+    text, seconds, monkeypatch
+):
+    monkeypatch.setenv("PYNCCL_TIMEOUT", text)
+    assert default_timeout() == seconds

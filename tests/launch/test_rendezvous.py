@@ -115,9 +115,12 @@ def test_every_rank_hears_why_rank_0_could_not_make_the_id(place, monkeypatch):
 @pytest.mark.parametrize(
     ("option", "phrases"),
     [
-        ({"check": True}, ["check must be the same", "ranks 0, 2: False", "rank 1: True"]),
-        ({"deterministic": True}, ["deterministic must be the same", "rank 1: True"]),
-        ({"backend": "nccl"}, ["ranks 0, 2: host (no GPU is visible)", "rank 1: nccl (backend="]),
+        ({"check": True}, ["check must be the same", "ranks 0, 2: False", "rank 1:     True"]),
+        ({"deterministic": True}, ["deterministic must be the same", "rank 1:     True"]),
+        (
+            {"backend": "nccl"},
+            ["ranks 0, 2: host (no GPU is visible)", "rank 1:     nccl (backend="],
+        ),
     ],
 )
 def test_ranks_that_disagree_are_set_side_by_side(place, option, phrases):

@@ -16,7 +16,7 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 # From the top down. A module may import from its own line and from those below.
 LAYERS = [
     "__main__ _cli",
-    "_array _ops _signature",  # the names under which 0.2.0 pickled its objects
+    "_old_pickles",
     "algorithms",
     "_launch",
     "_comm",
@@ -26,7 +26,7 @@ LAYERS = [
     "_devices",
     "_plans _process",
     "nccl",
-    "_ending _errors _glue _stopwatch",
+    "_ending _errors _glue _stopwatch _system _timeout",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 

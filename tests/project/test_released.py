@@ -6,6 +6,8 @@ the first is commit 82f8196, and the files of the second name its commit.
 
 import pickle
 import pickletools
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +62,17 @@ def check(stored):
 @PICKLES
 def test_the_pickles_of_each_release_load_whole(name):
     check(pickle.loads((RELEASED / name).read_bytes()))
+
+
+@PICKLES
+def test_a_pickle_loads_and_works_in_a_process_that_has_not_imported_pynccl(name):
+    script = (
+        "import pickle, sys; stored = pickle.loads(sys.stdin.buffer.read())\n"
+        "print(stored['floats'].copy().tolist(), 'pynccl._comm.communicator' in sys.modules)"
+    )
+    data = (RELEASED / name).read_bytes()
+    output = subprocess.check_output([sys.executable, "-c", script], input=data)
+    assert output == b"[[1.5, -2.0], [0.0, 4.0]] True\n"
 
 
 @PICKLES

@@ -13,6 +13,7 @@ import fcntl
 import os
 
 from ..._errors import Error
+from ..._stopwatch import pauses, poll_until
 from .meeting import (
     GRACE,
     LARGEST_CARD,
@@ -27,7 +28,6 @@ from .meeting import (
     decode,
     encode,
     judged,
-    pauses,
     refusal,
 )
 
@@ -64,9 +64,8 @@ class FileMeeting:
                 self._remove(f"visitor.{self._word}", prefix)
             if self._lock is not None:
                 # A guest takes its card back once it has read the verdict.
-                pause = pauses(0.05)
-                while self._guests & set(self._list()) and self._seat.now() < self._keep_until:
-                    pause()
+                left = self._keep_until - self._seat.now()
+                poll_until(lambda: self._guests.isdisjoint(self._list()), left, longest_pause=0.05)
         if self._lock is not None:
             with contextlib.suppress(OSError):
                 for name in self._list():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import time
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -147,12 +146,6 @@ TWO_JOBS = (
 
 def claimed_twice(rank: int) -> Error:
     return Error(f"init: two processes both say that they are rank {rank}. {TWO_JOBS}")
-
-
-def pauses(longest: float) -> Callable[[], None]:
-    """A sleep for polling loops: short at first, so that a prompt peer costs little."""
-    began = time.monotonic()
-    return lambda: time.sleep(min(longest, 0.0002 + (time.monotonic() - began) / 10))
 
 
 def encode(card: Card) -> bytes:

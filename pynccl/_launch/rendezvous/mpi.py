@@ -10,7 +10,8 @@ from mpi4py import MPI
 
 from ... import _process
 from ..._errors import CommTimeoutError
-from .meeting import Card, Judge, Seat, accept, decode, encode, judged, pauses
+from ..._stopwatch import pauses
+from .meeting import Card, Judge, Seat, accept, decode, encode, judged
 
 # A collective that hangs does not say for whom. So once the deadline has passed, and only then,
 # the ranks that came send each other an empty message with this tag on the user's communicator.

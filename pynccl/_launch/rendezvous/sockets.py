@@ -11,6 +11,7 @@ import selectors
 import socket
 
 from ..._errors import CommTimeoutError, Error, PeerLostError, name_ranks
+from ..._stopwatch import pauses
 from ..processes import allow_descriptors
 from .meeting import (
     GRACE,
@@ -25,7 +26,6 @@ from .meeting import (
     decode,
     encode,
     judged,
-    pauses,
     refusal,
 )
 from .places import Place

@@ -10,7 +10,7 @@ import numpy as np
 from .._devices.base import Runtime
 from .._devices.cuda import LEGACY_STREAM
 from .._glue import Buffer
-from .._plans.dtypes import DType
+from .._plans.dtypes import DType, is_native
 from .foreign import buffer_at
 
 
@@ -54,7 +54,7 @@ def _named(text: str) -> DType | None:
 
 
 def _native(dtype: DType) -> DType:
-    if dtype.hasobject or not dtype.isnative:
+    if dtype.hasobject or not is_native(dtype):
         raise TypeError(f"the GPU array has dtype {dtype}; convert it to a plain native dtype")
     return dtype
 

@@ -97,6 +97,11 @@ def _call_on_copies(
         if any(array is output for output in outputs) or (before and before != copy.tobytes()):
             array[...] = copy
             originals[id(copy)] = array
+    # As with `np.ravel(x)`: whoever wrote to it would mean the Array, and change only its copy.
+    for item in result if type(result) in (list, tuple) else [result]:
+        if isinstance(item, np.ndarray) and id(item) not in originals:
+            views = any(np.may_share_memory(item, each[1]) for each in copies.values())
+            item.flags.writeable = item.flags.writeable and not views
     if type(result) is tuple:
         return tuple(originals.get(id(item), item) for item in result)
     return originals.get(id(result), result)

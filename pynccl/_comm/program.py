@@ -18,7 +18,7 @@ from .._glue import Call, Program, unwrap
 from .._plans import staging
 from .._plans.buckets import Leaf, TreePlan
 from .._plans.calls import Collective, Request
-from .._plans.dtypes import spelling
+from .._plans.dtypes import is_native, spelling
 from .._plans.integers import INT64, PAIR
 from .._plans.ops import NativeOp, PremulSum
 from .._plans.overlap import Operand, overlap
@@ -102,7 +102,7 @@ def _part(
     snapshot |= plan.check_buffers(x, out)
     if out is None and isinstance(x, np.ndarray) and plan.writes:
         # The new result will be like this one, which takes no memory until it is written.
-        needs_staging = plan.runtime.is_gpu or not x.dtype.isnative
+        needs_staging = plan.runtime.is_gpu or not is_native(x.dtype)
         out = np.ndarray(plan.out_shape, x.dtype) if needs_staging else None
     plan, copies = staging.stage(plan, x, out, snapshot)
     return plan, copies, x_index, out_index
@@ -115,7 +115,7 @@ def _describe(structure: Structure, xs: Sequence[Operand]) -> tuple[list[Leaf], 
     ]
     facts: dict[str, object] = dict(outline(structure))
     for path, shape, dtype in leaves:
-        dtype = INT64 if dtype is PAIR else dtype if dtype.isnative else dtype.newbyteorder("=")
+        dtype = INT64 if dtype is PAIR else dtype if is_native(dtype) else dtype.newbyteorder("=")
         facts[path] = squeezed(shape), spelling(dtype)
     digest = hashlib.blake2b(repr(sorted(facts.items())).encode(), digest_size=6).hexdigest()
     return leaves, f"tree of {len(leaves)} arrays with keys, shapes and dtypes #{digest}"

@@ -12,7 +12,7 @@ from .._errors import describe_mismatch
 from .._glue import Buffer, current_scope
 from .._plans.arguments import counts_argument, rank_argument
 from .._plans.calls import ALL_TO_ALL_V, GATHER_V, Collective, counts_to_send, rows_of
-from .._plans.dtypes import NDArray, plain
+from .._plans.dtypes import NDArray, is_native, plain
 from .._plans.integers import INT64
 from .._plans.overlap import Operand, overlap
 from .._plans.plan import other_device, refuse_unwritable
@@ -103,7 +103,7 @@ def _ask(
     data = None
     if not on_device:
         await_pending(source, writes=False)
-        data = np.ascontiguousarray(source, None if dtype.isnative else plain(dtype))
+        data = np.ascontiguousarray(source, None if is_native(dtype) else plain(dtype))
 
     inbox, told, enclosed, alike = envelopes.exchange(member, stream, sent, row_bytes, data, room)
     if not alike:
@@ -125,7 +125,7 @@ def _ask(
         if target is not None:
             await_pending(target, writes=True)
             records.assign(target, result)
-        return result if dtype.isnative else result.astype(dtype), told
+        return result if is_native(dtype) else result.astype(dtype), told
     except BaseException as error:
         envelopes.break_off(member, error, sent, inbox, issued, source if blank else None)
         raise

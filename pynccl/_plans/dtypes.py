@@ -100,7 +100,12 @@ def plain(dtype: Any) -> DType:
             f"dtype {given} holds Python objects, which cannot be sent as bytes; convert it to a "
             "numeric dtype, or use broadcast_object or all_gather_object"
         )
-    return given if given.isnative else given.newbyteorder("=")
+    return given if is_native(given) else given.newbyteorder("=")
+
+
+def is_native(dtype: DType) -> bool:
+    """Whether it has this machine's byte order. NumPy's `isnative` overlooks subarrays."""
+    return dtype == dtype.newbyteorder("=") if dtype.kind == "V" else dtype.isnative
 
 
 def has_gaps(dtype: DType) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from .. import _glue
 from .._glue import Buffer
-from .dtypes import DType, has_gaps
+from .dtypes import DType, has_gaps, is_native
 from .halos import HaloPlan
 from .overlap import Operand
 from .plan import Plan
@@ -43,7 +43,7 @@ def _needs_staging(operand: Operand | None, on_gpu: bool, written: bool) -> bool
     if operand is None or isinstance(operand, Buffer):
         return operand is not None and operand.strides is not None
     flags, dtype = operand.flags, operand.dtype
-    if on_gpu or not (flags.c_contiguous and flags.aligned and dtype.isnative):
+    if on_gpu or not (flags.c_contiguous and flags.aligned and is_native(dtype)):
         return True
     return bool(written and dtype.names and has_gaps(dtype) and not _glue.owns_padding(operand))
 
@@ -123,7 +123,7 @@ def _pieces(dtype: DType, offset: int, *, whole: bool) -> list[Box]:
     at = SCRATCH.plus(offset)
     if not dtype.itemsize:
         return []
-    if dtype.base.isnative and (whole or not has_gaps(dtype)):
+    if is_native(dtype) and (whole or not has_gaps(dtype)):
         return [Box(at, at, dtype.itemsize)]
     if dtype.subdtype is not None:
         repeat = math.prod(dtype.shape), dtype.base.itemsize, dtype.base.itemsize

@@ -38,7 +38,7 @@ CACHE_BYTES = 1 << 30  # beyond this, unused GPU memory is returned once the dev
 BACKLOG_BYTES = 256 << 20  # of dropped memory in use; beyond it, the streams catch up first
 _UNFIT_BATCH = 16  # how many allocations it takes to be worth a wait for the whole GPU
 _ALIGNMENT = 64
-_LOOKS = tuple(range(9))  # at allocations on a shelf, for one that is free
+_LOOKS = 9  # at allocations on a shelf, for one that is free
 _ATTEMPTS = 8  # to find the GPU idle and empty the cache, while other threads may keep it busy
 
 
@@ -172,9 +172,9 @@ class GpuPool(Pool):
     def _all_shelves(self) -> list[Shelf]:
         return [*self._shelves.values(), *self._unfit.values()]
 
-    def _reuse(self, shelf: Shelf, queue: Queue | None) -> Allocation | None:
+    def _reuse(self, shelf: Shelf, queue: Queue | None, looks: int = _LOOKS) -> Allocation | None:
         # The newest is the likeliest to be on the same stream, and the oldest to be finished.
-        for attempt in _LOOKS:
+        for attempt in range(looks):
             try:
                 allocation = shelf.popleft() if attempt else shelf.pop()
             except IndexError:
@@ -224,7 +224,8 @@ class GpuPool(Pool):
         if self._time_to_look(size):
             if kind == "pinned":
                 self._catch_up(kind, math.inf)
-            if found := self._reuse(shelf, queue):
+            if found := self._reuse(shelf, queue, len(shelf) + 1):
+                self._fresh_bytes = BACKLOG_BYTES  # so the next miss looks too, and nothing grows
                 return found
             if self.cached_bytes() > CACHE_BYTES and not gpus.has_graphs_beside(self.runtime):
                 self.trim()

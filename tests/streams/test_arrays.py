@@ -273,3 +273,14 @@ def test_devices_are_values(comm):
     if device.kind == "cuda":
         assert device.index < pynccl.device_count() and device.compute_capability >= 50
         assert device != pynccl.Device("cpu") and len(device.uuid) == 32
+
+
+@alone
+def test_a_view_that_numpy_makes_of_an_array_refuses_writes_that_would_be_lost(comm):
+    x = pynccl.zeros((2, 2))
+    for view in (np.ravel(x), np.reshape(x, 4), np.split(x, 2)[0], np.transpose(x)):
+        with pytest.raises(ValueError, match="read-only"):
+            view[...] = 1
+        with pytest.raises(ValueError, match="read-only"):
+            comm.all_reduce(np.ones(view.shape), out=view)
+    assert np.copy(x).flags.writeable and np.sort(x).flags.writeable and (x + 1).flags.writeable

@@ -1,0 +1,145 @@
+"""`group(wait=False)` returns at once, also where its launch has to wait, and keeps its place."""
+
+import asyncio
+import time
+
+import numpy as np
+import pytest
+from faults.support import SHORT, gpus, on
+from streams.support import eventually, held, holdable, total, warm
+
+import pynccl
+from pynccl import _glue
+
+unconnected = on(gpus(), gpus(options={"config": {"blocking": 0}}))
+
+
+def wait_for_rank_0(job):
+    """Rank 1 makes no call before rank 0 has come back from its own."""
+    if job.last:
+        job.meet()
+
+
+def let_rank_1_go(job):
+    if not job.last:
+        job.meet()
+
+
+@on(gpus(), gpus(options={"config": {"blocking": 0}}), gpus(library="wheel"))
+def test_the_event_loop_runs_while_nccl_connects(job):
+    async def main():
+        wait_for_rank_0(job)
+        with pynccl.group(wait=False) as first:
+            comm.all_reduce(x, out=x)
+        with pynccl.group(wait=False) as second:
+            gathered = comm.all_gather(np.full(2, comm.rank))
+        if not job.last:
+            waiting = asyncio.ensure_future(second)
+            await asyncio.sleep(0.1)
+            assert not (waiting.done() or first.done() or x.done() or comm.stream.done())
+        let_rank_1_go(job)
+        await second
+        assert first.done() and gathered.tolist() == [[0, 0], [1, 1]]
+
+    with job.init() as comm:
+        x = pynccl.full(1 << 16, comm.rank + 1).wait()
+        asyncio.run(main())
+        assert (x == 3).all()
+
+
+@unconnected
+@pytest.mark.parametrize("then", ["read", "call", "other", "event", "close"])
+def test_what_follows_a_deferred_launch_comes_after_it(job, then):
+    comm, x = job.init(), pynccl.full(4, job.last + 1).wait()
+    second, out = comm.split(0), np.zeros(4, int)
+    wait_for_rank_0(job)
+    with pynccl.group(wait=False):
+        comm.all_reduce(x, out=x)
+        comm.all_reduce(np.ones(4, int), out=out)
+    let_rank_1_go(job)
+    if then in ("call", "other"):
+        assert (second if then == "other" else comm).all_reduce(out).tolist() == [4] * 4
+    elif then == "event":
+        comm.stream.record().wait()
+        assert x.done()
+    elif then == "close":
+        comm.close()
+        assert out.tolist() == [2] * 4
+    assert x.tolist() == [3] * 4
+    second.close(), comm.close()
+    eventually(lambda: not _glue.deferred)
+
+
+@unconnected
+@pytest.mark.parametrize("end", ["wait", "close"])
+def test_a_deferred_launch_keeps_the_deadline_and_its_failure_is_raised(job, end):
+    comm, x = job.init(), pynccl.ones(4).wait()
+    comm._member.timeout = comm._member.engine.timeout = SHORT
+    if not job.last:
+        with pynccl.group(wait=False) as work:
+            comm.all_reduce(x, out=x)
+        eventually(lambda: comm._member.failure)
+        with pytest.raises(pynccl.CommTimeoutError):
+            work.wait() if end == "wait" else comm.close()
+        with pytest.raises(pynccl.CommTimeoutError):
+            x.numpy()
+    job.meet()
+    comm.abort()
+
+
+@on(gpus())
+def test_a_script_may_end_while_its_send_is_still_deferred(job):
+    comm = job.init()
+    if job.last:
+        job.meet()
+        time.sleep(0.1)
+        assert comm.recv(np.zeros(3), 0).tolist() == [7] * 3
+    else:
+        with pynccl.group(wait=False):
+            comm.send(np.full(3, 7.0), 1)
+        job.meet()
+
+
+@holdable(sizes=(2,))
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+def test_groups_on_one_numpy_array_are_ordered_and_none_waits(comm, step):
+    x, works = np.full(8, comm.rank + 1.0)[::step], []
+    warm(comm, pynccl.asarray(x))
+    with held(comm.stream):
+        for _ in range(3):
+            with pynccl.group(wait=False) as work:
+                comm.all_reduce(x, out=x)
+            works.append(work)
+        assert not any(work.done() for work in works)
+    works[-1].wait()
+    assert (x == total(comm) * comm.size**2).all()
+    assert not (_glue.pending_reads or _glue.pending_writes)
+
+
+@holdable(sizes=(1,))
+def test_groups_that_nobody_waits_for_do_not_pile_up(comm):
+    for _ in range(20):
+        with pynccl.group(wait=False):
+            comm.all_reduce(np.ones(4))
+        comm.stream.wait()
+    assert len(comm._member.unfinished) == 1
+
+
+@pytest.mark.worlds("standin", sizes=(1,))
+def test_uploads_behind_a_late_call_hold_a_bounded_amount_of_pinned_memory(comm):
+    from streams.support import controls, delay
+
+    from pynccl._streams import pool
+
+    x, batch, most = pynccl.empty(1 << 16, "u1"), np.ones(1 << 16, "u1"), 0
+    warm(comm, x)
+    before = controls().usage().pinned_bytes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "BACKLOG_BYTES", 32 * x.nbytes)
+        for step in range(480):
+            if step % 120 == 0:
+                delay(comm.stream, 50)
+            x[...] = batch
+            comm.all_reduce(x, out=x)
+            most = max(most, controls().usage().pinned_bytes - before)
+    assert most <= 35 * x.nbytes and x.wait().item(0) == 1

@@ -47,8 +47,8 @@ class Hooks(Protocol):
         """Wait until what must come before it has been launched, or delivered."""
     def run_guarded(self, tasks: tuple[Task, ...], /) -> None:
         """Call `run` under a tracer, or under a deadline because NCCL may block in it."""
-    def start_launcher(self, task: Task, /) -> None:
-        """Start a thread that calls `resume` for the thread of this deferred task."""
+    def start_launcher(self, task: Task, /) -> bool:
+        """Start the thread that calls `resume` for this deferred task, or return False."""
     def break_off(self, task: Task, error: BaseException, /) -> BaseException:
         """Its launch cannot be finished, so fail what it touches. Returns what to raise."""
     def catch_up(self, task: Task, /) -> None:
@@ -88,6 +88,7 @@ class Engine:
     troubled: bool
     blocking: bool
     stepwise: bool
+    main_only: bool
     pyncclHostLabel: int
     pyncclHostDependOn: int
     def address_of_comm(self) -> int: ...
@@ -269,6 +270,7 @@ class Task:
     capturing: bool
     blocks: bool
     may_defer: bool
+    launcher: int
     is_settled: bool
     obstacles: int
     cleared: int
@@ -320,7 +322,7 @@ def add_pending(work: Work, /) -> None: ...
 def remove_pending(work: Work, /) -> None: ...
 def current_scope() -> Scope: ...
 def change_scope(old: Scope, queues: tuple[Any, ...], deterministic: bool | None, /) -> None: ...
-def resume(thread: int, /) -> bool: ...
+def resume(launcher: int, /) -> bool: ...
 def tidy_after(launches: int, /) -> None: ...
 def bounds(operand: object, /) -> tuple[int, int]: ...
 def steps_in_order(tasks: tuple[Task, ...], /) -> list[tuple[int, Call, Any]]: ...

@@ -31,7 +31,7 @@ set_hooks(hooks)
 class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
     """A set of ranks that call collectives together. `init`, `spawn` and `split` make one.
 
-    All ranks must make the same collectives in the same order, with the same count, dtype, op
+    All ranks must make the same collectives in the same order, with the same shape, dtype, op
     and root. A call runs on `stream=`, else on the thread's current stream, else on `self.stream`.
 
     With `Array`s a call returns at once. With NumPy arrays, lists or scalars it returns a NumPy

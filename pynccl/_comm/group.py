@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from .._glue import (
@@ -44,31 +44,39 @@ def leave_group(work: Work) -> None:
     if work.state == DROPPED:
         return None
     intent, task = MAY_WAIT if work.waits else NEVER_WAITS, lone_task(work.calls)
-    if task is None:
-        member, tasks = None, _launch_calls(work.calls, intent)
-    else:
-        member, tasks = task.member, (task,)
-        if not commit(tasks, intent):
-            launch(tasks, intent, prepare)
-    work.tasks, work.state = tasks, LAUNCHED
-    if not work.waits and tasks and not tasks[0].capturing:
-        return leave_pending(work, [member] if member else {call.member for call in work.calls})
-    work.calls = None
-    for task in tasks:
-        if task.blocks and not task.is_settled:
-            await_call(tasks)
-            break
+    work.tasks = () if task is None else (task,)
+    try:
+        if task is None:
+            member = None
+            for tasks in _launches(work.calls, intent):
+                work.tasks += tasks
+        else:
+            member = task.member
+            if not commit(work.tasks, intent):
+                launch(work.tasks, intent, prepare)
+        tasks, work.state = work.tasks, LAUNCHED
+        if not work.waits and tasks and not tasks[0].capturing:
+            return leave_pending(work, [member] if member else {call.member for call in work.calls})
+        work.calls = None
+        for task in tasks:
+            if task.blocks and not task.is_settled:
+                await_call(tasks)
+                break
+    except BaseException as error:  # such as Ctrl-C. The caller will take its arrays for free.
+        for task in work.tasks:
+            if task.serial and task.blocks and task.member is not None:
+                task.member.give_up(error)
+        raise
     return run_deliveries(work) if work.deliveries else None
 
 
-def _launch_calls(calls: Sequence[Call], intent: int) -> tuple[Task, ...]:
+def _launches(calls: Sequence[Call], intent: int) -> Iterator[tuple[Task, ...]]:
+    """Launch recorded calls: all at once, or in batches if they are checked first."""
     checks = any(call.member.exchanges_checks for call in calls)
-    launched: tuple[Task, ...] = ()
     for batch in checked(calls) if checks else [calls]:
         if tasks := tasks_for(batch):
             launch(tasks, GOES_ON if checks and intent == NEVER_WAITS else intent, prepare)
-            launched += tasks
-    return launched
+            yield tasks
 
 
 def complete(left: Task | tuple[Call, ...], group: Work | None) -> None:
@@ -82,7 +90,7 @@ def complete(left: Task | tuple[Call, ...], group: Work | None) -> None:
             graphs.refuse_uncapturable(left[0].member, left[0].queue, left)
         if group is not None:
             return record(group, left)
-        tasks = _launch_calls(left, MAY_WAIT)
+        tasks = sum(_launches(left, MAY_WAIT), ())
     for task in tasks:
         if task.blocks:
             return await_call(tasks)

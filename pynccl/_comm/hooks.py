@@ -18,7 +18,7 @@ from .._streams.task import review as review_tasks
 from .group import leave_group as leave_group
 from .member import Member
 from .sites import site_of as site_of
-from .work import Work
+from .work import await_earlier
 
 os.register_at_fork(after_in_child=_glue.deferred.clear)
 
@@ -53,9 +53,7 @@ def verify(task: Task) -> None:
 
 def await_turn(task: Task) -> None:
     member: Member | None = task.member
-    earlier: list[Work] = task.after or []
-    for work in earlier:
-        work.wait()
+    await_earlier(task.after or {}, within=task)
     for other in (*task.turn, *task.waits):
         deadline = Deadline(other)
         while other.launching and not wait_for_launch(other, time.monotonic() + TICK):
@@ -88,8 +86,12 @@ def run_guarded(tasks: tuple[Task, ...]) -> None:
         end()
 
 
-def start_launcher(task: Task) -> None:
-    Launcher(task.thread).start()
+def start_launcher(task: Task) -> bool:
+    try:
+        Launcher(task.launcher).start()
+    except RuntimeError:  # Python 3.12 starts no thread once it has begun to exit
+        return False
+    return True
 
 
 def look_around(tasks: tuple[Task, ...]) -> None:

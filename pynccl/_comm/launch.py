@@ -18,7 +18,7 @@ from .._streams.queue import Queue
 from .._streams.task import wait
 from . import graphs
 from .member import Member
-from .work import finish_oldest, pending_before
+from .work import await_earlier, finish_oldest, is_decided, pending_before
 
 _KEPT_BYTES = 1 << 20  # of staging that a communicator keeps; more comes from the pool each time
 _BYTE = Type.UINT8.dtype
@@ -39,11 +39,11 @@ def prepare(task: Task, obstacles: int) -> None:
     if obstacles & _glue.CAPTURING:
         graphs.capture(task)
     if obstacles & _glue.PENDING:
-        task.after = pending_before(task.calls) or None
-        if not task.may_defer:
-            earlier, task.after = task.after, None
-            for work in earlier or ():
-                work.wait()
+        earlier = pending_before(task.calls)
+        later = {work: earlier[work] for work in earlier if task.may_defer and not is_decided(work)}
+        await_earlier({work: earlier[work] for work in earlier if work not in later})
+        if later:
+            task.after = later
     if obstacles & _glue.CACHE_FULL:
         _glue.tidy_after(cache.tidy())
     if obstacles & _glue.NO_MEMORY:
@@ -102,13 +102,22 @@ def tasks_for(calls: Sequence[Call]) -> tuple[Task, ...]:
     return tuple(tasks)
 
 
+def _block_on(task: Task) -> None:
+    if (member := task.member) is not None:  # else another thread has just seen it end
+        try:
+            member.blocked += 1
+            wait(task)
+        finally:
+            member.blocked -= 1
+
+
 def await_call(tasks: Sequence[Task]) -> None:
     """The wait of a blocking call. It cannot be resumed, so an interruption is final."""
     member, began = tasks[0].member, time.monotonic()
     try:
         for task in tasks:
             if not task.poll():
-                wait(task)
+                _block_on(task)
         for task in tasks:
             if task.failure is not None:
                 raise task.failure.exception()

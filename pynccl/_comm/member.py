@@ -27,7 +27,7 @@ from .._watch.watcher import Pending, Watcher
 from . import history
 from .halting import ANSWER_SECONDS, Halting
 from .options import Options
-from .work import Work, finish_oldest
+from .work import Work, abandon
 
 
 class Member(_glue.Member):
@@ -59,6 +59,7 @@ class Member(_glue.Member):
         self.stall = Stall()
         self.halting = Halting(sends_garbage=engine.backend == "nccl" and engine.size > 1)
         self.exiting = False
+        self.blocked = 0  # how many threads are waiting for the end of a blocking call
         self.half_done: Any = None  # an uneven call that must be made again; see envelopes.py
         self.suspended = False
         self.unfinished: dict[Work, None] = {}  # groups that nobody has waited for, oldest first
@@ -414,7 +415,7 @@ class Member(_glue.Member):
         with contextlib.suppress(Error):
             if self.last is not None:
                 wait(self.last, time.monotonic() + 0.25)
-        finish_oldest(self.unfinished)
+        abandon(self.unfinished)
         if self.tracer is not None:
             self.tracer.flush()
         self.scratch = self.pinned = self.half_done = None
@@ -434,7 +435,7 @@ class Member(_glue.Member):
     def leave(self, *, crashed: bool) -> None:
         self.exiting = True
         # A daemon thread may be in the middle of a call.
-        if crashed or (self.inside and not self._deferred()):
+        if crashed or self.blocked or (self.inside and not self._deferred()):
             self.abort()
         else:
             self.close()

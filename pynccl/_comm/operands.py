@@ -10,6 +10,7 @@ import numpy as np
 
 from .._arrays import recognize
 from .._arrays.array import Array
+from .._arrays.pending import Guarded
 from .._arrays.rebuilding import builder
 from .._arrays.trees import (
     LEAF_TYPES,
@@ -22,7 +23,7 @@ from .._arrays.trees import (
     unmarked,
 )
 from .._errors import Error
-from .._glue import Buffer, Program, unwrap, wrap
+from .._glue import Buffer, Program, current_scope, unwrap, wrap
 from .._plans import integers
 from .._plans.calls import Collective
 from .._plans.overlap import Operand
@@ -32,7 +33,7 @@ from .._streams.queue import Queue
 from .._streams.task import Failure
 from . import graphs, python_ints
 from .member import Member
-from .work import Work, guarded_result
+from .work import Work, guarded_result, pending_on
 
 READY = frozenset({np.ndarray, Array, Buffer, type(None)})  # C takes these as they are
 
@@ -61,9 +62,17 @@ def convert(value: Any, queue: Queue, stream: Any, writing: bool) -> Operand:
             # Whoever names a stream orders the array's other uses after it themselves.
             buffer.blocks = stream is None and not queue.capturing()
             return buffer
+    elif issubclass(kind, Guarded) and _may_stay_pending(np.asarray(value)):
+        return np.asarray(value)
     elif isinstance(value, int) and not writing:
         return python_ints.as_array(value)
     return recognize.in_cpu_memory(value, writing=writing)
+
+
+def _may_stay_pending(result: Operand) -> bool:
+    """Whether a group that does not wait is given the result of an earlier one."""
+    group = current_scope().group
+    return group is not None and not group.waits and bool(pending_on(result, writes=False))
 
 
 def take_apart(

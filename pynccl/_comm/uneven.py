@@ -12,7 +12,7 @@ from .._errors import describe_mismatch
 from .._glue import Buffer, current_scope
 from .._plans.arguments import counts_argument, rank_argument
 from .._plans.calls import ALL_TO_ALL_V, GATHER_V, Collective, counts_to_send, rows_of
-from .._plans.dtypes import NDArray, is_native, plain
+from .._plans.dtypes import DType, NDArray, plain
 from .._plans.integers import INT64
 from .._plans.overlap import Operand, overlap
 from .._plans.plan import other_device, refuse_unwritable
@@ -97,13 +97,13 @@ def _ask(
     key = name, root, shape, dtype, blank
     if (known := member.programs.get(key)) is None:
         remember(member, key, known := _envelopes(member, name, root, source, blank))
-    envelopes, row_bytes = known
+    envelopes, row_bytes, native = known
     room = -1 if target is None else _room(source, target)
     # Only NumPy's arrays can be packed and unpacked without waiting for a stream.
     data = None
     if not on_device:
         await_pending(source, writes=False)
-        data = np.ascontiguousarray(source, None if is_native(dtype) else plain(dtype))
+        data = np.ascontiguousarray(source, native)
 
     inbox, told, enclosed, alike = envelopes.exchange(member, stream, sent, row_bytes, data, room)
     if not alike:
@@ -125,7 +125,7 @@ def _ask(
         if target is not None:
             await_pending(target, writes=True)
             records.assign(target, result)
-        return result if is_native(dtype) else result.astype(dtype), told
+        return result if dtype == data.dtype else result.astype(dtype), told
     except BaseException as error:
         envelopes.break_off(member, error, sent, inbox, issued, source if blank else None)
         raise
@@ -138,11 +138,11 @@ def _row_bytes(x: Operand) -> int:
 
 def _envelopes(
     member: Member, name: str, root: int | None, x: Operand, blank: bool
-) -> tuple[Envelopes, int]:
+) -> tuple[Envelopes, int, DType]:
     shown = Signature(name, x.shape, plain(x.dtype), None, root, None, True, "exchanging counts")
     rows, shown = 0 if blank else shown.digest() | 1, shown._replace(open_rows=True)
     collective = "all_to_all" if name == "all_to_all_v" else "all_gather"
-    return Envelopes(member, collective, None, shown, rows), _row_bytes(x)
+    return Envelopes(member, collective, None, shown, rows), _row_bytes(x), plain(x.dtype)
 
 
 def _common_rows(member: Member, envelopes: Envelopes) -> NDArray:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import numbers
+import os
 import time
 from _thread import RLock
 from collections.abc import Generator, Iterable, Sequence
@@ -20,6 +21,9 @@ from .._plans.dtypes import DType, NDArray, Shape
 from .._plans.overlap import Operand
 from .._streams.pool import pool_of
 from .._streams.task import TICK, Deadline, raise_if_failed, review, wait
+
+_abandoned: dict[Work, None] = {}
+os.register_at_fork(after_in_child=_abandoned.clear)
 
 
 class Work(_glue.Work):
@@ -182,21 +186,39 @@ def _forget(work: Work) -> None:
     work.claims = work.members = None
 
 
+def _finish(work: Work) -> None:
+    """Its tasks are done. What went wrong is raised by its communicator, or by `wait`."""
+    if any(task.failure for task in work.tasks):
+        _forget(work)
+    else:
+        with contextlib.suppress(OverflowError):  # of a Python int
+            _deliver(work)
+
+
 def finish_oldest(unfinished: dict[Work, None]) -> None:
-    """Deliver the results of a communicator's groups that are over, though nobody has waited."""
-    while True:
+    """Deliver a communicator's groups that nobody has waited for, up to one that is not over."""
+    while unfinished:
         try:
             work = next(iter(unfinished))
-        except (StopIteration, RuntimeError):  # the latter if another thread is at it too
+        except (StopIteration, RuntimeError):  # another thread is at it too
             return
         if not _is_over(work):
             return
-        if any(task.failure for task in work.tasks):
-            _forget(work)  # the failure is raised by its communicator, or by wait()
-        else:
-            with contextlib.suppress(OverflowError):  # of a Python int; wait() raises it again
-                _deliver(work)
+        _finish(work)
         unfinished.pop(work, None)
+
+
+def finish_all(unfinished: dict[Work, None]) -> None:
+    """The same for all that are over. One may be held up by another communicator."""
+    for work in filter(_is_over, [*unfinished, *_abandoned]):
+        _finish(work)
+        _abandoned.pop(work, None)
+
+
+def abandon(unfinished: dict[Work, None]) -> None:
+    """The communicator is gone, so others finish those of its groups that are still in flight."""
+    finish_all(unfinished)
+    _abandoned.update(unfinished)
 
 
 def pending_on(operand: Operand, *, writes: bool) -> list[Work]:
@@ -216,13 +238,28 @@ def pending_on(operand: Operand, *, writes: bool) -> list[Work]:
 
 def await_pending(operand: Operand, *, writes: bool) -> None:
     if pending_writes or pending_reads:
-        for work in pending_on(operand, writes=writes):
-            work.wait()
+        await_earlier(dict.fromkeys(pending_on(operand, writes=writes), not writes))
 
 
-def pending_before(calls: Sequence[Call]) -> list[Work]:
-    found: dict[Work, None] = {}
+def pending_before(calls: Sequence[Call]) -> dict[Work, bool]:
+    """The groups that these calls must come after, and whether they read each one's results."""
+    found: dict[Work, bool] = {}
     for _, operand, writes in operands(calls):
         if not isinstance(operand, Buffer) or operand.allocation is None:
-            found |= dict.fromkeys(pending_on(operand, writes=writes))
-    return list(found)
+            for work in pending_on(operand, writes=writes):
+                found[work] = found.get(work, False) or not writes
+    return found
+
+
+def await_earlier(earlier: dict[Work, bool], within: _glue.Task | None = None) -> None:
+    """Wait for those. Their failure matters only to a call that reads their results."""
+    for work, reads in earlier.items():
+        for task in work.tasks:
+            wait(task, within=within)
+        for task in work.tasks if reads else ():
+            raise_if_failed(task)
+        _finish(work)
+
+
+def is_decided(work: Work) -> bool:
+    return _is_over(work) or any(task.failure for task in work.tasks)

@@ -57,7 +57,7 @@ def choose_order(version: int, config: dict[str, object]) -> Order:
 
 
 class Launcher(threading.Thread):
-    """Makes the deferred launches of the thread that starts it, in order, and then ends."""
+    """Makes deferred launches for the thread that starts it, in order, and then ends."""
 
     def __init__(self, number: int) -> None:
         super().__init__(name="pynccl-worker-for-launches", daemon=True)

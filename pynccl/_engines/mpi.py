@@ -63,6 +63,7 @@ class MpiEngine(Engine):
         self._failure: Report | None = None
         self._halted, self._no_yield_until = False, 0.0
         self._threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self.main_only = not self._threaded
         if duplicate:  # our messages can then never match the user's
             comm, request = comm.Idup()
             try:

@@ -70,6 +70,7 @@ typedef struct {
     void *comm;          /* NULL once it is destroyed */
     char troubled;       /* only Python can tell whether it has failed */
     char blocking;       /* a call has reached its stream when it returns */
+    char main_only;      /* it must be called on the user's own thread */
     char stepwise;       /* each kernel is launched only once it can start: see _engines/gpus.py */
     int (*ncclAllReduce)(BUFFERS, int op, WHERE);
     int (*ncclReduce)(BUFFERS, int op, int root, WHERE);
@@ -321,7 +322,7 @@ struct Task {
     PyObject *calls; /* a tuple. It is dropped at launch, unless it keeps borrowed memory alive. */
     Buffer *scratch, *pinned;
     PyObject *sharers;   /* a dict of further streams that it is ordered with (sharing.c), or NULL */
-    PyObject *after;     /* the groups whose results must be delivered first, or NULL */
+    PyObject *after;     /* a dict of the groups that must be delivered first, or NULL */
     PyObject *failure;   /* why what it wrote is garbage, or NULL */
     PyObject *behind;    /* a failure at or before it on its queue, or NULL */
     struct tasks waits;  /* those on other queues that must come first */
@@ -339,6 +340,7 @@ struct Task {
     Py_ssize_t plan_bytes, staging_bytes, pinned_bytes;
     uint64_t thread; /* that made it; unlike a thread's ident, the number is never used again */
     uint64_t kind;   /* equal for one thread's tasks with the same plans */
+    uint64_t launcher; /* the number of the one that is to make it, if it is deferred */
     int state;
     int obstacles, cleared; /* those that were found, and those that Python has dealt with */
     char here;              /* it runs on the caller's thread, and not on the stream */

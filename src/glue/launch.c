@@ -75,7 +75,7 @@ static bool must_await_turn(const Task *task)
 }
 
 /* A deferred launch keeps its place on its stream, and among its thread's calls of NCCL, whose
- * order must be the same on all ranks. Of each thread's, the latest stands for the earlier ones. */
+ * order must be the same on all ranks. Of each launcher's, the latest stands for the earlier ones. */
 static bool keep_behind_deferred(Task *task)
 {
     bool ok = true, on_nccl = task->member && task->queue->runtime->context;
@@ -86,7 +86,7 @@ static bool keep_behind_deferred(Task *task)
                          (other->queue == task->queue ||
                           (on_nccl && other->thread == task->thread && other->queue->runtime->context));
             EACH(known, task->turn)
-                ahead &= known->thread != other->thread;
+                ahead &= known->launcher != other->launcher;
             ok &= !ahead || add_task(&task->turn, other);
         }
     return ok;
@@ -336,12 +336,22 @@ static bool proceed(PyObject *tasks, PyObject *job)
     return (ok && succeeded(HOOK(run_guarded, tasks))) || give_up(tasks, NOTED);
 }
 
-/* ---- Deferred launches. Each thread's are made in order, by one thread on its behalf. ---- */
+/* ---- Deferred launches. A launcher is a thread that makes some of them, in order. ---- */
 
-static PyObject *oldest_deferred(uint64_t thread)
+/* One thread's launches on GPUs have one launcher. On the CPU each stream has its own. */
+static uint64_t launcher_for(PyObject *tasks)
+{
+    Task *task;
+    EACH_TASK(task, tasks)
+        if (task->queue->runtime->context)
+            return task->thread;
+    return mix(TASK_OF(tasks, 0)->thread, (uintptr_t)TASK_OF(tasks, 0)->queue);
+}
+
+static PyObject *oldest_deferred(uint64_t launcher)
 {
     for (Py_ssize_t i = 0; i < LENGTH(deferred); i++)
-        if (TASK_OF(PyList_GetItem(deferred, i), 0)->thread == thread)
+        if (TASK_OF(PyList_GetItem(deferred, i), 0)->launcher == launcher)
             return PyList_GetItem(deferred, i);
     return NULL;
 }
@@ -362,16 +372,20 @@ static bool should_defer(PyObject *tasks)
     return false;
 }
 
-static bool defer(PyObject *tasks)
+/* 1 if it is deferred, 0 if this thread must make it after all, or -1 with an exception. */
+static int defer(PyObject *tasks)
 {
-    Task *first = TASK_OF(tasks, 0);
-    bool has_launcher = oldest_deferred(first->thread);
-    if (!PyList_Append(deferred, tasks) && (has_launcher || succeeded(HOOK(start_launcher, first))))
-        return true;
-    if (first->resumed) /* Ctrl-C came after the thread had started, so the launch goes on */
-        return false;
-    forget_deferred(tasks);
-    return give_up(tasks, NOTED);
+    Task *task, *first = TASK_OF(tasks, 0);
+    uint64_t launcher = launcher_for(tasks);
+    EACH_TASK(task, tasks)
+        task->launcher = launcher;
+    bool is_running = oldest_deferred(launcher);
+    PyObject *started = PyList_Append(deferred, tasks) ? NULL : is_running ? Py_NewRef(Py_True) : HOOK(start_launcher, first);
+    int outcome = !started ? -1 : started == Py_True;
+    Py_XDECREF(started);
+    if (outcome < 1 && !first->resumed)
+        forget_deferred(tasks);
+    return outcome;
 }
 
 /* The part of a launch during which this thread counts as inside it, and inside its communicators. */
@@ -388,8 +402,11 @@ static bool carry_out(PyObject *tasks, PyObject *job)
     bool ok = true, is_new = !TASK_OF(tasks, 0)->resumed;
     EACH_TASK(task, tasks)
         ok = ok && (!is_new || is_undisputed(task));
-    bool later = ok && is_new && should_defer(tasks);
-    ok = !ok ? give_up(tasks, NOTED) : later ? defer(tasks) : proceed(tasks, job);
+    int later = ok && is_new && should_defer(tasks) ? defer(tasks) : 0;
+    if (!ok || later < 0) /* if Ctrl-C came after a launcher had taken them up, that one seals them */
+        ok = give_up(tasks, is_new && TASK_OF(tasks, 0)->resumed ? NEW : NOTED);
+    else if (!later)
+        ok = proceed(tasks, job);
 
     innermost = frame.outer;
     EACH_TASK(task, tasks)
@@ -481,12 +498,12 @@ static PyObject *py_commit(FAST_ARGUMENTS)
     return launched < 0 ? NULL : PyBool_FromLong(launched);
 }
 
-/* resume(thread): makes its oldest deferred launch, and returns whether it has another. */
+/* resume(launcher): makes its oldest deferred launch, and returns whether it has another. */
 static PyObject *py_resume(PyObject *module, PyObject *number)
 {
     (void)module;
-    uint64_t thread = PyLong_AsUnsignedLongLong(number);
-    PyObject *tasks = Py_XNewRef(oldest_deferred(thread));
+    uint64_t launcher = PyLong_AsUnsignedLongLong(number);
+    PyObject *tasks = Py_XNewRef(oldest_deferred(launcher));
     bool ours = tasks && !TASK_OF(tasks, 0)->resumed;
     if (ours) {
         TASK_OF(tasks, 0)->resumed = true;
@@ -498,7 +515,7 @@ static PyObject *py_resume(PyObject *module, PyObject *number)
         }
         forget_deferred(tasks);
     }
-    bool more = ours && oldest_deferred(thread);
+    bool more = ours && oldest_deferred(launcher);
     Py_XDECREF(tasks);
     return PyBool_FromLong(more);
 }

@@ -100,6 +100,7 @@ static PyObject *address_of_comm(PyObject *self, PyObject *unused)
 #define SELF Engine
 BASE_TYPE(Engine, brackets, , METHODS({"address_of_comm", address_of_comm, METH_NOARGS, NULL}),
           FIELDS(OBJECT(connected), OBJECT(brackets), ADDRESS(comm), FLAG(troubled), FLAG(blocking), FLAG(stepwise),
+                 FLAG(main_only),
                  ADDRESS(ncclAllReduce), ADDRESS(ncclReduce), ADDRESS(ncclReduceScatter),
                  ADDRESS(ncclBroadcast), ADDRESS(ncclAllGather), ADDRESS(ncclGather),
                  ADDRESS(ncclScatter), ADDRESS(ncclAlltoAll), ADDRESS(ncclSend), ADDRESS(ncclRecv),

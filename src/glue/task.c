@@ -175,7 +175,7 @@ Task *new_task(PyObject *member, PyObject *queue, PyObject *calls)
     bool moved = task->member && !capturing && task->queue->stream == (void *)PER_THREAD_STREAM;
     if (moved)
         assign(&task->queue, task->member->queue);
-    task->urgent = moved || task->queue->exposed;
+    task->urgent = moved || task->queue->exposed || (task->member && task->member->engine->main_only);
     if (capturing < 0 || (moved && !join(task, queue, true)) || !take_calls(task, calls))
         Py_CLEAR(task);
     else if (task->member && !capturing)
@@ -429,6 +429,7 @@ static PyMemberDef fields[] = {
     FIELD(T_OBJECT, failure), FIELD(T_OBJECT, behind), FIELD(T_ULONGLONG, event),
     FIELD(T_PYSSIZET, serial), FIELD(T_PYSSIZET, ticket), FIELD(T_PYSSIZET, sequence),
     FIELD(T_PYSSIZET, cost), FIELD(T_ULONGLONG, kind), FIELD(T_ULONGLONG, thread),
+    FIELD(T_ULONGLONG, launcher),
     FIELD(T_PYSSIZET, plan_bytes), FIELD(T_PYSSIZET, staging_bytes), FIELD(T_PYSSIZET, pinned_bytes),
     FIELD(T_BOOL, here), FIELD(T_BOOL, capturing), FIELD(T_BOOL, blocks), FIELD(T_BOOL, may_defer),
     FIELD(T_INT, obstacles), WRITABLE(T_INT, cleared), WRITABLE(T_OBJECT, scratch),

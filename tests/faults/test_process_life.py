@@ -84,10 +84,11 @@ def test_an_error_that_a_prompt_has_shown_does_not_abort_the_work_in_flight(job)
 
 
 @on(host(2), gpus())
-def test_exit_does_not_wait_for_a_daemon_thread_that_is_in_a_call(job):
-    if job.on_gpu and job.gpu.on_wheel:
-        pytest.skip("a known fault: the exit does wait for a call that NCCL has already launched")
+@pytest.mark.parametrize("connected", [False, True])
+def test_exit_does_not_wait_for_a_daemon_thread_that_is_in_a_call(job, connected):
     comm = job.init()
+    if connected:
+        comm.all_reduce(1.0)
     if job.last:
         pid = job.board.read("pid")
         with within(5):
@@ -99,7 +100,8 @@ def test_exit_does_not_wait_for_a_daemon_thread_that_is_in_a_call(job):
             comm.all_reduce(1.0)
 
     threading.Thread(target=blocked, daemon=True).start()
-    eventually(comm.history)
+    eventually(lambda: len(comm.history()) > connected)
+    time.sleep(0.1)  # so that it is past its launch
     job.expect_status(0)
     job.board.post("pid", os.getpid())
 

@@ -1,15 +1,18 @@
 """`group(wait=False)` returns at once, also where its launch has to wait, and keeps its place."""
 
 import asyncio
+import contextlib
 import time
 
 import numpy as np
 import pytest
 from faults.support import SHORT, gpus, on
-from streams.support import eventually, held, holdable, total, warm
+from streams.support import controls, delay, eventually, held, holdable, on_gpus, total, warm
 
 import pynccl
 from pynccl import _glue
+from pynccl._engines.gpus import Launcher
+from pynccl._streams import pool
 
 unconnected = on(gpus(), gpus(options={"config": {"blocking": 0}}))
 
@@ -127,10 +130,6 @@ def test_groups_that_nobody_waits_for_do_not_pile_up(comm):
 
 @pytest.mark.worlds("standin", sizes=(1,))
 def test_uploads_behind_a_late_call_hold_a_bounded_amount_of_pinned_memory(comm):
-    from streams.support import controls, delay
-
-    from pynccl._streams import pool
-
     x, batch, most = pynccl.empty(1 << 16, "u1"), np.ones(1 << 16, "u1"), 0
     warm(comm, x)
     before = controls().usage().pinned_bytes
@@ -143,3 +142,85 @@ def test_uploads_behind_a_late_call_hold_a_bounded_amount_of_pinned_memory(comm)
             comm.all_reduce(x, out=x)
             most = max(most, controls().usage().pinned_bytes - before)
     assert most <= 35 * x.nbytes and x.wait().item(0) == 1
+
+
+@holdable(sizes=(1,))
+def test_a_new_result_can_be_passed_on_before_it_is_there(comm):
+    with held(comm.stream):
+        with pynccl.group(wait=False):
+            first = comm.all_reduce(np.full(4, 7.0))
+        with pynccl.group(wait=False):
+            second = comm.all_gather(first)
+    assert second.tolist() == [[7] * 4]
+
+
+@on_gpus(sizes=(1,))
+def test_a_barrier_finishes_a_group_behind_one_that_waits_elsewhere(comm):
+    outs = np.zeros((3, 4))
+    with comm.split(0) as other:
+        for hold in (contextlib.nullcontext(), held(other.stream)):  # first NCCL connects
+            with hold:
+                with pynccl.group(wait=False):
+                    comm.all_reduce(np.ones(4), out=outs[0])
+                    other.all_reduce(np.ones(4), out=outs[1])
+                with pynccl.group(wait=False):
+                    comm.all_reduce(np.ones(4), out=outs[2])
+                comm.barrier()
+                assert outs[2].all()
+            other.barrier()
+            outs[2] = 0
+
+
+@pytest.mark.worlds("host", sizes=(1,))
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_failed_group_concerns_only_calls_that_read_its_result(comm, reads):
+    doomed, x, y = comm.split(0), np.ones(4), np.zeros(4)
+    with held(doomed.stream):
+        with pynccl.group(wait=False):
+            doomed.all_reduce(x, out=y)
+        doomed._member.fail(pynccl.Error("it was aborted."))
+    with pytest.raises(pynccl.Error) if reads else contextlib.nullcontext():
+        with pynccl.group(wait=False) as work:
+            comm.all_reduce(y if reads else x, out=y)
+        work.wait()
+    assert comm.all_reduce(x).tolist() == [1] * 4
+    doomed.abort()
+
+
+@pytest.mark.worlds("host", sizes=(2,))
+def test_a_deferred_launch_does_not_hold_up_another_communicators(comm):
+    with comm.split(0) as other:
+        pairs = [(comm, np.zeros(2)), (other, np.zeros(2))]
+        if comm.rank == 0:
+            works = []
+            for each, u in pairs:
+                for transfer in (each.recv, each.send):
+                    with pynccl.group(wait=False) as work:
+                        transfer(u, 1)
+                    works.append(work)
+            for work in works:
+                work.wait(50)
+        else:
+            for each, u in reversed(pairs):
+                each.send(u + 5, 0)
+                assert each.recv(u, 0).tolist() == [5, 5]
+
+
+@pytest.mark.worlds("host", sizes=(1,))
+def test_ctrl_c_just_after_a_launch_was_deferred_stops_the_communicator(comm):
+    def start(launcher, real=Launcher.start):
+        real(launcher)
+        time.sleep(0.01)
+        raise KeyboardInterrupt
+
+    second, x = comm.split(0), np.ones(4)
+    with held(comm.stream), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Launcher, "start", start)
+        with pynccl.group(wait=False):
+            comm.all_reduce(x, out=x)
+        with pytest.raises(KeyboardInterrupt), pynccl.group(wait=False):
+            second.all_reduce(x, out=x)
+    with pytest.raises(pynccl.Error, match="interrupted"):
+        second.barrier()
+    second.abort()
+    comm.barrier()

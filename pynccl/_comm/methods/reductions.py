@@ -11,7 +11,7 @@ from ..._arrays.trees import Tree
 from ..._plans.calls import ALL_REDUCE, BARRIER, REDUCE, REDUCE_SCATTER, SCAN
 from ..._plans.ops import OpLike
 from ..call import call
-from ..work import finish_oldest
+from ..work import finish_all
 from .base import Average, Methods, Out, Same, SameOrTree, Scalar
 
 
@@ -216,4 +216,4 @@ class Reductions(Methods):
         member = self._member
         call(member, BARRIER, (), None)
         if member.unfinished:
-            finish_oldest(member.unfinished)
+            finish_all(member.unfinished)

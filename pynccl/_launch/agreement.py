@@ -1,7 +1,7 @@
 """The two rounds in which ranks agree: first on a backend, then on devices and the unique id.
 
-In each round every rank hands in a card, and one rank judges them all. A rank that cannot work
-still hands in its card, with the reason, so that the others learn it instead of waiting.
+In each round every rank sends a message, and one rank decides the reply from them all. A rank that
+cannot work still sends one, with the reason, so that the others learn it instead of waiting.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ from .._errors import (
 from .._system import machine_id
 from . import choice, mpi_world
 from .launchers import Job
-from .rendezvous.meeting import Card, Judge, Meeting
+from .rendezvous.protocol import Decide, Message, Rendezvous
 from .settings import Settings
 
 _LONGEST_REASON = 1200
-_SHARED = "shared "  # starts the names of a card's entries that must be equal on all ranks
+_SHARED = "shared "  # starts the names of a message's entries that must be equal on all ranks
 
 
 @dataclass(frozen=True)
@@ -43,52 +43,52 @@ class Agreement:
     mpi_comm: Any
 
 
-def agree(meeting: Meeting, job: Job, settings: Settings, mpi_comm: Any) -> Agreement:
-    """Return what all ranks settled on, or raise on all of them."""
-    verdict = _round(meeting, lambda: _backend_card(job, settings), _judge_backends)
-    backend, machines = verdict["backend"], verdict["machines"].split()
+def agree(rendezvous: Rendezvous, job: Job, settings: Settings, mpi_comm: Any) -> Agreement:
+    """Return what all ranks agreed on, or raise on all of them."""
+    reply = _round(rendezvous, lambda: _backend_message(job, settings), _decide_backend)
+    backend, machines = reply["backend"], reply["machines"].split()
     local_rank = machines[: job.rank].count(machines[job.rank])
     if backend == "mpi" and mpi_comm is None:
         # Outside a round: if this fails, the others may be in MPI_Init, where they hear nothing.
         mpi_comm = mpi_world.world(job, settings.options.timeout)
     device = Device("cpu")
 
-    def device_card() -> Card:
+    def device_message() -> Message:
         nonlocal device
         # The launcher's count wins, because this communicator may span only part of its job.
         slot = local_rank if job.local_rank is None else job.local_rank
         device = choice.choose_device(backend, settings, slot)
-        card = {"host": socket.gethostname()}
+        message = {"host": socket.gethostname()}
         if backend == "nccl" and settings.share_gpu:
             here = machines.count(machines[job.rank])
             choice.share_gpus(ranks_here=here, one_machine=here == job.size, one_process=False)
         elif backend == "nccl":
-            card |= {"device": str(device), "uuid": device.uuid}
+            message |= {"device": str(device), "uuid": device.uuid}
         for name, value in preflight(backend, device, settings.options).items():
-            card[_SHARED + name] = value
+            message[_SHARED + name] = value
         if job.rank == 0 and backend != "mpi":
-            card["id"] = make_id(backend).hex()
-        return card
+            message["id"] = make_id(backend).hex()
+        return message
 
-    unique_id = bytes.fromhex(_round(meeting, device_card, _judge_devices)["id"])
+    unique_id = bytes.fromhex(_round(rendezvous, device_message, _decide_devices)["id"])
     return Agreement(
         backend, device, local_rank, unique_id or None, mpi_comm if backend == "mpi" else None
     )
 
 
-def _round(meeting: Meeting, write_card: Callable[[], Card], judge: Judge) -> Card:
+def _round(rendezvous: Rendezvous, make_message: Callable[[], Message], decide: Decide) -> Message:
     try:
-        card = write_card()
+        message = make_message()
     except Exception as error:
         reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        card = {"host": socket.gethostname(), "failure": reason[:_LONGEST_REASON]}
-        with contextlib.suppress(Error):  # this rank's own exception says more than the verdict
-            meeting.settle(card, judge)
+        message = {"host": socket.gethostname(), "failure": reason[:_LONGEST_REASON]}
+        with contextlib.suppress(Error):  # this rank's own exception says more than the reply
+            rendezvous.exchange(message, decide)
         raise
-    return meeting.settle(card, judge)
+    return rendezvous.exchange(message, decide)
 
 
-def _backend_card(job: Job, settings: Settings) -> Card:
+def _backend_message(job: Job, settings: Settings) -> Message:
     backend, reason = choice.prefer_backend(settings)
     may_need_mpi = backend in ("mpi", choice.CPU)
     return {
@@ -108,33 +108,34 @@ def _has_mpi4py() -> bool:
     return importlib.util.find_spec("mpi4py") is not None
 
 
-def _judge_backends(cards: list[Card]) -> Card:
-    _refuse_failures(cards)
-    places = [(card.get("host", ""), card.get("machine", "")) for card in cards]
+def _decide_backend(messages: list[Message]) -> Message:
+    _refuse_failures(messages)
+    places = [(message.get("host", ""), message.get("machine", "")) for message in messages]
     numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
     on_cpus = "host" if len(numbers) == 1 else "mpi"
-    backends = [on_cpus if card["backend"] == choice.CPU else card["backend"] for card in cards]
+    backends = [on_cpus if each["backend"] == choice.CPU else each["backend"] for each in messages]
     if len(set(backends)) > 1:
-        choices = [f"{name} ({card['reason']})" for name, card in zip(backends, cards, strict=True)]
+        reasons = [message["reason"] for message in messages]
+        choices = [f"{name} ({reason})" for name, reason in zip(backends, reasons, strict=True)]
         what = "init: the ranks would choose different backends:"
         advice = (
             "Give every rank a GPU, or name one backend for all with backend= or PYNCCL_BACKEND."
         )
         raise MismatchError(describe_mismatch(choices, what=what, advice=advice))
-    _refuse_differences(cards)
+    _refuse_differences(messages)
     if backends[0] == "host" and len(numbers) > 1:
         raise Error(
             "init: the host backend works within one machine, and these ranks are on "
             f"{len(numbers)}:\n{side_by_side([host for host, _ in places])}\n"
             "Use backend='mpi' under an MPI launcher, or 'nccl' on GPUs."
         )
-    why = cards[0]["reason"] + ("" if len(numbers) == 1 else ", on several machines")
-    if backends[0] == "mpi" and cards[0].get("named") == "yes":
+    why = messages[0]["reason"] + ("" if len(numbers) == 1 else ", on several machines")
+    if backends[0] == "mpi" and messages[0].get("named") == "yes":
         raise Error(
             f"init: these ranks would need the mpi backend ({why}), but MPI cannot connect ranks "
             "that meet by name. Use backend='host' on one machine, or 'nccl' on GPUs."
         )
-    lacking = [rank for rank, card in enumerate(cards) if card["mpi4py"] == "no"]
+    lacking = [rank for rank, message in enumerate(messages) if message["mpi4py"] == "no"]
     if backends[0] == "mpi" and lacking:
         raise Error(
             f"init: this job needs the mpi backend ({why}), but mpi4py is not installed for "
@@ -143,21 +144,21 @@ def _judge_backends(cards: list[Card]) -> Card:
     return {"backend": backends[0], "machines": " ".join(str(numbers[each]) for each in places)}
 
 
-def _judge_devices(cards: list[Card]) -> Card:
-    _refuse_failures(cards)
-    _refuse_differences(cards)
+def _decide_devices(messages: list[Message]) -> Message:
+    _refuse_failures(messages)
+    _refuse_differences(messages)
     gpus = [
-        (card["host"], card.get("uuid", f"shared by rank {rank}"), card.get("device", ""))
-        for rank, card in enumerate(cards)
+        (message["host"], message.get("uuid", f"shared by rank {rank}"), message.get("device", ""))
+        for rank, message in enumerate(messages)
     ]
     choice.refuse_shared_gpus("init", gpus)
-    return {"id": cards[0].get("id", "")}
+    return {"id": messages[0].get("id", "")}
 
 
-def _refuse_failures(cards: list[Card]) -> None:
-    failed = [rank for rank, card in enumerate(cards) if "failure" in card]
+def _refuse_failures(messages: list[Message]) -> None:
+    failed = [rank for rank, message in enumerate(messages) if "failure" in message]
     if failed:
-        first = cards[failed[0]]
+        first = messages[failed[0]]
         also = f" ({name_ranks(failed[1:])} failed too)" if failed[1:] else ""
         raise PeerLostError(
             f"init failed on rank {failed[0]}, host {first['host']}{also}: {first['failure']}",
@@ -165,9 +166,9 @@ def _refuse_failures(cards: list[Card]) -> None:
         )
 
 
-def _refuse_differences(cards: list[Card]) -> None:
-    for name in sorted({name for card in cards for name in card if name.startswith(_SHARED)}):
-        values = [card.get(name, "not set") for card in cards]
+def _refuse_differences(messages: list[Message]) -> None:
+    for name in sorted({name for each in messages for name in each if name.startswith(_SHARED)}):
+        values = [message.get(name, "not set") for message in messages]
         if len(set(values)) > 1:
             what = f"init: {name.removeprefix(_SHARED)} must be the same on every rank:"
             raise MismatchError(describe_mismatch(values, what=what))

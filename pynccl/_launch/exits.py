@@ -95,7 +95,7 @@ def _tell_launcher(status: int) -> None:
             _end_mpi(status, follows_on=lost is not None)
     elif status and _job.size > 1 and _job.launcher == "Hydra":
         with contextlib.suppress(OSError, KeyError, ValueError):
-            _make_hydra_care(_job)
+            _start_pmi_session(_job)
     if _job.launcher == "pynccl run" and lost is not None:
         with contextlib.suppress(OSError):
             notices.report_follow_on(_job.key, _job.rank, lost)
@@ -119,8 +119,8 @@ def _end_mpi(status: int, *, follows_on: bool) -> None:
         )
 
 
-def _make_hydra_care(job: Job) -> None:
-    """Hydra ignores a bad exit code, unless the process has said hello and not goodbye in PMI."""
+def _start_pmi_session(job: Job) -> None:
+    """Hydra ignores a bad exit code, unless the process has begun PMI and not finalized it."""
     with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as proxy:
         # A wrapper may have closed the descriptor, and its number may now be something else's.
         if job.starter.startswith(f"{notices.peer_of(proxy)[0]}@"):

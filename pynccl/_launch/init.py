@@ -16,7 +16,7 @@ from .agreement import agree
 from .identity import UniqueId, unique_id
 from .launchers import MOST_LOCAL_RANKS, Job
 from .placement import name_job, place, whole_job
-from .rendezvous import open_meeting
+from .rendezvous import open_rendezvous
 from .settings import Settings, read_flag, read_settings, whole_number
 
 if TYPE_CHECKING:
@@ -112,8 +112,8 @@ def init(
 
 
 def _meet_and_connect(job: Job, settings: Settings, mpi_comm: Any) -> Communicator:
-    with contextlib.closing(open_meeting(job, mpi_comm, settings.options.timeout)) as meeting:
-        agreed = agree(meeting, job, settings, mpi_comm)
+    with contextlib.closing(open_rendezvous(job, mpi_comm, settings.options.timeout)) as rendezvous:
+        agreed = agree(rendezvous, job, settings, mpi_comm)
     return connect(
         agreed.backend,
         agreed.device,

@@ -54,7 +54,7 @@ def report_follow_on(key: str, rank: int, lost: list[int]) -> None:
         sender.sendto(text.encode(), local_name(key, "follow-on"))
 
 
-class FollowOnInbox:
+class FollowOnReceiver:
     """The launcher's end of `report_follow_on`."""
 
     def __init__(self, key: str) -> None:

@@ -14,9 +14,9 @@ from typing import Any
 from .._errors import Error
 from . import notices
 
-# The keeper reads process group ids until its pipe closes. That happens however the launcher
-# ends, by SIGKILL too, and the keeper then kills the ranks and whatever they have started.
-_KEEPER = 'while read -r group; do all="$all -$group"; done; kill -s KILL -- $all'
+# The watchdog reads process group ids until its pipe closes. That happens however the launcher
+# ends, by SIGKILL too, and the watchdog then kills the ranks and whatever they have started.
+_WATCHDOG = 'while read -r group; do all="$all -$group"; done; kill -s KILL -- $all'
 
 
 class RankProcesses:
@@ -40,26 +40,26 @@ class RankProcesses:
         }
         self._processes: list[subprocess.Popen[bytes]] = []
         self._markers: list[socket.socket] = []
-        keeper_end, self._keeper_pipe = os.pipe()
+        watchdog_end, self._watchdog_pipe = os.pipe()
         try:
-            self._keeper = subprocess.Popen(
-                ["/bin/sh", "-c", _KEEPER],
-                stdin=keeper_end,
+            self._watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCHDOG],
+                stdin=watchdog_end,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
         finally:
-            os.close(keeper_end)
+            os.close(watchdog_end)
 
     def start(
         self, command: Sequence[str], *, may_fork: bool, **streams: Any
     ) -> subprocess.Popen[bytes]:
         """Start the next rank.
 
-        With `may_fork` the child tells the keeper about itself before it runs `command`, which
+        With `may_fork` the child tells the watchdog about itself before it runs `command`, which
         leaves no moment in which it could be orphaned. That is unsafe in a process with threads
-        or CUDA; there the command must wait for a word from us before it does anything.
+        or CUDA; there the command must wait for our message before it does anything.
         """
         rank = len(self._processes)
         try:
@@ -67,7 +67,7 @@ class RankProcesses:
                 command,
                 env={**self._environment, "PYNCCL_RANK": str(rank)},
                 start_new_session=True,
-                preexec_fn=(lambda: self._enrol(os.getpid())) if may_fork else None,
+                preexec_fn=(lambda: self._register(os.getpid())) if may_fork else None,
                 **streams,
             )
         except OSError as error:
@@ -77,11 +77,11 @@ class RankProcesses:
             ) from error
         self._processes.append(process)
         if not may_fork:
-            self._enrol(process.pid)
+            self._register(process.pid)
         return process
 
-    def _enrol(self, pid: int) -> None:
-        os.write(self._keeper_pipe, b"%d\n" % pid)
+    def _register(self, pid: int) -> None:
+        os.write(self._watchdog_pipe, b"%d\n" % pid)
 
     def running(self) -> list[int]:
         return [rank for rank in range(len(self._processes)) if rank not in self.exit_codes]
@@ -113,9 +113,9 @@ class RankProcesses:
     def close(self) -> None:
         """Kill whatever is left."""
         self.signal(signal.SIGKILL)
-        self._keeper.kill()
-        self._keeper.wait()
-        os.close(self._keeper_pipe)
+        self._watchdog.kill()
+        self._watchdog.wait()
+        os.close(self._watchdog_pipe)
         for marker in self._markers:
             marker.close()
         for process in self._processes:

@@ -14,8 +14,8 @@ import types
 from .._errors import Error
 from .exits import lost_ranks
 from .init import init
-from .parcels import MAIN_ALIAS, Failure, Script, Task, frame, unframe
-from .shipping import pack_answer, unpack_call
+from .pickling import pack_reply, unpack_call
+from .spawn_messages import MAIN_ALIAS, Script, SpawnError, SpawnRequest, frame, unframe
 
 importing_script = False
 
@@ -25,7 +25,7 @@ def main(descriptor: int) -> None:
         channel.set_inheritable(False)
         channel.setblocking(True)  # the parent may have set a default timeout
         received = bytearray()
-        while (task := unframe(received)) is None:
+        while (request := unframe(received)) is None:
             if not (data := channel.recv(1 << 20)):
                 return  # the parent is gone
             received += data
@@ -33,34 +33,34 @@ def main(descriptor: int) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             # One write for each line: lines stay whole, and are out if this rank is stopped.
             sys.stdout.reconfigure(line_buffering=True, write_through=False)
-        _run(task, channel)
+        _run(request, channel)
 
 
-def _run(task: Task, channel: socket.socket) -> None:
-    sys.argv = task.argv
+def _run(request: SpawnRequest, channel: socket.socket) -> None:
+    sys.argv = request.argv
     with contextlib.ExitStack() as stack:
         try:
-            fn, args = unpack_call(task.call, functools.partial(_import_script, task.script))
-            comm = init(**task.options)
+            fn, args = unpack_call(request.call, functools.partial(_import_script, request.script))
+            comm = init(**request.options)
             stack.callback(comm.abort)  # after the report, so that it precedes the others' errors
             result = _pack_result(fn(comm, *args), comm.rank)
             comm.close()
         except BaseException as error:
-            _answer(channel, _describe(error))
+            _send_reply(channel, _describe(error))
         else:
             stack.pop_all()
-            _answer(channel, result)
+            _send_reply(channel, result)
 
 
-def _answer(channel: socket.socket, answer: bytes | Failure) -> None:
+def _send_reply(channel: socket.socket, reply: bytes | SpawnError) -> None:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
-    channel.sendall(frame(answer))
+    channel.sendall(frame(reply))
 
 
 def _pack_result(result: object, rank: int) -> bytes:
     try:
-        return pack_answer(result)
+        return pack_reply(result)
     except Error:
         raise  # reading an array found that the work behind it had failed
     except Exception as error:
@@ -70,16 +70,16 @@ def _pack_result(result: object, rank: int) -> bytes:
         ) from error
 
 
-def _describe(error: BaseException) -> Failure:
+def _describe(error: BaseException) -> SpawnError:
     text = "".join(traceback.format_exception(error))
     if isinstance(error, SystemExit):  # raised in the parent, it would end that without a word
         error = Error(f"spawn: a rank called sys.exit({error.code!r})")
     try:
-        pickled = pack_answer(error)
+        pickled = pack_reply(error)
     except Exception:
         pickled = None
     summary = "".join(traceback.format_exception_only(error)).strip()
-    return Failure(pickled, summary, text, lost_ranks(error))
+    return SpawnError(pickled, summary, text, lost_ranks(error))
 
 
 @functools.cache

@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 from .._errors import CommTimeoutError, Error, PeerLostError, name_ranks
 from .._stopwatch import Stopwatch, pauses
 from . import spawn_child
-from .parcels import Failure, Script, Task, frame, unframe
+from .pickling import pack_call, unpack_reply
 from .processes import RankProcesses, describe_exit
-from .shipping import pack_call, unpack_answer
+from .spawn_messages import Script, SpawnError, SpawnRequest, frame, unframe
 
 _TICK = 0.05
 _CAUSE_GRACE = 2.0  # how long a PeerLostError waits for the failure behind it to be reported
@@ -45,7 +45,7 @@ def run_in_processes(
             "spawn was called again while a rank imported the script to find its function. "
             'Put the call under `if __name__ == "__main__":`, or pass threads=True.'
         )
-    task = frame(_task(fn, args, options))
+    request = frame(_make_request(fn, args, options))
     environment = {name: text for name, text in os.environ.items() if name != "PYNCCL_RENDEZVOUS"}
     # The package's own folder comes last, in case an import hook and not sys.path provided it.
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -67,13 +67,15 @@ def run_in_processes(
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                 )
-            selector.register(ours, selectors.EVENT_WRITE, _Channel(rank, ours, task))
+            selector.register(ours, selectors.EVENT_WRITE, _Channel(rank, ours, request))
         results = _collect(ranks, selector)
         _await_exits(ranks, max(timeout, _LEAST_EXIT_SECONDS))
         return results
 
 
-def _task(fn: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Task:
+def _make_request(
+    fn: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
+) -> SpawnRequest:
     script = Script.find()
     try:
         call = pack_call((fn, args), script)
@@ -82,17 +84,17 @@ def _task(fn: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
             "spawn: fn, the variables that it uses, and args must pickle to reach other processes, "
             f"and they do not ({error}). Make such a thing inside fn, or pass threads=True."
         ) from error
-    return Task(call, options, sys.argv, script)
+    return SpawnRequest(call, options, sys.argv, script)
 
 
 class _Channel:
-    """Sends a rank its task, and then receives its one answer."""
+    """Sends a rank its request, and then receives its one reply."""
 
-    def __init__(self, rank: int, connection: socket.socket, task: bytes) -> None:
+    def __init__(self, rank: int, connection: socket.socket, request: bytes) -> None:
         self.rank = rank
         self.socket = connection
-        self.answer: bytes | Failure | None = None  # bytes: the pickled result
-        self._unsent = memoryview(task)
+        self.reply: bytes | SpawnError | None = None  # bytes: the pickled result
+        self._unsent = memoryview(request)
         self._received = bytearray()
 
     def advance(self, selector: selectors.BaseSelector) -> None:
@@ -100,9 +102,9 @@ class _Channel:
             while self._unsent:
                 self._unsent = self._unsent[self.socket.send(self._unsent, socket.MSG_NOSIGNAL) :]
             selector.modify(self.socket, selectors.EVENT_READ, self)
-            while self.answer is None and (data := self.socket.recv(1 << 20)):
+            while self.reply is None and (data := self.socket.recv(1 << 20)):
                 self._received += data
-                self.answer = unframe(self._received)
+                self.reply = unframe(self._received)
         except BlockingIOError:
             return
         except ConnectionError:
@@ -114,28 +116,28 @@ class _Channel:
 def _collect(ranks: RankProcesses, selector: selectors.BaseSelector) -> list[Any]:
     channels = sorted((key.data for key in selector.get_map().values()), key=lambda c: c.rank)
     waiting = set(range(ranks.size))
-    follow_ons: dict[int, Failure] = {}
+    follow_ons: dict[int, SpawnError] = {}
     give_up = float("inf")
     while waiting and time.monotonic() < give_up:
         ranks.poll()  # before reading, so that what an exited rank has sent is not missed
         for key, _ in selector.select(_TICK):
             key.data.advance(selector)
         for rank in sorted(waiting):
-            answer = channels[rank].answer
-            if answer is None:
+            reply = channels[rank].reply
+            if reply is None:
                 if rank in ranks.exit_codes:
                     how = describe_exit(ranks.exit_codes[rank])
                     raise PeerLostError(f"spawn: rank {rank} {how} before it returned", [rank])
                 continue
             waiting.remove(rank)
-            if isinstance(answer, Failure):
-                if answer.lost is None:
-                    _raise(rank, ranks.size, answer)
-                follow_ons[rank] = answer
+            if isinstance(reply, SpawnError):
+                if reply.lost is None:
+                    _raise(rank, ranks.size, reply)
+                follow_ons[rank] = reply
                 give_up = min(give_up, time.monotonic() + _CAUSE_GRACE)
     for rank, failure in follow_ons.items():
         _raise(rank, ranks.size, failure)
-    return [_unpack_result(channel.rank, channel.answer) for channel in channels]
+    return [_unpack_result(channel.rank, channel.reply) for channel in channels]
 
 
 def _await_exits(ranks: RankProcesses, timeout: float) -> None:
@@ -162,15 +164,15 @@ def _await_exits(ranks: RankProcesses, timeout: float) -> None:
 
 def _unpack_result(rank: int, data: bytes) -> Any:
     try:
-        return unpack_answer(data)
+        return unpack_reply(data)
     except Exception as error:
         raise TypeError(f"spawn: the result of rank {rank} cannot be unpickled: {error}") from error
 
 
-def _raise(rank: int, size: int, failure: Failure) -> NoReturn:
+def _raise(rank: int, size: int, failure: SpawnError) -> NoReturn:
     error: BaseException = Error(f"spawn: rank {rank} raised {failure.summary}")
     if failure.exception is not None:
         with contextlib.suppress(Exception):  # such as a class whose __init__ takes other arguments
-            error = unpack_answer(failure.exception)
+            error = unpack_reply(failure.exception)
     error.add_note(f"Raised on rank {rank} of {size} in pynccl.spawn.")
     raise error from RankTraceback(f"on rank {rank}:\n{failure.traceback.rstrip()}")

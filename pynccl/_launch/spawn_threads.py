@@ -35,10 +35,10 @@ def run_in_threads(
     backend = backend_in_one_process("spawn", settings)
     devices = [choice.choose_device(backend, settings, rank) for rank in range(size)]
     prepare_in_one_process("spawn", backend, devices, settings)
-    return _Team(fn, args, backend, devices, settings).run()
+    return _RankThreads(fn, args, backend, devices, settings).run()
 
 
-class _Team:
+class _RankThreads:
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -80,14 +80,14 @@ class _Team:
 
     def _start(self, rank: int) -> None:
         name = f"pynccl rank {rank}"
-        thread = threading.Thread(target=self._be_rank, args=(rank,), name=name, daemon=True)
+        thread = threading.Thread(target=self._run_rank, args=(rank,), name=name, daemon=True)
         try:
             thread.start()
         except RuntimeError as error:
             raise Error(f"spawn: cannot start rank {rank} of {self._size}: {error}") from error
         self._threads.append(thread)
 
-    def _be_rank(self, rank: int) -> None:
+    def _run_rank(self, rank: int) -> None:
         with contextlib.suppress(_Stopped):
             try:
                 self._work(rank)

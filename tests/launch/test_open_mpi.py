@@ -71,7 +71,7 @@ def test_an_uncaught_exception_ends_the_job(script, backend):
 
 
 @slow
-def test_meeting_through_mpi_names_the_missing_rank(script):
+def test_a_rendezvous_through_mpi_names_the_missing_rank(script):
     path = script("""
         import time
         from mpi4py import MPI

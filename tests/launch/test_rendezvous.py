@@ -45,16 +45,16 @@ def rank(number, *, size=3, timeout=20, **options):
 
 
 def waiting(pid, place, tmp_path):
-    """Whether rank 0, in process `pid`, has opened the meeting."""
+    """Whether rank 0, in process `pid`, has opened the rendezvous."""
     if place == "file":
         return any(tmp_path.glob("*/*.chair"))
     if place == "local":
         return support.local_sockets(pid)
-    with contextlib.suppress(OSError), connect_to_chair():
+    with contextlib.suppress(OSError), connect_to_server():
         return True
 
 
-def connect_to_chair():
+def connect_to_server():
     port = int(os.environ["PYNCCL_RENDEZVOUS"].rpartition(":")[2])
     return socket.create_connection(("127.0.0.1", port), 20)
 
@@ -148,19 +148,19 @@ def test_what_a_killed_job_left_does_not_disturb_the_next(place, tmp_path):
         wait_until(lambda: waiting(crashed.pid, place, tmp_path))
         crashed.kill()
 
-    def late_chair():
+    def late_server():
         time.sleep(0.1)  # so that the others find the leftovers first
         return rank(0)()
 
-    assert in_threads(late_chair, rank(1), rank(2)) == [[0, 1, 2]] * 3
+    assert in_threads(late_server, rank(1), rank(2)) == [[0, 1, 2]] * 3
 
 
 @only("local", "tcp")
 @pytest.mark.slow
 def test_a_rank_that_dies_while_waiting_is_noticed(place, tmp_path):
-    with started([sys.executable, REPORT]) as chair:
-        wait_until(lambda: waiting(chair.pid, place, tmp_path))
-        _, error = in_threads(lambda: (time.sleep(0.5), chair.kill()), rank(1))
+    with started([sys.executable, REPORT]) as server:
+        wait_until(lambda: waiting(server.pid, place, tmp_path))
+        _, error = in_threads(lambda: (time.sleep(0.5), server.kill()), rank(1))
     assert isinstance(error, pynccl.PeerLostError)
     assert error.ranks == [0]
 
@@ -221,7 +221,7 @@ def test_stray_connections_are_ignored(place):
         wait_until(lambda: waiting(None, place, None))
         with contextlib.ExitStack() as stack:
             for data in strays + [b""] * 100:
-                stack.enter_context(connect_to_chair()).sendall(data)
+                stack.enter_context(connect_to_server()).sendall(data)
             return in_threads(rank(1), rank(2))
 
     assert in_threads(rank(0), strays_then_ranks) == [[0, 1, 2], [[0, 1, 2]] * 2]
@@ -269,9 +269,9 @@ def test_the_local_socket_is_closed_to_other_users(place):
         "import os, socket, sys; os.seteuid(int(sys.argv[2])); s = socket.socket(socket.AF_UNIX); "
         "s.connect('\\0' + sys.argv[1][1:]); print(len(s.recv(100)))"
     )
-    with started([sys.executable, REPORT]) as chair:
-        wait_until(lambda: support.local_sockets(chair.pid))
-        (name,) = support.local_sockets(chair.pid)
+    with started([sys.executable, REPORT]) as server:
+        wait_until(lambda: support.local_sockets(server.pid))
+        (name,) = support.local_sockets(server.pid)
         ours, theirs = (
             support.run([sys.executable, "-c", visit, name, user]) for user in (0, 65534)
         )

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..._errors import name_ranks
-from ..._launch.notices import FollowOnInbox
+from ..._launch.notices import FollowOnReceiver
 from ..._launch.processes import RankProcesses, describe_exit
 from .output import Relay, open_sinks
 
@@ -33,7 +33,7 @@ class Supervisor:
         self._keep_going = keep_going
         self._out, self._err = open_sinks()
         self._ranks = RankProcesses(size, environment)
-        self._inbox = FollowOnInbox(self._ranks.key)
+        self._follow_ons = FollowOnReceiver(self._ranks.key)
         self._selector = selectors.DefaultSelector()
         self._relays: list[Relay] = []
         self._lost: dict[int, list[int]] = {}  # ranks that failed because they lost these others
@@ -47,10 +47,10 @@ class Supervisor:
         """Run the job to its end and return the exit code."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._selector)
-            stack.enter_context(self._inbox.socket)
+            stack.enter_context(self._follow_ons.socket)
             stack.callback(self._ranks.close)
             wakeup = stack.enter_context(self._handling_signals())
-            for source in (wakeup, self._inbox.socket):
+            for source in (wakeup, self._follow_ons.socket):
                 self._selector.register(source, selectors.EVENT_READ)
             for rank in range(self._ranks.size):
                 if self._signal is None:
@@ -109,7 +109,7 @@ class Supervisor:
 
     def _note_exits(self) -> None:
         exited = self._ranks.poll()
-        self._lost |= self._inbox.read()  # second, because a rank reports before it exits
+        self._lost |= self._follow_ons.read()  # second, because a rank reports before it exits
         for rank in exited:
             code = self._ranks.exit_codes[rank]
             stopped_by_us = self._stopped and code in (-signal.SIGTERM, -signal.SIGKILL)

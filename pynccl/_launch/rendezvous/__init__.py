@@ -12,9 +12,9 @@ from typing import Any
 from ..._errors import Error
 from .. import mpi_world
 from ..launchers import LOOPBACK, Job
-from .meeting import Alone, Meeting, Seat
-from .places import LocalPlace, TcpPlace
-from .sockets import SocketMeeting
+from .endpoints import LocalEndpoint, TcpEndpoint
+from .protocol import Participant, Rendezvous, SingleRank
+from .sockets import SocketRendezvous
 
 _PORTS_TO_TRY = 8  # when we pick the port, another program may hold it
 
@@ -24,21 +24,21 @@ _inits: collections.Counter[tuple[str, int, int]] = collections.Counter()
 _inits_lock = threading.Lock()
 
 
-def open_meeting(job: Job, mpi_comm: Any, timeout: float) -> Meeting:
+def open_rendezvous(job: Job, mpi_comm: Any, timeout: float) -> Rendezvous:
     """Pick the way to meet, from facts that are the same on every rank."""
     if job.size == 1:
-        return Alone()
+        return SingleRank()
     if mpi_comm is not None:
         return _through_mpi(job, mpi_comm, timeout)
     if address := job.rendezvous or os.environ.get("PYNCCL_RENDEZVOUS"):
-        place = parse_address(address)
-        if isinstance(place, TcpPlace):
-            return SocketMeeting(_seat(job, timeout), place)
-        from .files import FileMeeting
+        endpoint = parse_address(address)
+        if isinstance(endpoint, TcpEndpoint):
+            return SocketRendezvous(_make_participant(job, timeout), endpoint)
+        from .files import FileRendezvous
 
-        return FileMeeting(_seat(job, timeout), place)
+        return FileRendezvous(_make_participant(job, timeout), endpoint)
     if job.one_machine:
-        return SocketMeeting(_seat(job, timeout), LocalPlace(job))
+        return SocketRendezvous(_make_participant(job, timeout), LocalEndpoint(job))
     if job.speaks_mpi and importlib.util.find_spec("mpi4py"):
         return _through_mpi(job, mpi_world.world(job, timeout), timeout)
     if job.master is not None:
@@ -46,7 +46,9 @@ def open_meeting(job: Job, mpi_comm: Any, timeout: float) -> Meeting:
         ports = range(port, min(port + _PORTS_TO_TRY, 65536))
         # Agents on other machines know rank 0's by another name than localhost.
         everywhere = host in LOOPBACK and not job.speaks_mpi
-        return SocketMeeting(_seat(job, timeout), TcpPlace(host, ports, everywhere=everywhere))
+        return SocketRendezvous(
+            _make_participant(job, timeout), TcpEndpoint(host, ports, everywhere=everywhere)
+        )
     remedy = "set PYNCCL_RENDEZVOUS to tcp://HOST:PORT (rank 0's host) or file:///SHARED/FOLDER"
     if job.launcher is None:
         raise ValueError(
@@ -60,24 +62,24 @@ def open_meeting(job: Job, mpi_comm: Any, timeout: float) -> Meeting:
     )
 
 
-def parse_address(address: str, source: str = "PYNCCL_RENDEZVOUS") -> TcpPlace | str:
-    """Read where to meet: a TCP place, or the path of a folder."""
+def parse_address(address: str, source: str = "PYNCCL_RENDEZVOUS") -> TcpEndpoint | str:
+    """Read where to meet: a TCP endpoint, or the path of a folder."""
     scheme, _, rest = address.partition("://")
     if scheme == "file" and rest:
         return os.path.abspath(rest)
     host, _, port = rest.removesuffix("/").rpartition(":")
     if scheme == "tcp" and host.strip("[]") and port.isdecimal() and 0 < float(port) < 65536:
-        return TcpPlace(host.strip("[]"), range(int(port), int(port) + 1))
+        return TcpEndpoint(host.strip("[]"), range(int(port), int(port) + 1))
     raise ValueError(
         f"{source}={address!r} must be tcp://HOST:PORT, with rank 0's host and a port "
         "from 1 to 65535, or file:///FOLDER, with a folder that all ranks can write to"
     )
 
 
-def _seat(job: Job, timeout: float) -> Seat:
+def _make_participant(job: Job, timeout: float) -> Participant:
     if job.rendezvous is not None:  # the name alone decides, however often it has been used
         title = f"job={job.key!r}" if job.key else "rendezvous= and no job="
-        return Seat(job.rank, job.size, timeout, f"{job.key}\nnamed", title)
+        return Participant(job.rank, job.size, timeout, f"{job.key}\nnamed", title)
     with _inits_lock:
         _inits[job.key, job.rank, job.size] += 1
         number = _inits[job.key, job.rank, job.size]
@@ -85,10 +87,12 @@ def _seat(job: Job, timeout: float) -> Seat:
     if job.key:  # which admits a rank to the job, so only a digest is shown
         digest = hashlib.sha256(ascii(job.key).encode()).hexdigest()[:6]
         title = f"a job name from {job.launcher or 'PYNCCL_JOB'} (digest {digest})"
-    return Seat(job.rank, job.size, timeout, f"{job.key}\n{number}", f"{title}, in init {number}")
+    return Participant(
+        job.rank, job.size, timeout, f"{job.key}\n{number}", f"{title}, in init {number}"
+    )
 
 
-def _through_mpi(job: Job, mpi_comm: Any, timeout: float) -> Meeting:
-    from .mpi import MpiMeeting
+def _through_mpi(job: Job, mpi_comm: Any, timeout: float) -> Rendezvous:
+    from .mpi import MpiRendezvous
 
-    return MpiMeeting(Seat(job.rank, job.size, timeout), mpi_comm)
+    return MpiRendezvous(Participant(job.rank, job.size, timeout), mpi_comm)

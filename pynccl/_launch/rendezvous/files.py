@@ -1,8 +1,8 @@
-"""A meeting in a folder that all ranks share. Rank 0 is the chair.
+"""A rendezvous in a folder that all ranks share. Rank 0 is the server.
 
-Nothing here trusts a file for being there, since a crashed job may have left it. The chair
-posts a fresh random word, which cards must bear in their names. Each card holds a fresh word of
-its own, which the verdict must quote.
+Nothing here trusts a file for being there, since a crashed job may have left it. The server
+writes a fresh nonce, which the names of the messages' files must contain. Each name also has the
+client's own nonce, which the reply must quote.
 """
 
 from __future__ import annotations
@@ -14,41 +14,49 @@ import os
 
 from ..._errors import Error
 from ..._stopwatch import pauses, poll_until
-from .meeting import (
+from .protocol import (
     GRACE,
-    LARGEST_CARD,
-    LARGEST_VERDICT,
+    LARGEST_MESSAGE,
+    LARGEST_REPLY,
     MOST_OTHER_JOBS,
     TWO_JOBS,
-    Card,
-    Judge,
-    Seat,
-    accept,
+    Decide,
+    Message,
+    Participant,
+    check_reply,
     claimed_twice,
     decode,
     encode,
-    judged,
-    refusal,
+    error_reply,
+    reply_to,
 )
 
+# How the names of the files begin. Like the tokens, they are the same in every release.
+_SERVER_FILE = "chair"
+_MESSAGE_FILE = "card."
+_REPLY_FILE = "verdict."
+_OTHER_JOB_FILE = "visitor."
 
-class FileMeeting:
-    def __init__(self, seat: Seat, folder: str) -> None:
-        self._seat = seat
+
+class FileRendezvous:
+    def __init__(self, participant: Participant, folder: str) -> None:
+        self._participant = participant
         self._folder = folder
-        self._prefix = f"pynccl-{seat.token('files')}."
-        self._word = os.urandom(8).hex()
+        self._prefix = f"pynccl-{participant.token('files')}."
+        self._nonce = os.urandom(8).hex()
         self._round = 0
-        self._lock: int | None = None  # the chair's hold on the meeting
-        self._guests: set[str] = set()  # chair: the files whose writers await the last verdict
-        self._keep_until = 0.0  # chair: how long that verdict is kept for them
-        self._card: str | None = None  # guest: the file that it has handed in
-        self._visited: set[str] = set()  # guest: the other jobs with which it left a calling card
+        self._lock: int | None = None  # server: the descriptor of the lock file
+        self._clients: set[str] = set()  # server: the files whose writers await the last reply
+        self._keep_until = 0.0  # server: how long that reply is kept for them
+        self._message_file: str | None = None  # client: the file that it has written
+        self._contacted: set[str] = set()  # client: the other jobs that have its `job_info`
 
-    def settle(self, card: Card, judge: Judge) -> Card:
+    def exchange(self, message: Message, decide: Decide) -> Message:
         self._round += 1
         try:
-            return accept(self._chair(card, judge) if self._seat.rank == 0 else self._attend(card))
+            if self._participant.rank == 0:
+                return check_reply(self._serve(message, decide))
+            return check_reply(self._request(message))
         except OSError as error:
             if isinstance(error, Error):
                 raise
@@ -59,13 +67,13 @@ class FileMeeting:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._withdraw()
-            for prefix in self._visited:
-                self._remove(f"visitor.{self._word}", prefix)
+            self._remove_message()
+            for prefix in self._contacted:
+                self._remove(_OTHER_JOB_FILE + self._nonce, prefix)
             if self._lock is not None:
-                # A guest takes its card back once it has read the verdict.
-                left = self._keep_until - self._seat.now()
-                poll_until(lambda: self._guests.isdisjoint(self._list()), left, longest_pause=0.05)
+                # A client removes its message once it has read the reply.
+                left = self._keep_until - self._participant.now()
+                poll_until(lambda: self._clients.isdisjoint(self._list()), left, longest_pause=0.05)
         if self._lock is not None:
             with contextlib.suppress(OSError):
                 for name in self._list():
@@ -73,18 +81,18 @@ class FileMeeting:
             os.close(self._lock)
             self._lock = None
 
-    def _chair(self, own: Card, judge: Judge) -> Card:
+    def _serve(self, own: Message, decide: Decide) -> Message:
         if self._lock is None:
             self._open()
-        self._guests = set()
+        self._clients = set()
         try:
-            verdict = judged(judge, self._collect(own))
+            reply = reply_to(decide, self._collect(own))
         except BaseException as error:
             cause = error if isinstance(error, Error) else Error("init: rank 0 gave up")
-            self._publish(refusal(cause))
+            self._publish(error_reply(cause))
             raise
-        self._publish(verdict)
-        return verdict
+        self._publish(reply)
+        return reply
 
     def _open(self) -> None:
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
@@ -100,80 +108,82 @@ class FileMeeting:
         self._lock = lock
         for name in set(self._list()) - {"lock"}:
             self._remove(name)
-        self._write("chair", {"word": self._word} | self._seat.calling_card())
+        self._write(_SERVER_FILE, {"word": self._nonce} | self._participant.job_info())
 
-    def _collect(self, own: Card) -> list[Card]:
-        seat, cards, pause = self._seat, {0: own}, pauses(0.1)
-        start = f"card.{self._word}.{self._round}."
-        visitors: set[str] = set()
+    def _collect(self, own: Message) -> list[Message]:
+        participant, messages, pause = self._participant, {0: own}, pauses(0.1)
+        start = f"{_MESSAGE_FILE}{self._nonce}.{self._round}."
+        other_jobs: set[str] = set()
         while True:
             for name in self._list():
-                if name.startswith("visitor.") and name not in visitors:
-                    visitors.add(name)
-                    seat.notice(self._read(name, LARGEST_CARD) or {})
-                if not name.startswith(start) or name in self._guests:
+                if name.startswith(_OTHER_JOB_FILE) and name not in other_jobs:
+                    other_jobs.add(name)
+                    participant.note_other_job(self._read(name, LARGEST_MESSAGE) or {})
+                if not name.startswith(start) or name in self._clients:
                     continue
-                if (card := self._read(name, LARGEST_CARD)) is None:
+                if (message := self._read(name, LARGEST_MESSAGE)) is None:
                     continue
-                self._guests.add(name)
-                if (rank := seat.admit(card)) in cards:
+                self._clients.add(name)
+                if (rank := participant.identify(message)) in messages:
                     raise claimed_twice(rank)
                 if rank is not None:
-                    cards[rank] = card
-            if len(cards) == seat.size:
-                return [cards[rank] for rank in range(seat.size)]
-            if seat.remaining() <= 0:
-                raise seat.timed_out(cards)
+                    messages[rank] = message
+            if len(messages) == participant.size:
+                return [messages[rank] for rank in range(participant.size)]
+            if participant.remaining() <= 0:
+                raise participant.timed_out(messages)
             pause()
 
-    def _publish(self, verdict: Card) -> None:
-        words = " ".join(name.rpartition(".")[2] for name in self._guests)
-        self._write(f"verdict.{self._word}.{self._round}", verdict | {"for": words})
-        # After a failure, a guest that does not take its card back may well be dead.
-        failed = "error" in verdict
-        self._keep_until = self._seat.now() + 0.5 if failed else self._seat.deadline + GRACE
+    def _publish(self, reply: Message) -> None:
+        nonces = " ".join(name.rpartition(".")[2] for name in self._clients)
+        self._write(f"{_REPLY_FILE}{self._nonce}.{self._round}", reply | {"for": nonces})
+        # After a failure, a client that does not remove its message may well be dead.
+        now, deadline = self._participant.now(), self._participant.deadline
+        self._keep_until = now + 0.5 if "error" in reply else deadline + GRACE
 
-    def _attend(self, card: Card) -> Card:
-        seat, chair, pause = self._seat, None, pauses(0.1)
-        while seat.remaining() > (0 if chair is None else -GRACE):
+    def _request(self, message: Message) -> Message:
+        participant, server_nonce, pause = self._participant, None, pauses(0.1)
+        while participant.remaining() > (0 if server_nonce is None else -GRACE):
             names = self._list()  # listing also refreshes what NFS has cached about the folder
-            word = (self._read("chair", LARGEST_CARD) or {}).get("word", "")
-            if word.isalnum() and word != chair:
-                self._withdraw()
-                chair, self._card = word, f"card.{word}.{self._round}.{self._word}"
-                self._write(self._card, card | seat.label())
-            if (name := f"verdict.{chair}.{self._round}") in names:
-                verdict = self._read(name, LARGEST_VERDICT) or {}
-                if self._word in verdict.get("for", "").split():
-                    self._withdraw()
-                    return verdict
-            if chair is None:
-                self._visit_other_jobs()
+            nonce = (self._read(_SERVER_FILE, LARGEST_MESSAGE) or {}).get("word", "")
+            if nonce.isalnum() and nonce != server_nonce:
+                self._remove_message()
+                server_nonce = nonce
+                self._message_file = f"{_MESSAGE_FILE}{nonce}.{self._round}.{self._nonce}"
+                self._write(self._message_file, message | participant.header())
+            if (name := f"{_REPLY_FILE}{server_nonce}.{self._round}") in names:
+                reply = self._read(name, LARGEST_REPLY) or {}
+                if self._nonce in reply.get("for", "").split():
+                    self._remove_message()
+                    return reply
+            if server_nonce is None:
+                self._contact_other_jobs()
             pause()
-        if chair is not None:
-            seat.other_jobs.clear()
-        raise seat.found_no_chair(
+        if server_nonce is not None:
+            participant.other_jobs.clear()
+        raise participant.found_no_server(
             f"rank 0 did not answer in {self._folder!r}. Check that it called init(), and that "
             "all ranks see the same folder."
         )
 
-    def _visit_other_jobs(self) -> None:
-        """Trade calling cards with the chairs that are here, in case one is waiting for us."""
+    def _contact_other_jobs(self) -> None:
+        """Exchange `job_info` with the servers that are here, in case one is waiting for us."""
         for name in self._list("pynccl-"):
             token, _, kind = name.partition(".")
             prefix = f"pynccl-{token}."
-            is_new = prefix != self._prefix and prefix not in self._visited
-            if kind == "chair" and is_new and len(self._visited) < MOST_OTHER_JOBS:
-                self._visited.add(prefix)
-                self._seat.notice(self._read("chair", LARGEST_CARD, prefix) or {})
-                self._write(f"visitor.{self._word}", self._seat.calling_card(), prefix)
+            is_new = prefix != self._prefix and prefix not in self._contacted
+            if kind == _SERVER_FILE and is_new and len(self._contacted) < MOST_OTHER_JOBS:
+                self._contacted.add(prefix)
+                theirs = self._read(_SERVER_FILE, LARGEST_MESSAGE, prefix)
+                self._participant.note_other_job(theirs or {})
+                self._write(_OTHER_JOB_FILE + self._nonce, self._participant.job_info(), prefix)
 
-    def _withdraw(self) -> None:
-        if self._card is not None:
-            self._remove(self._card)
-            self._card = None
+    def _remove_message(self) -> None:
+        if self._message_file is not None:
+            self._remove(self._message_file)
+            self._message_file = None
 
-    # The files of this meeting, or of the one with another `prefix`
+    # The files of this rendezvous, or of the one with another `prefix`
 
     def _path(self, name: str, prefix: str = "") -> str:
         return os.path.join(self._folder, (prefix or self._prefix) + name)
@@ -186,7 +196,7 @@ class FileMeeting:
             return []
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
-    def _read(self, name: str, largest: int, prefix: str = "") -> Card | None:
+    def _read(self, name: str, largest: int, prefix: str = "") -> Message | None:
         try:
             descriptor = os.open(
                 self._path(name, prefix), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -197,12 +207,12 @@ class FileMeeting:
         except OSError:
             return None
 
-    def _write(self, name: str, card: Card, prefix: str = "") -> None:
-        draft = self._path(f"draft.{self._word}")
-        # A new chair may sweep a guest's draft away. The guest then sees its word and writes again.
+    def _write(self, name: str, message: Message, prefix: str = "") -> None:
+        draft = self._path(f"draft.{self._nonce}")
+        # A new server may remove a client's draft. The client then sees its nonce and writes again.
         with contextlib.suppress(FileNotFoundError):
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(encode(card))
+                file.write(encode(message))
             os.replace(draft, self._path(name, prefix))
 
     def _remove(self, name: str, prefix: str = "") -> None:

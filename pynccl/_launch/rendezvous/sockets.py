@@ -1,6 +1,6 @@
-"""A meeting over stream sockets. One rank is the chair, and the others connect to it.
+"""A rendezvous over stream sockets. One rank is the server, and the others connect to it.
 
-The chair speaks first, so a guest sends nothing to a program that merely holds the port.
+The server speaks first, so a client sends nothing to a program that merely holds the port.
 Each message is a four-byte length and that much JSON.
 """
 
@@ -13,28 +13,29 @@ import socket
 from ..._errors import CommTimeoutError, Error, PeerLostError, name_ranks
 from ..._stopwatch import pauses
 from ..processes import allow_descriptors
-from .meeting import (
+from .endpoints import Endpoint
+from .protocol import (
     GRACE,
-    LARGEST_CARD,
-    LARGEST_VERDICT,
+    LARGEST_MESSAGE,
+    LARGEST_REPLY,
+    SERVER_TOKEN,
     TICK,
-    Card,
-    Judge,
-    Seat,
-    accept,
+    Decide,
+    Message,
+    Participant,
+    check_reply,
     claimed_twice,
     decode,
     encode,
-    judged,
-    refusal,
+    error_reply,
+    reply_to,
 )
-from .places import Place
 
-_MOST_STRANGERS = 64  # connections beyond the job's size that may wait without having spoken
+_MOST_UNIDENTIFIED = 64  # connections beyond the job's size that may wait without having spoken
 
 
 class _Link:
-    """A connection that carries cards."""
+    """A connection that carries messages."""
 
     def __init__(self, connection: socket.socket, largest: int) -> None:
         self.socket = connection
@@ -42,25 +43,25 @@ class _Link:
         self._largest = largest
         self._data = bytearray()
 
-    def send(self, card: Card) -> None:
+    def send(self, message: Message) -> None:
         """A failure is left for the next read to find."""
-        data = encode(card)
+        data = encode(message)
         self.socket.settimeout(GRACE)
         with contextlib.suppress(OSError):
             self.socket.sendall(len(data).to_bytes(4, "big") + data)
 
-    def read(self, timeout: float) -> Card | None:
-        """The next card, if it comes in time. Raises EOFError after a hang-up or nonsense."""
+    def read(self, timeout: float) -> Message | None:
+        """The next message, if it comes in time. Raises EOFError after a hang-up or nonsense."""
         self.socket.settimeout(timeout)
         while True:
             length = int.from_bytes(self._data[:4], "big") if len(self._data) >= 4 else 0
             if length > self._largest:
                 raise EOFError
             if len(self._data) == 4 + length:
-                card, self._data = decode(self._data[4:]), bytearray()
-                if card is None:
+                message, self._data = decode(self._data[4:]), bytearray()
+                if message is None:
                     raise EOFError
-                return card
+                return message
             try:
                 more = self.socket.recv(4 + length - len(self._data))
             except (BlockingIOError, TimeoutError):
@@ -72,129 +73,135 @@ class _Link:
             self._data += more
             self.socket.settimeout(0)  # a slow drip must not stretch the wait
 
-    def wait(self, seat: Seat, deadline: float) -> Card | None:
+    def wait(self, participant: Participant, deadline: float) -> Message | None:
         while True:
-            remaining = deadline - seat.now()
-            card = self.read(min(max(remaining, 0), TICK))
-            if card is not None or remaining <= 0:
-                return card
+            remaining = deadline - participant.now()
+            message = self.read(min(max(remaining, 0), TICK))
+            if message is not None or remaining <= 0:
+                return message
 
 
-class SocketMeeting:
-    def __init__(self, seat: Seat, place: Place) -> None:
-        self._seat = seat
-        self._place = place
-        self._role: _Chair | _Guest | None = None
+class SocketRendezvous:
+    def __init__(self, participant: Participant, endpoint: Endpoint) -> None:
+        self._participant = participant
+        self._endpoint = endpoint
+        self._role: _Server | _Client | None = None
 
-    def settle(self, card: Card, judge: Judge) -> Card:
+    def exchange(self, message: Message, decide: Decide) -> Message:
         if self._role is None:
-            self._role = self._arrive()
-        return accept(self._role.settle(card, judge))
+            self._role = self._listen_or_connect()
+        return check_reply(self._role.exchange(message, decide))
 
     def close(self) -> None:
         if self._role is not None:
             self._role.close()
 
-    def _arrive(self) -> _Chair | _Guest:
-        seat, place, pause = self._seat, self._place, pauses(0.1)
+    def _listen_or_connect(self) -> _Server | _Client:
+        participant, endpoint, pause = self._participant, self._endpoint, pauses(0.1)
         while True:
-            if listener := place.listen(seat):
-                return _Chair(seat, place, listener)
-            for connection in place.connections(seat):
-                link = _Link(connection, LARGEST_VERDICT)
+            if listener := endpoint.listen(participant):
+                return _Server(participant, endpoint, listener)
+            for connection in endpoint.connections(participant):
+                link = _Link(connection, LARGEST_REPLY)
                 with contextlib.ExitStack() as cleanup, contextlib.suppress(EOFError):
                     cleanup.callback(connection.close)
-                    limit = min(seat.deadline + GRACE, seat.now() + place.patience)
-                    greeting = link.wait(seat, limit) or {}
-                    chair = greeting.get("rank", "")
-                    if greeting.get("token") == seat.token("chair") and chair.isdecimal():
+                    limit = participant.now() + endpoint.greeting_timeout
+                    greeting = link.wait(participant, min(limit, participant.deadline + GRACE))
+                    if greeting is None:
+                        continue
+                    token, server_rank = greeting.get("token"), greeting.get("rank", "")
+                    if token == participant.token(SERVER_TOKEN) and server_rank.isdecimal():
                         cleanup.pop_all()
-                        return _Guest(seat, link, int(chair))
-                    if "title" in greeting:  # a chair, but of another job
-                        link.send(seat.calling_card())
-                        seat.notice(greeting, warn=place.exclusive)
-            if seat.remaining() <= 0:
-                raise seat.found_no_chair(place.no_chair(seat))
+                        return _Client(participant, link, int(server_rank))
+                    if "title" in greeting:  # a server, but of another job
+                        link.send(participant.job_info())
+                        participant.note_other_job(greeting, warn=endpoint.exclusive)
+            if participant.remaining() <= 0:
+                raise participant.found_no_server(endpoint.no_server(participant))
             pause()
 
 
-class _Guest:
-    def __init__(self, seat: Seat, link: _Link, chair: int) -> None:
-        self._seat = seat
+class _Client:
+    def __init__(self, participant: Participant, link: _Link, server_rank: int) -> None:
+        self._participant = participant
         self._link = link
-        self._chair = chair
+        self._server_rank = server_rank
 
-    def settle(self, card: Card, judge: Judge) -> Card:
-        self._link.send(card | self._seat.label())
+    def exchange(self, message: Message, decide: Decide) -> Message:
+        self._link.send(message | self._participant.header())
         try:
-            verdict = self._link.wait(self._seat, self._seat.deadline + GRACE)
+            reply = self._link.wait(self._participant, self._participant.deadline + GRACE)
         except EOFError:
-            raise _left([self._chair]) from None
-        if verdict is None:
+            raise _left([self._server_rank]) from None
+        if reply is None:
             raise CommTimeoutError(
-                f"init timed out after {self._seat.timeout:g} s: rank {self._chair} arrived, "
-                "but then stopped answering"
+                f"init timed out after {self._participant.timeout:g} s: rank {self._server_rank} "
+                "arrived, but then stopped answering"
             )
-        return verdict
+        return reply
 
     def close(self) -> None:
         self._link.socket.close()
 
 
-class _Chair:
-    def __init__(self, seat: Seat, place: Place, listener: socket.socket) -> None:
-        allow_descriptors(seat.size + _MOST_STRANGERS)
-        self._seat = seat
-        self._place = place
+class _Server:
+    def __init__(
+        self, participant: Participant, endpoint: Endpoint, listener: socket.socket
+    ) -> None:
+        allow_descriptors(participant.size + _MOST_UNIDENTIFIED)
+        self._participant = participant
+        self._endpoint = endpoint
         self._listener = listener
-        self._guests: dict[int, _Link] = {}
-        self._strangers: dict[socket.socket, _Link] = {}  # the oldest first
+        self._clients: dict[int, _Link] = {}
+        self._unidentified: dict[socket.socket, _Link] = {}  # the oldest first
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         listener.setblocking(False)
 
-    def settle(self, card: Card, judge: Judge) -> Card:
+    def exchange(self, message: Message, decide: Decide) -> Message:
         try:
-            verdict = judged(judge, self._collect(card))
+            reply = reply_to(decide, self._collect(message))
         except Error as error:
-            verdict = refusal(error)
-        # Free the address first: a guest with its verdict may be back at once for the next init.
+            reply = error_reply(error)
+        # Free the address first: a client with its reply may be back at once for the next init.
         if self._listener.fileno() >= 0:
             self._selector.unregister(self._listener)
             self._listener.close()
-        for link in self._guests.values():
-            link.send(verdict)
-        for link in list(self._strangers.values()):
-            if "error" in verdict:  # it may be a rank whose card is still on its way
-                link.send(verdict)
+        for link in self._clients.values():
+            link.send(reply)
+        for link in list(self._unidentified.values()):
+            if "error" in reply:  # it may be a rank whose message is still on its way
+                link.send(reply)
             self._drop(link)
-        return verdict
+        return reply
 
     def close(self) -> None:
         self._selector.close()
         self._listener.close()
-        for link in [*self._guests.values(), *self._strangers.values()]:
+        for link in [*self._clients.values(), *self._unidentified.values()]:
             link.socket.close()
 
-    def _collect(self, own: Card) -> list[Card]:
-        seat = self._seat
-        cards = {seat.rank: own}
-        while len(cards) < seat.size:
-            overdue = seat.remaining() <= 0
-            ready = self._selector.select(min(max(seat.remaining(), 0), TICK))
+    def _collect(self, own: Message) -> list[Message]:
+        participant = self._participant
+        messages = {participant.rank: own}
+        while len(messages) < participant.size:
+            overdue = participant.remaining() <= 0
+            ready = self._selector.select(min(max(participant.remaining(), 0), TICK))
             for key, _ in ready:
                 if key.data is None:
                     self._greet()
                 elif key.data.socket.fileno() >= 0:  # unless _greet has just dropped it
-                    self._hear(key.data, cards)
-            if overdue and len(cards) < seat.size:
-                raise seat.timed_out(cards)
-            if not ready and (gone := self._place.departed(set(range(seat.size)) - set(cards))):
+                    self._receive(key.data, messages)
+            if overdue and len(messages) < participant.size:
+                raise participant.timed_out(messages)
+            if ready:
+                continue
+            if gone := self._endpoint.departed(set(range(participant.size)) - set(messages)):
                 raise PeerLostError(
                     f"init: {name_ranks(gone)} exited without joining; every rank must call init()",
                     gone,
                 )
-        return [cards[rank] for rank in range(seat.size)]
+        return [messages[rank] for rank in range(participant.size)]
 
     def _greet(self) -> None:
         try:
@@ -203,43 +210,44 @@ class _Chair:
             return
         except OSError as error:
             raise Error(
-                f"init: rank {self._seat.rank} cannot accept {self._seat.size} ranks: {error}. "
-                "Raise the limit on open files (`ulimit -n`)."
+                f"init: rank {self._participant.rank} cannot accept {self._participant.size} "
+                f"ranks: {error}. Raise the limit on open files (`ulimit -n`)."
             ) from error
-        if not self._place.trusts(connection):
+        if not self._endpoint.trusts(connection):
             connection.close()
             return
-        if len(self._strangers) + len(self._guests) >= self._seat.size + _MOST_STRANGERS:
-            self._drop(next(iter(self._strangers.values())))
-        link = self._strangers[connection] = _Link(connection, LARGEST_CARD)
+        most = self._participant.size + _MOST_UNIDENTIFIED
+        if len(self._unidentified) + len(self._clients) >= most:
+            self._drop(next(iter(self._unidentified.values())))
+        link = self._unidentified[connection] = _Link(connection, LARGEST_MESSAGE)
         self._selector.register(connection, selectors.EVENT_READ, link)
-        link.send({"token": self._seat.token("chair")} | self._seat.calling_card())
+        link.send({"token": self._participant.token(SERVER_TOKEN)} | self._participant.job_info())
 
-    def _hear(self, link: _Link, cards: dict[int, Card]) -> None:
+    def _receive(self, link: _Link, messages: dict[int, Message]) -> None:
         try:
-            card = link.read(0)
+            message = link.read(0)
         except EOFError:
             if link.rank is not None:
                 raise _left([link.rank]) from None
             self._drop(link)
             return
-        if card is None:
+        if message is None:
             return
         if link.rank is None:
-            rank = self._seat.admit(card)
+            rank = self._participant.identify(message)
             if rank is None:
                 self._drop(link)
-                self._seat.notice(card, warn=self._place.exclusive)
+                self._participant.note_other_job(message, warn=self._endpoint.exclusive)
                 return
-            if rank in cards:
+            if rank in messages:
                 raise claimed_twice(rank)
             link.rank = rank
-            self._guests[rank] = self._strangers.pop(link.socket)
-        cards[link.rank] = card
+            self._clients[rank] = self._unidentified.pop(link.socket)
+        messages[link.rank] = message
 
     def _drop(self, link: _Link) -> None:
         self._selector.unregister(link.socket)
-        del self._strangers[link.socket]
+        del self._unidentified[link.socket]
         link.socket.close()
 
 

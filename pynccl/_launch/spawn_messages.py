@@ -11,7 +11,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-# A rank imports the parent's script under this name, so that its main guard stays shut.
+# A rank imports the parent's script under this name, so that its main block does not run.
 MAIN_ALIAS = "__pynccl_main__"
 
 
@@ -32,7 +32,7 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Task:
+class SpawnRequest:
     call: bytes  # (fn, args), pickled apart so that a failure to load it can be reported
     options: dict[str, Any]
     argv: list[str]
@@ -40,7 +40,9 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Failure:
+class SpawnError:
+    """The reply of a rank that has raised. It describes the exception, and is not one itself."""
+
     exception: bytes | None  # None if it does not pickle
     summary: str
     traceback: str

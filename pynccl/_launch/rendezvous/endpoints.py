@@ -1,4 +1,4 @@
-"""The two places for a socket meeting: a name on this machine, and a TCP address."""
+"""The two endpoints of a socket rendezvous: a name on this machine, and a TCP address."""
 
 from __future__ import annotations
 
@@ -14,47 +14,47 @@ from typing import Protocol
 from ..._errors import Error
 from .. import notices
 from ..launchers import LOOPBACK, Job
-from .meeting import TICK, TWO_JOBS, Seat
+from .protocol import TICK, TWO_JOBS, Participant
 
 _BACKLOG = 65535  # the kernel lowers it to its own limit
 _CONNECT_SECONDS = 3.0
 
 
-class Place(Protocol):
-    patience: float  # seconds after which a listener that has not greeted us is someone else's
+class Endpoint(Protocol):
+    greeting_timeout: float  # a listener that is silent for longer is someone else's
     exclusive: bool  # whether it is strange to find another job there
 
-    def listen(self, seat: Seat) -> socket.socket | None:
-        """A listening socket, if it falls to this rank to chair the meeting."""
+    def listen(self, participant: Participant) -> socket.socket | None:
+        """A listening socket, if this rank is to be the server."""
 
-    def connections(self, seat: Seat) -> Iterator[socket.socket]:
-        """Connections to whatever listens where the chair might."""
+    def connections(self, participant: Participant) -> Iterator[socket.socket]:
+        """Connections to whatever listens where the server might."""
 
     def trusts(self, connection: socket.socket) -> bool: ...
 
     def departed(self, ranks: Iterable[int]) -> list[int]:
         """Those of `ranks` that are known to have exited."""
 
-    def no_chair(self, seat: Seat) -> str:
-        """Why this rank found nobody, for the timeout's message."""
+    def no_server(self, participant: Participant) -> str:
+        """Why this rank found nobody, for the timeout's error."""
 
 
-class LocalPlace:
-    """The first rank to arrive is the chair, so it can name the missing even if rank 0 is one."""
+class LocalEndpoint:
+    """The first rank to arrive is the server, so it can name the missing even if rank 0 is one."""
 
-    patience = float("inf")
+    greeting_timeout = float("inf")
     exclusive = True
 
     def __init__(self, job: Job) -> None:
         self._job = job
 
-    def _name(self, seat: Seat) -> bytes:
-        return notices.local_name(seat.name, self._job.starter)
+    def _name(self, participant: Participant) -> bytes:
+        return notices.local_name(participant.name, self._job.starter)
 
-    def listen(self, seat: Seat) -> socket.socket | None:
+    def listen(self, participant: Participant) -> socket.socket | None:
         listener = socket.socket(socket.AF_UNIX)
         try:
-            listener.bind(self._name(seat))
+            listener.bind(self._name(participant))
         except OSError as error:
             listener.close()
             if error.errno == errno.EADDRINUSE:
@@ -63,10 +63,10 @@ class LocalPlace:
         listener.listen(_BACKLOG)
         return listener
 
-    def connections(self, seat: Seat) -> Iterator[socket.socket]:
+    def connections(self, participant: Participant) -> Iterator[socket.socket]:
         connection = socket.socket(socket.AF_UNIX)
         connection.setblocking(False)
-        if connection.connect_ex(self._name(seat)) == 0 and self.trusts(connection):
+        if connection.connect_ex(self._name(participant)) == 0 and self.trusts(connection):
             yield connection
         else:
             connection.close()
@@ -79,12 +79,12 @@ class LocalPlace:
             return []
         return [rank for rank in ranks if notices.has_departed(self._job.key, rank)]
 
-    def no_chair(self, seat: Seat) -> str:
+    def no_server(self, participant: Participant) -> str:
         return "the process that holds this job's local socket is stopped, or is another user's."
 
 
-class TcpPlace:
-    """Rank 0 is the chair, on the first of `ports` that is free.
+class TcpEndpoint:
+    """Rank 0 is the server, on the first of `ports` that is free.
 
     With `everywhere` it listens on all its interfaces, since others may know it by another name.
     """
@@ -93,7 +93,7 @@ class TcpPlace:
         self.host = host
         self.ports = ports
         self.exclusive = len(ports) == 1
-        self.patience = float("inf") if self.exclusive else 1.0
+        self.greeting_timeout = float("inf") if self.exclusive else 1.0
         self._everywhere = everywhere
         self._problem = "no answer"
         self._addresses: list[str] = []
@@ -102,8 +102,8 @@ class TcpPlace:
         more = f"-{self.ports[-1]}" if len(self.ports) > 1 else ""
         return f"{self.host}:{self.ports[0]}{more}"
 
-    def listen(self, seat: Seat) -> socket.socket | None:
-        if seat.rank != 0:
+    def listen(self, participant: Participant) -> socket.socket | None:
+        if participant.rank != 0:
             return None
         for port in self.ports:
             try:
@@ -132,11 +132,11 @@ class TcpPlace:
         family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
         return socket.create_server((str(address), port), family=family, backlog=_BACKLOG)
 
-    def connections(self, seat: Seat) -> Iterator[socket.socket]:
+    def connections(self, participant: Participant) -> Iterator[socket.socket]:
         for port in self.ports:
-            for address in self._resolve(seat):
+            for address in self._resolve(participant):
                 try:
-                    connection = _connect(seat, address, port)
+                    connection = _connect(participant, address, port)
                 except OSError as error:
                     self._problem = error.strerror or str(error)
                     continue
@@ -148,7 +148,7 @@ class TcpPlace:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 yield connection
 
-    def _resolve(self, seat: Seat) -> list[str]:
+    def _resolve(self, participant: Participant) -> list[str]:
         """Asks until there is an answer, since a scheduler may register the name late."""
 
         def ask() -> None:
@@ -162,7 +162,7 @@ class TcpPlace:
             asker = threading.Thread(target=ask, name="pynccl-resolver", daemon=True)
             asker.start()
             asker.join(TICK)
-            while asker.is_alive() and seat.remaining() > 0:
+            while asker.is_alive() and participant.remaining() > 0:
                 asker.join(TICK)
         return self._addresses
 
@@ -172,7 +172,7 @@ class TcpPlace:
     def departed(self, ranks: Iterable[int]) -> list[int]:
         return []
 
-    def no_chair(self, seat: Seat) -> str:
+    def no_server(self, participant: Participant) -> str:
         advice = "that this is its address, and that no firewall is in the way."
         if self.host in LOOPBACK:
             advice = f"and that it is on this machine, which is what {self.host} means."
@@ -184,18 +184,18 @@ class TcpPlace:
         )
 
 
-def _connect(seat: Seat, address: str, port: int) -> socket.socket:
-    """In short waits, between which the seat keeps its time. A firewall may never answer."""
+def _connect(participant: Participant, address: str, port: int) -> socket.socket:
+    """In short waits, between which the stopwatch is read. A firewall may never answer."""
     connection = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     try:
         connection.setblocking(False)
         code, poller = connection.connect_ex((address, port)), select.poll()
         poller.register(connection, select.POLLOUT)
-        limit = min(seat.deadline, seat.now() + _CONNECT_SECONDS)
+        limit = min(participant.deadline, participant.now() + _CONNECT_SECONDS)
         while code == errno.EINPROGRESS:
-            if poller.poll(1000 * min(max(limit - seat.now(), 0.01), TICK)):
+            if poller.poll(1000 * min(max(limit - participant.now(), 0.01), TICK)):
                 code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            elif seat.now() >= limit:
+            elif participant.now() >= limit:
                 code = errno.ETIMEDOUT
         if code:
             raise OSError(code, os.strerror(code))

@@ -1,4 +1,8 @@
-"""What every kind of meeting shares: cards, verdicts, and how they are written down."""
+"""What every kind of rendezvous shares.
+
+It goes in rounds. In each, one rank, the server, collects a message from all the others, its
+clients, and sends them all the same reply. Both are flat JSON objects of strings.
+"""
 
 from __future__ import annotations
 
@@ -11,40 +15,44 @@ from typing import Protocol
 from ..._errors import CommTimeoutError, Error, MismatchError, PeerLostError, name_ranks
 from ..._stopwatch import Stopwatch
 
-Card = dict[str, str]
-Judge = Callable[[list[Card]], Card]
+Message = dict[str, str]
+Decide = Callable[[list[Message]], Message]  # from all ranks' messages to the reply
 
-LARGEST_CARD = 32 * 1024
-LARGEST_VERDICT = 4 * 1024 * 1024
+LARGEST_MESSAGE = 32 * 1024
+LARGEST_REPLY = 4 * 1024 * 1024
 GRACE = 2.0  # how long after its deadline a rank still listens for the list of missing ranks
 TICK = 0.2  # the longest sleep, so that a signal which another thread caught is handled soon
-MOST_OTHER_JOBS = 4  # that a message names
+MOST_OTHER_JOBS = 4  # that an error names
+
+# What the two tokens are derived from. These strings are the same in every release, so that ranks
+# of different releases get far enough to be told that they differ.
+SERVER_TOKEN, _CLIENT_TOKEN = "chair", "guest"
 
 _ERRORS = {kind.__name__: kind for kind in (Error, MismatchError, CommTimeoutError, PeerLostError)}
 
 
-class Meeting(Protocol):
-    def settle(self, card: Card, judge: Judge) -> Card:
-        """Hand in `card`. One rank calls `judge` with all cards, in rank order.
+class Rendezvous(Protocol):
+    def exchange(self, message: Message, decide: Decide) -> Message:
+        """Send `message`. One rank calls `decide` with all messages, in rank order.
 
-        Every rank returns what the judge returned, or raises the pynccl.Error that it raised.
+        Every rank returns what that returned, or raises the pynccl.Error that it raised.
         """
 
     def close(self) -> None: ...
 
 
-class Alone:
-    """The meeting of a job with one rank."""
+class SingleRank:
+    """The rendezvous of a job with one rank."""
 
-    def settle(self, card: Card, judge: Judge) -> Card:
-        return judge([card])
+    def exchange(self, message: Message, decide: Decide) -> Message:
+        return decide([message])
 
     def close(self) -> None:
         pass
 
 
-class Seat:
-    """One rank's part in one meeting. The deadline covers all of its rounds.
+class Participant:
+    """One rank's part in one rendezvous. The deadline covers all of its rounds.
 
     Only ranks with the same `name` meet. `title` describes it to anyone, without giving it away.
     """
@@ -57,26 +65,26 @@ class Seat:
         self.timeout = timeout
         self.name = name
         self.title = title
-        self.other_jobs: list[str] = []  # who else was seen at the meeting's place
+        self.other_jobs: list[str] = []  # who else was seen at the same endpoint or folder
         self._stopwatch = Stopwatch()
         self.deadline = timeout  # as `now` tells the time
 
     def now(self) -> float:
-        """Seconds since the meeting began. A wait must ask at least once a TICK."""
+        """Seconds since the rendezvous began. A wait must ask at least once a TICK."""
         return self._stopwatch.read()
 
     def remaining(self) -> float:
         return self.deadline - self.now()
 
-    def calling_card(self) -> Card:
+    def job_info(self) -> Message:
         """What a rank tells one of another job, so that both can say why they do not meet."""
         return {"title": self.title, "rank": str(self.rank), "size": str(self.size)}
 
-    def notice(self, card: Card, *, warn: bool = False) -> None:
-        """Remember the calling card of another job's rank, which may have a right to be here."""
-        if not all(name in card for name in ("title", "rank", "size")):
+    def note_other_job(self, message: Message, *, warn: bool = False) -> None:
+        """Remember the `job_info` of another job's rank, which may have a right to be here."""
+        if not all(name in message for name in ("title", "rank", "size")):
             return
-        who = f"rank {card['rank'][:10]} of {card['size'][:10]} with {card['title'][:300]}"
+        who = f"rank {message['rank'][:10]} of {message['size'][:10]} with {message['title'][:300]}"
         who = printable(who.replace("\n", " "))
         if who not in self.other_jobs and len(self.other_jobs) < MOST_OTHER_JOBS:
             self.other_jobs.append(who)
@@ -90,7 +98,7 @@ class Seat:
             "ranks that were started apart, pass rank=, size=, rendezvous= and one job= to all."
         )
 
-    def found_no_chair(self, why: str) -> CommTimeoutError:
+    def found_no_server(self, why: str) -> CommTimeoutError:
         why = f"rank 0 of this job did not arrive. {self.clash()}" if self.other_jobs else why
         return CommTimeoutError(
             f"init timed out after {self.timeout:g} s on rank {self.rank} of {self.size}: {why}"
@@ -100,24 +108,24 @@ class Seat:
         """Known to the ranks of this init of this job, and different for any other."""
         return hashlib.sha256(ascii((purpose, self.name)).encode()).hexdigest()[:32]
 
-    def label(self) -> Card:
-        """What a card carries so that the chair, who collects them, knows whose it is."""
+    def header(self) -> Message:
+        """The entries that tell the server whose message this is."""
         return {
-            "token": self.token("guest"),
+            "token": self.token(_CLIENT_TOKEN),
             "rank": str(self.rank),
             "size": str(self.size),
             "timeout": str(self.timeout),
             "remaining": str(self.remaining()),
         }
 
-    def admit(self, card: Card) -> int | None:
-        """Chair: the rank on a card, or None for a stray. The earliest deadline becomes ours."""
+    def identify(self, message: Message) -> int | None:
+        """Server: a message's rank, or None for a stray. The earliest deadline becomes ours."""
         try:
-            rank, size = int(card["rank"]), int(card["size"])
-            timeout, remaining = float(card["timeout"]), float(card["remaining"])
+            rank, size = int(message["rank"]), int(message["size"])
+            timeout, remaining = float(message["timeout"]), float(message["remaining"])
         except (KeyError, ValueError):
             return None
-        if card.get("token") != self.token("guest") or not 0 <= rank < size:
+        if message.get("token") != self.token(_CLIENT_TOKEN) or not 0 <= rank < size:
             return None
         if size != self.size:
             raise MismatchError(
@@ -148,32 +156,32 @@ def claimed_twice(rank: int) -> Error:
     return Error(f"init: two processes both say that they are rank {rank}. {TWO_JOBS}")
 
 
-def encode(card: Card) -> bytes:
-    return json.dumps(card).encode()
+def encode(message: Message) -> bytes:
+    return json.dumps(message).encode()
 
 
-def decode(data: bytes | bytearray) -> Card | None:
-    """The card in `data`, or None if it is anything but a flat JSON object of strings."""
+def decode(data: bytes | bytearray) -> Message | None:
+    """The message in `data`, or None if it is anything but a flat JSON object of strings."""
     try:
-        card = json.loads(data)
+        message = json.loads(data)
     except (ValueError, RecursionError):
         return None
-    if not isinstance(card, dict) or not all(isinstance(each, str) for each in card.values()):
+    if not isinstance(message, dict) or not all(isinstance(each, str) for each in message.values()):
         return None
-    return card
+    return message
 
 
-def judged(judge: Judge, cards: list[Card]) -> Card:
-    """The verdict to send, which may stand for an error."""
+def reply_to(decide: Decide, messages: list[Message]) -> Message:
+    """The reply to send, which may stand for an error."""
     try:
-        return judge(cards)
+        return decide(messages)
     except Error as error:
-        return refusal(error)
+        return error_reply(error)
     except KeyError as error:
-        return refusal(Error(f"init: a rank did not send {error}; is pynccl the same on all?"))
+        return error_reply(Error(f"init: a rank did not send {error}; is pynccl the same on all?"))
 
 
-def refusal(error: Error) -> Card:
+def error_reply(error: Error) -> Message:
     lost = error.ranks if isinstance(error, PeerLostError) else []
     return {"error": type(error).__name__, "text": str(error), "lost": " ".join(map(str, lost))}
 
@@ -185,13 +193,13 @@ def printable(text: str) -> str:
     )
 
 
-def accept(verdict: Card) -> Card:
-    """Return the verdict, or raise the error that it stands for."""
-    if "error" not in verdict:
-        return verdict
-    text = printable(verdict.get("text", ""))
-    kind = _ERRORS.get(verdict["error"], Error)
+def check_reply(reply: Message) -> Message:
+    """Return the reply, or raise the error that it stands for."""
+    if "error" not in reply:
+        return reply
+    text = printable(reply.get("text", ""))
+    kind = _ERRORS.get(reply["error"], Error)
     if kind is PeerLostError:
-        lost = [int(word) for word in verdict.get("lost", "").split() if word.isdecimal()]
+        lost = [int(word) for word in reply.get("lost", "").split() if word.isdecimal()]
         raise PeerLostError(text, lost)
     raise kind(text)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .parcels import MAIN_ALIAS, Script
+from .spawn_messages import MAIN_ALIAS, Script
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 _GUARD = "__name__ == '__main__'"
@@ -41,7 +41,7 @@ def unpack_call(data: bytes, import_main: Callable[[], None]) -> Any:
     return call
 
 
-def pack_answer(value: object) -> bytes:
+def pack_reply(value: object) -> bytes:
     """A result or an exception."""
     with contextlib.suppress(pickle.PicklingError, AttributeError):  # such as a local class
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -51,7 +51,7 @@ def pack_answer(value: object) -> bytes:
     return data
 
 
-def unpack_answer(data: bytes) -> Any:
+def unpack_reply(data: bytes) -> Any:
     return _Unpickler(io.BytesIO(data)).load()
 
 

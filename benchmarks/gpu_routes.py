@@ -66,7 +66,7 @@ def time_case(
             f"`{statements['pynccl']}` of {dtype} gave rank {comm.rank} a wrong result"
         )
     if comm.rank == 0:
-        route = comm._member.plans.fixed(call, op, 0, False, mine.shape, dtype).steps.route
+        route = comm._state.plans.fixed(call, op, 0, False, mine.shape, dtype).steps.route
         key = "/".join(["route", *case, route, size_text(nbytes)])
         timing.answer(key=key, times=times, statements=statements)
 

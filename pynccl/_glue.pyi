@@ -39,7 +39,7 @@ class Hooks(Protocol):
 
     def raise_error(self, library: Any, function: str, code: int, /) -> None:
         """A function of a runtime or an engine has failed."""
-    def review(self, member: Any, /) -> None:
+    def review(self, state: Any, /) -> None:
         """A task of it has ended, and something may have failed in the background."""
     def verify(self, task: Task, /) -> None:
         """Raise if another rank has made another call, or the communicator has stopped."""
@@ -186,7 +186,7 @@ class Program:
 class Call:
     plan: Any
     staging: Any
-    member: Any
+    comm: Any
     queue: Any
     site: bytes | None
     source: Any
@@ -201,7 +201,7 @@ class Work:
     tasks: tuple[Task, ...]
     deliveries: Any
     claims: Any
-    members: Any
+    comms: Any
     lock: Any
     outer: Any
     first: int
@@ -215,7 +215,7 @@ class Scope:
     deterministic: bool | None
     group: Any
 
-class Desk:
+class RankLog:
     memory: object
     progress: int
     lanes: int
@@ -223,21 +223,21 @@ class Desk:
     texts: int
     slots: int
     alarm: int
-    seats: int
-    seat: int
-    seat_count: int
+    local_ranks: int
+    local_rank: int
+    local_size: int
     pair_length: int
     disputed_lane: int
     disputed_number: int
     compares: bool
     like_nccl: bool
 
-class Member:
+class CommState:
     engine: Any
     queue: Any
     log: list[Any]
     sites: list[bytes | None]
-    desk: Desk | None
+    rank_log: RankLog | None
     exchanges_checks: bool
     failure: Any
     tracer: Any
@@ -252,7 +252,7 @@ class Member:
     open: bool
 
 class Task:
-    member: Any
+    comm: Any
     queue: Any
     calls: tuple[Call, ...]
     failure: Any
@@ -285,7 +285,9 @@ class Task:
     launching: bool
     done: bool
     is_shared: bool
-    def __init__(self, member: Member | None, queue: Queue, calls: tuple[Call, ...], /) -> None: ...
+    def __init__(
+        self, state: CommState | None, queue: Queue, calls: tuple[Call, ...], /
+    ) -> None: ...
     def poll(self) -> bool: ...
     def deliver(self) -> None: ...
     def join(self, queue: Queue, waits_in_turn: bool, /) -> None: ...
@@ -308,7 +310,7 @@ def find_program(
     /,
 ) -> Program: ...
 def submit(
-    member: Member,
+    comm: CommState,
     queue: Queue,
     parts: tuple[Any, ...],
     operands: tuple[Any, ...],
@@ -333,15 +335,15 @@ def sleep_on(address: int, value: int, /) -> None: ...
 def commit(tasks: tuple[Task, ...], intent: int, /) -> bool: ...
 def run(tasks: tuple[Task, ...], /) -> None: ...
 def mark(queue: Queue, after: tuple[Task, ...], /) -> Task | None: ...
-def exclusively(member: Member, queue: Queue, job: Callable[[], None], /) -> Task | None: ...
-def is_launching(what: Task | Member, /) -> bool: ...
+def exclusively(state: CommState, queue: Queue, job: Callable[[], None], /) -> Task | None: ...
+def is_launching(what: Task | CommState, /) -> bool: ...
 def latest_serial() -> int: ...
 def graph_destructor() -> int: ...
 def take_ended_graph() -> int: ...
 def unwrap(x: object, /) -> Any: ...
 def wrap(kind: type[_H], buffer: Buffer, /) -> _H: ...
 def owns_padding(array: object, /) -> bool: ...
-def fill_envelopes(
+def write_sizes(
     box: object,
     digest: int,
     room: int,
@@ -351,10 +353,10 @@ def fill_envelopes(
     rows: int,
     /,
 ) -> None: ...
-def read_envelopes(
+def read_sizes(
     box: object, digest: int, column: int, /
 ) -> tuple[list[int], bool, bool, bool] | None: ...
-def empty_envelopes(
+def join_enclosed(
     box: object, columns: int, column: int, row_bytes: int, out: object, /
 ) -> None: ...
 def use_numpy(ndarray: type, /) -> Any: ...

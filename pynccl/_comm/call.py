@@ -17,13 +17,13 @@ from .._plans.signature import Signature
 from .._streams.queue import Queue
 from .._streams.stream import current_queue, queue_of
 from .group import complete
-from .member import Member
 from .operands import READY, as_given, new_result, new_tree, take_apart
 from .program import resolve
+from .state import CommState
 
 
 def call(
-    member: Member,
+    state: CommState,
     collective: Collective,
     arguments: tuple[Any, ...],
     x: Any,
@@ -35,21 +35,21 @@ def call(
     `arguments` are all the others, in the order of the collective's planning function.
     """
     try:
-        scope, queue = current_scope(), member.queue
-        if stream is not None or scope.queues or not member.open:
-            queue = queue_for(member, collective.name, stream)
+        scope, queue = current_scope(), state.queue
+        if stream is not None or scope.queues or not state.open:
+            queue = queue_for(state, collective.name, stream)
 
         if type(x) in READY and type(out) in READY:
             structure, leaves, operands = None, None, (x, out)
         else:
             structure, leaves, operands = take_apart(
-                member, collective, arguments, x, out, queue, stream
+                state, collective, arguments, x, out, queue, stream
             )
 
         mode, group = scope.deterministic, scope.group
-        program = find_program(member.programs, collective, structure, arguments, mode, operands)
+        program = find_program(state.programs, collective, structure, arguments, mode, operands)
         if program.parts is None:
-            resolve(program, member, collective, structure, arguments, mode, operands)
+            resolve(program, state, collective, structure, arguments, mode, operands)
 
         if out is None and structure is not None:
             operands, rebuild = new_tree(program, x, structure, leaves, operands, queue, group)
@@ -57,10 +57,10 @@ def call(
             target, result = new_result(program.results[0], x, operands[0], queue, group)
             operands = operands[0], target
 
-        if (left := submit(member, queue, program.parts, operands, group)) is not None:
+        if (left := submit(state, queue, program.parts, operands, group)) is not None:
             complete(left, group)
     except (TypeError, ValueError) as error:
-        blame(error, collective.name, member)
+        blame(error, collective.name, state)
         raise
 
     if structure is not None:
@@ -73,29 +73,29 @@ def call(
     return result if leaves is None else as_given(result, x, group, program.results[0])
 
 
-def queue_for(member: Member, name: str, stream: Any, *, resuming: bool = False) -> Queue:
+def queue_for(state: CommState, name: str, stream: Any, *, resuming: bool = False) -> Queue:
     """The queue that a call is to run on. Raises if the communicator has stopped."""
-    if not member.open and not resuming:
-        member.ensure_ready(name)
+    if not state.open and not resuming:
+        state.ensure_ready(name)
     if stream is not None:
-        return queue_of(stream, member.runtime)
-    return current_queue(member.runtime) or member.queue
+        return queue_of(stream, state.runtime)
+    return current_queue(state.runtime) or state.queue
 
 
-def blame(error: Exception, name: str, member: Member) -> None:
+def blame(error: Exception, name: str, state: CommState) -> None:
     """Make a complaint about an argument say which call and rank it is about."""
-    prefix = f"{name} on rank {member.rank}: "
+    prefix = f"{name} on rank {state.rank}: "
     if type(error) in (TypeError, ValueError) and not str(error).startswith(prefix):
         error.args = (prefix + str(error),)
 
 
 @contextlib.contextmanager
-def blaming(member: Member, name: str) -> Iterator[None]:
+def blaming(state: CommState, name: str) -> Iterator[None]:
     """The same, for the checks of a call that does more than `call`."""
     try:
         yield
     except (TypeError, ValueError) as error:
-        blame(error, name, member)
+        blame(error, name, state)
         raise
 
 
@@ -105,6 +105,6 @@ def part_of(name: str) -> Collective:
     return Collective(name, plan_part)
 
 
-def gather_own(member: Member, mine: NDArray, shown: Signature) -> Any:
+def gather_own(state: CommState, mine: NDArray, shown: Signature) -> Any:
     """An all-gather of a NumPy array that pynccl makes for itself, as a part of `shown`."""
-    return call(member, part_of(shown.name), ("all_gather", None, shown), np.asarray(mine))
+    return call(state, part_of(shown.name), ("all_gather", None, shown), np.asarray(mine))

@@ -17,9 +17,9 @@ from .._plans.staging import stage
 from .._streams.launch import launch
 from .._streams.queue import Queue
 from .launch import await_call, prepare, refuse_lone_halves, tasks_for
-from .member import Member
 from .program import remember
 from .sites import site_text
+from .state import CommState
 
 _NOTE = np.dtype([("digest", np.int64), ("text", "S248")])
 
@@ -27,7 +27,7 @@ _NOTE = np.dtype([("digest", np.int64), ("text", "S248")])
 class _Part(NamedTuple):
     """One call, and its leaves if it has any."""
 
-    member: Member
+    comm: CommState
     queue: Queue
     calls: tuple[Call, ...]
 
@@ -63,15 +63,15 @@ def _note_call(
     shown = about.signature._replace(internal=not about.signature.continues)
     if peer is not None:
         shown = shown._replace(transfer=name)
-    member, key = about.member, ("note", name, peer, shown)
-    if (found := member.programs.get(key)) is None:
+    state, key = about.comm, ("note", name, peer, shown)
+    if (found := state.programs.get(key)) is None:
         shape = () if peer is None else (2,)
-        plan = member.plans.fixed(name, None, peer, False, shape, _NOTE, shown=shown)
+        plan = state.plans.fixed(name, None, peer, False, shape, _NOTE, shown=shown)
         plan.label = bytes(8) + plan.label[8:]  # no digest: notes must travel even if calls differ
-        remember(member, key, found := stage(plan, x, out))
+        remember(state, key, found := stage(plan, x, out))
     call = Call(found[0], x, out)
     call.staging, call.site = found[1], about.calls[0].site
-    call.member, call.queue = member, about.queue
+    call.comm, call.queue = state, about.queue
     return call
 
 
@@ -81,16 +81,16 @@ def _exchange(calls: list[Call]) -> None:
         await_call(tasks)
 
 
-def _refuse(failures: dict[Member, tuple[_Part, str]]) -> None:
-    for member, (part, text) in failures.items():
+def _refuse(failures: dict[CommState, tuple[_Part, str]]) -> None:
+    for state, (part, text) in failures.items():
         # Nothing is in flight, and halting could cut off a rank that is still reading our note.
-        member.fail(MismatchError(text), halt=False, call=str(part.signature))
-    for member in failures:
-        raise member.failure.exception()
+        state.fail(MismatchError(text), halt=False, call=str(part.signature))
+    for state in failures:
+        raise state.failure.exception()
 
 
 def _check_collectives(parts: Sequence[_Part]) -> None:
-    notes = {p: np.empty(p.member.size, _NOTE) for p in parts if p.member.exchanges_checks}
+    notes = {p: np.empty(p.comm.size, _NOTE) for p in parts if p.comm.exchanges_checks}
     _exchange(
         [_note_call(part, "all_gather", None, _note(part), out) for part, out in notes.items()]
     )
@@ -98,12 +98,12 @@ def _check_collectives(parts: Sequence[_Part]) -> None:
     for part, found in notes.items():
         if len(set(found["digest"].tolist())) > 1:
             texts = [_text(found[rank, ...]) for rank in range(len(found))]
-            text = describe_mismatch(texts, part.member.names, advice=SAME_ORDER)
-            failures[part.member] = part, text
+            text = describe_mismatch(texts, part.comm.names, advice=SAME_ORDER)
+            failures[part.comm] = part, text
     _refuse(failures)
 
 
-def _check_transfers(waiting: dict[tuple[Member, int], _Halves]) -> list[_Part]:
+def _check_transfers(waiting: dict[tuple[CommState, int], _Halves]) -> list[_Part]:
     """Tell each peer the next send and the next recv for it. Takes out those that match."""
     pairs = {key: [side[0] if side else None for side in halves] for key, halves in waiting.items()}
     theirs = {key: np.empty(2, _NOTE) for key in pairs}
@@ -116,20 +116,20 @@ def _check_transfers(waiting: dict[tuple[Member, int], _Halves]) -> list[_Part]:
     _exchange(calls)
 
     cleared, failures = [], {}
-    for (member, peer), mine in pairs.items():
-        notes, halves = theirs[member, peer], waiting[member, peer]
+    for (state, peer), mine in pairs.items():
+        notes, halves = theirs[state, peer], waiting[state, peer]
         met = [(side, part, notes[1 - side, ...]) for side, part in enumerate(mine) if part]
         matched = [(side, part, note) for side, part, note in met if _text(note)]
         cleared += [halves[side].popleft() for side, _, _ in matched]
         if not any(halves):
-            del waiting[member, peer]
+            del waiting[state, peer]
         wrong = [each for each in matched if each[2]["digest"] != _note(each[1])["digest"]]
         if wrong or not matched:
             _, part, note = (wrong or met)[0]
             other = _text(note) or _text(notes[0, ...]) or _text(notes[1, ...])
-            texts = {member.rank: part.text, peer: other}
+            texts = {state.rank: part.text, peer: other}
             what = "a send and its recv differ" if wrong else "each rank is waiting for the other"
-            failures[member] = part, describe_mismatch(texts, member.names, what=what)
+            failures[state] = part, describe_mismatch(texts, state.names, what=what)
     _refuse(failures)
     return cleared
 
@@ -139,23 +139,23 @@ def checked(calls: Sequence[Call]) -> Iterator[list[Call]]:
 
     Those that are checked go one call at a time, so that ranks may group their calls differently.
     """
-    collectives: dict[Member, list[_Part]] = {}
-    waiting: dict[tuple[Member, int], _Halves] = {}
+    collectives: dict[CommState, list[_Part]] = {}
+    waiting: dict[tuple[CommState, int], _Halves] = {}
     unchecked = []
     for index, call in enumerate(calls):
         if call.plan.leaf:
             continue
-        member = call.member
-        part = _Part(member, call.queue, tuple(calls[index : index + 1 + call.plan.leaves]))
+        state = call.comm
+        part = _Part(state, call.queue, tuple(calls[index : index + 1 + call.plan.leaves]))
         if not call.plan.transfer:
-            collectives.setdefault(member, []).append(part)
-        elif call.plan.to_self or not member.exchanges_checks:
+            collectives.setdefault(state, []).append(part)
+        elif call.plan.to_self or not state.exchanges_checks:
             unchecked.append(part)
         else:
-            halves = waiting.setdefault((member, part.signature.peer or 0), (deque(), deque()))
+            halves = waiting.setdefault((state, part.signature.peer or 0), (deque(), deque()))
             halves[part.signature.transfer == "recv"].append(part)
-    for member in {part.member for part in unchecked}:
-        refuse_lone_halves([part.calls[0] for part in unchecked if part.member is member])
+    for state in {part.comm for part in unchecked}:
+        refuse_lone_halves([part.calls[0] for part in unchecked if part.comm is state])
     for row in itertools.zip_longest(*collectives.values()):
         batch = [part for part in row if part is not None]
         _check_collectives(batch)

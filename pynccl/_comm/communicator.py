@@ -15,7 +15,6 @@ from .._plans.signature import Record
 from .._streams.stream import Stream
 from . import history, hooks, membership, prepared
 from .grid import BaseGrid
-from .member import Member
 from .methods.movements import Movements
 from .methods.pickled import Pickled
 from .methods.reductions import Reductions
@@ -23,6 +22,7 @@ from .methods.rows import Rows
 from .methods.transfers import Transfers
 from .redistribute import prepare_redistribute
 from .registration import Registration
+from .state import CommState
 from .suspension import suspended
 
 set_hooks(hooks)
@@ -41,57 +41,57 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
 
     __module__ = "pynccl"
 
-    def __init__(self, member: Member) -> None:
-        if not isinstance(member, Member):
+    def __init__(self, state: CommState) -> None:
+        if not isinstance(state, CommState):
             raise TypeError("Communicator is not made directly; use pynccl.init()")
-        self._member = member
+        self._state = state
 
     @property
     def rank(self) -> int:
         """This process's number, from 0 to `size - 1`."""
-        return self._member.rank
+        return self._state.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._member.size
+        return self._state.size
 
     @property
     def local_rank(self) -> int:
         """This rank's number among the ranks on its machine."""
-        return self._member.local_rank
+        return self._state.local_rank
 
     @property
     def local_size(self) -> int:
         """The number of ranks on this rank's machine."""
-        machines = self._member.facts["host"].tolist()
+        machines = self._state.facts["host"].tolist()
         return int(machines.count(machines[self.rank]))
 
     @property
     def node(self) -> int:
         """This machine's number, counted from 0 in the order of the machines' lowest ranks."""
-        machines = self._member.facts["host"].tolist()
+        machines = self._state.facts["host"].tolist()
         return list(dict.fromkeys(machines)).index(machines[self.rank])
 
     @property
     def name(self) -> str | None:
         """What `init` or `split` was given as `name`. A shrunk communicator keeps it."""
-        return self._member.names.name
+        return self._state.names.name
 
     @property
     def device(self) -> Device:
         """Where this rank's collectives run."""
-        return Device(self._member.runtime.name)
+        return Device(self._state.runtime.name)
 
     @property
     def backend(self) -> Literal["nccl", "host", "mpi"]:
         """ "nccl", "host" or "mpi"."""
-        return cast(Literal["nccl", "host", "mpi"], self._member.engine.backend)
+        return cast(Literal["nccl", "host", "mpi"], self._state.engine.backend)
 
     @property
     def stream(self) -> Stream:
         """The stream that calls run on when no other is chosen."""
-        return self._member.stream
+        return self._state.stream
 
     def prepare(self, name: str, *args: Any, **options: Any) -> Callable[[], Any]:
         """Check the call `name(*args, **options)` once, and return a function that makes it.
@@ -104,7 +104,7 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
                 f"prepare: name is {name!r}; pass one of {', '.join(prepared.PREPARABLE)}"
             )
         if name == "redistribute":
-            return prepare_redistribute(self._member, *args, **options)
+            return prepare_redistribute(self._state, *args, **options)
         return prepared.prepare(getattr(self, name), args, options)
 
     def grid(self, shape: int | Sequence[int], *, periodic: bool | Sequence[bool] = False) -> Grid:
@@ -117,7 +117,7 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
                 u = np.zeros((10, 10))
                 grid.exchange(u)
         """
-        return Grid(self._member, shape, periodic, self.split)
+        return Grid(self._state, shape, periodic, self.split)
 
     @overload
     def split(
@@ -137,15 +137,15 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         Its ranks are ordered by `key`, and then by their rank here. Every rank calls it. Blocks.
         `name` is shown in errors and traces.
         """
-        member = membership.split(self._member, color, key, name)
-        return None if member is None else Communicator(member)
+        state = membership.split(self._state, color, key, name)
+        return None if state is None else Communicator(state)
 
     def shrink(self, exclude: Iterable[int]) -> Communicator:
         """A communicator without the ranks in `exclude`, also after this one has failed.
 
         The remaining ranks call it, with the same `exclude`, before they close this one. Blocks.
         """
-        return Communicator(membership.shrink(self._member, exclude))
+        return Communicator(membership.shrink(self._state, exclude))
 
     def register(self, x: Any, *, symmetric: bool = False) -> AbstractContextManager[Any]:
         """Register a GPU array with NCCL until the `with` block ends, and keep it alive meanwhile.
@@ -153,7 +153,7 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         All ranks register, or none. `symmetric=True` makes a window, which needs an array from
         `empty(..., registrable=True)`. On the CPU there is nothing to do.
         """
-        return Registration(self._member, x, symmetric=symmetric)
+        return Registration(self._state, x, symmetric=symmetric)
 
     def suspended(self) -> AbstractContextManager[None]:
         """Give NCCL's GPU buffers back until the `with` block ends, and take no calls meanwhile.
@@ -161,7 +161,7 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         Every rank enters and leaves the block, and both wait for the others. It needs NCCL 2.29.7.
         On the CPU there is nothing to give back.
         """
-        return suspended(self._member)
+        return suspended(self._state)
 
     def history(self) -> list[Record]:
         """The latest calls, oldest first, as named tuples.
@@ -169,23 +169,23 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         The fields are `sequence`, `name`, `shape`, `dtype`, `op` and `state`, which is "pending",
         "done" or "failed". Each also has the attribute `site`, as in "train.py:12".
         """
-        if self._member.ready:
-            self._member.poll()
-        return history.records(self._member)
+        if self._state.ready:
+            self._state.poll()
+        return history.records(self._state)
 
     def close(self) -> None:
         """Wait for the calls in flight, within the deadline, and free everything.
 
         Raises a failure that no call has raised yet. Closing again does nothing.
         """
-        self._member.close()
+        self._state.close()
 
     def abort(self) -> None:
         """Stop the calls in flight, whose results then raise, and free everything.
 
         It does not wait for other ranks, and any thread may call it. Aborting again does nothing.
         """
-        self._member.abort()
+        self._state.abort()
 
     def __enter__(self) -> Self:
         return self
@@ -198,7 +198,7 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
 
     def __del__(self) -> None:
         # Closing waits for other ranks, which a finalizer must not do. It happens at exit.
-        if hasattr(self, "_member") and not (self._member.closed or self._member.forked):
+        if hasattr(self, "_state") and not (self._state.closed or self._state.forked):
             warnings.warn(f"{self!r} was never closed", ResourceWarning, stacklevel=2)
 
     def __reduce__(self) -> NoReturn:
@@ -207,11 +207,11 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         )
 
     def __repr__(self) -> str:
-        member = self._member
-        state = ", closed" if member.closed else ", failed" if member.failure else ""
+        state = self._state
+        status = ", closed" if state.closed else ", failed" if state.failure else ""
         name = f" {self.name!r}" if self.name else ""
-        where = f"{self.backend} on {member.runtime.name}"
-        return f"<Communicator{name}: rank {self.rank} of {self.size}, {where}{state}>"
+        where = f"{self.backend} on {state.runtime.name}"
+        return f"<Communicator{name}: rank {self.rank} of {self.size}, {where}{status}>"
 
 
 class Grid(BaseGrid[Communicator]):
@@ -222,6 +222,6 @@ class Grid(BaseGrid[Communicator]):
 
 def abort_family(comm: Communicator) -> None:
     """Abort it, and all that were split or shrunk from the same `init`."""
-    for member in comm._member.family.copy():
+    for state in comm._state.family.copy():
         with contextlib.suppress(Error):
-            member.abort()
+            state.abort()

@@ -21,9 +21,9 @@ from .._glue import current_scope
 from ..nccl._config import make_config
 from . import trace, watching
 from .communicator import Communicator
-from .member import Member
 from .membership import introduce, own_facts
 from .options import Options as Options
+from .state import CommState
 
 
 def make_id(backend: str) -> bytes:
@@ -77,9 +77,9 @@ def connect(
             NcclEngine.join([engine], identifier, options.config)
         else:
             engine = host.HostEngine(runtime, rank, size, options.timeout).join(identifier, "init")
-    member = introduce(Member(engine, runtime, options), None, local_rank)
+    state = introduce(CommState(engine, runtime, options), None, local_rank)
     set_default_device(device)
-    return Communicator(member)
+    return Communicator(state)
 
 
 def connect_all(backend: str, devices: Sequence[Device], options: Options) -> list[Communicator]:
@@ -103,9 +103,9 @@ def connect_all(backend: str, devices: Sequence[Device], options: Options) -> li
     facts = np.stack([own_facts(runtime, options) for runtime in runtimes])
     facts["job"] = facts["job"][0]
     set_default_device(devices[0])
-    members = [
-        introduce(Member(engine, runtime, options), facts)
+    states = [
+        introduce(CommState(engine, runtime, options), facts)
         for engine, runtime in zip(engines, runtimes, strict=True)
     ]
-    watching.watch_together(members)
-    return list(map(Communicator, members))
+    watching.watch_together(states)
+    return list(map(Communicator, states))

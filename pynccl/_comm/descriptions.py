@@ -11,14 +11,14 @@ import numpy as np
 from .._plans.dtypes import DType, Shape, spelling
 from .._plans.signature import Signature
 from .call import gather_own
-from .member import Member
+from .state import CommState
 
 
-def gather_texts(member: Member, mine: str, shown: Signature) -> list[str]:
+def gather_texts(state: CommState, mine: str, shown: Signature) -> list[str]:
     """Every rank's text, as a part of the call `shown`."""
     data = mine.encode()
-    longest = gather_own(member, np.array(len(data)), shown).max()
-    texts = gather_own(member, np.array(data, f"S{longest + 1}"), shown)
+    longest = gather_own(state, np.array(len(data)), shown).max()
+    texts = gather_own(state, np.array(data, f"S{longest + 1}"), shown)
     return [text.decode() for text in texts]
 
 

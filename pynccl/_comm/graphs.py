@@ -15,20 +15,20 @@ from .._glue import Buffer, Call, Task
 from .._plans.dtypes import Type
 from .._streams.pool import GpuPool, pool_of
 from .._streams.queue import Queue, Stamp, foreign_queue
-from .member import Member
+from .state import CommState
 
 
 def cannot_capture(reason: str) -> NoReturn:
     raise ValueError(f"this call cannot be captured into a CUDA graph, because {reason}")
 
 
-def refuse_uncapturable(member: Member, queue: Queue, calls: Sequence[Call]) -> None:
+def refuse_uncapturable(state: CommState, queue: Queue, calls: Sequence[Call]) -> None:
     for call in calls:
         if isinstance(call.source, np.ndarray) or isinstance(call.target, np.ndarray):
             cannot_capture("host data must be staged and waited for; pass GPU arrays")
         if call.plan.blocks:
             cannot_capture("it waits for the other ranks")
-    if member.exchanges_checks:
+    if state.exchanges_checks:
         cannot_capture("check=True waits for the other ranks; init without it")
     if queue.stream == PER_THREAD_STREAM:
         cannot_capture("it is on the per-thread default stream; capture another one")
@@ -41,11 +41,11 @@ def capture(task: Task) -> None:
             "group: a CUDA graph capture began or ended inside the group, which launches its "
             "calls only when it is left; put the whole group inside the capture"
         )
-    refuse_uncapturable(task.member, task.queue, task.calls)
+    refuse_uncapturable(task.comm, task.queue, task.calls)
     if needed := task.plan_bytes + task.staging_bytes:
         task.scratch = _scratch(task, needed)
     _order_replays(task)
-    _keep_buffers(task.member, task.queue, task.calls)
+    _keep_buffers(task.comm, task.queue, task.calls)
 
 
 def _scratch(task: Task, needed: int) -> Buffer:
@@ -54,7 +54,7 @@ def _scratch(task: Task, needed: int) -> Buffer:
     Launches that a graph takes from one stream run one after another, so they share theirs.
     """
     queue, key = task.queue, ("scratch", task.queue.stream)
-    held = task.member.engine.held_by_graph(queue.stream)
+    held = task.comm.engine.held_by_graph(queue.stream)
     memory: Buffer = held.get(key)
     if needed > (had := 0 if memory is None else memory.nbytes):
         # Earlier launches keep the smaller memory. Doubling bounds the sum of all of them.
@@ -72,7 +72,7 @@ def _order_replays(task: Task) -> None:
             if not writes:
                 allocation.refuse_garbage(buffer)
             ahead |= {other.queue for other in (allocation.uses if writes else allocation.writers)}
-    runtime, held = task.queue.runtime, task.member.engine.held_by_graph(task.queue.stream)
+    runtime, held = task.queue.runtime, task.comm.engine.held_by_graph(task.queue.stream)
     for other in ahead - {None, task.queue}:
         # A stream known by its handle alone may be gone, and the default one cannot be touched.
         if (other.owned or other.keeper is not None) and other.usable():
@@ -81,9 +81,9 @@ def _order_replays(task: Task) -> None:
             runtime.graph_wait(task.queue.stream, stamp.handle)
 
 
-def _keep_buffers(member: Member, queue: Queue, calls: Sequence[Call]) -> None:
+def _keep_buffers(state: CommState, queue: Queue, calls: Sequence[Call]) -> None:
     """Keep them alive, and order their later use with replays on the likely streams."""
-    held = cast(NcclEngine, member.engine).held_by_graph(queue.stream)
+    held = cast(NcclEngine, state.engine).held_by_graph(queue.stream)
     for _, buffer, writes in operands(calls):
         assert isinstance(buffer, Buffer)
         held.setdefault(Operand(buffer.address, buffer.nbytes, writes), buffer)

@@ -20,7 +20,7 @@ from .._plans.signature import Signature
 from . import prepared
 from .call import blaming, call, gather_own
 from .group import refuse_in_group
-from .member import Member
+from .state import CommState
 
 MOST_AXES = 8  # a halo has 3 ** axes - 1 parts
 
@@ -110,32 +110,32 @@ class BaseGrid(Generic[Line]):
     """All of `pynccl.Grid`, but for the type of its communicators."""
 
     def __init__(
-        self, member: Member, shape: Any, periodic: Any, split: Callable[[int], Line]
+        self, state: CommState, shape: Any, periodic: Any, split: Callable[[int], Line]
     ) -> None:
-        if not isinstance(member, Member):
+        if not isinstance(state, CommState):
             raise TypeError("Grid is not made directly; use comm.grid()")
-        with blaming(member, "grid"):
-            member.ensure_ready("grid")
+        with blaming(state, "grid"):
+            state.ensure_ready("grid")
             refuse_in_group("it must ask the other ranks before it can return")
-            self._shape = fitted_shape(shape, member.size)
+            self._shape = fitted_shape(shape, state.size)
             self._periodic = _per_axis("periodic", periodic, len(self._shape), flag_argument)
-        self._member, self._closed = member, False
-        self._coords = tuple(map(int, np.unravel_index(member.rank, self._shape)))
+        self._state, self._closed = state, False
+        self._coords = tuple(map(int, np.unravel_index(state.rank, self._shape)))
         self._compare()
         # Made now, since a split needs every rank, and `along` may be called by only some.
         self._lines: list[Line] = []
         with contextlib.ExitStack() as made:
             for axis, at in enumerate(self._coords):
-                first = member.rank - at * math.prod(self._shape[axis + 1 :])
+                first = state.rank - at * math.prod(self._shape[axis + 1 :])
                 self._lines.append(made.push(split(first)))  # type: ignore[type-var]
             made.pop_all()
 
     def _compare(self) -> None:
-        member, mine = self._member, np.array(_spell(self._shape, self._periodic).encode(), "S128")
-        texts = [text.decode() for text in gather_own(member, mine, Signature("grid"))]
+        state, mine = self._state, np.array(_spell(self._shape, self._periodic).encode(), "S128")
+        texts = [text.decode() for text in gather_own(state, mine, Signature("grid"))]
         if len(set(texts)) > 1:
             what = "the ranks asked for different grids"
-            member.raise_mismatch(describe_mismatch(texts, member.names, what=what), "grid")
+            state.raise_mismatch(describe_mismatch(texts, state.names, what=what), "grid")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -153,7 +153,7 @@ class BaseGrid(Generic[Line]):
     def neighbors(self, axis: int) -> tuple[int | None, int | None]:
         """The lower and the upper neighbour on an axis; None past an edge that is not periodic."""
         unit = np.eye(len(self._shape), dtype=int)[self._axis(axis)]
-        toward = partial(_neighbour, self._member.rank, self._shape, self._periodic)
+        toward = partial(_neighbour, self._state.rank, self._shape, self._periodic)
         return toward((-unit).tolist()), toward(unit.tolist())
 
     def along(self, axis: int) -> Line:
@@ -190,9 +190,9 @@ class BaseGrid(Generic[Line]):
             grid.exchange(u)
         """
         if self._closed:
-            with blaming(self._member, "exchange"):
+            with blaming(self._state, "exchange"):
                 raise ValueError("the grid is closed; make a new one with comm.grid")
-        call(self._member, EXCHANGE, (self._shape, self._periodic, width), u, u, stream)
+        call(self._state, EXCHANGE, (self._shape, self._periodic, width), u, u, stream)
 
     def prepare(self, name: Literal["exchange"], *args: Any, **options: Any) -> Callable[[], None]:
         """As `Communicator.prepare`, for `exchange`."""
@@ -217,5 +217,5 @@ class BaseGrid(Generic[Line]):
         raise TypeError("a Grid cannot be pickled or copied; each rank makes its own")
 
     def __repr__(self) -> str:
-        state = ", closed" * self._closed
-        return f"<Grid: rank {self._member.rank} at {self._coords} of {self._shape}{state}>"
+        status = ", closed" * self._closed
+        return f"<Grid: rank {self._state.rank} at {self._coords} of {self._shape}{status}>"

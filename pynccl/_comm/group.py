@@ -47,16 +47,16 @@ def leave_group(work: Work) -> None:
     work.tasks = () if task is None else (task,)
     try:
         if task is None:
-            member = None
+            state = None
             for tasks in _launches(work.calls, intent):
                 work.tasks += tasks
         else:
-            member = task.member
+            state = task.comm
             if not commit(work.tasks, intent):
                 launch(work.tasks, intent, prepare)
         tasks, work.state = work.tasks, LAUNCHED
         if not work.waits and tasks and not tasks[0].capturing:
-            return leave_pending(work, [member] if member else {call.member for call in work.calls})
+            return leave_pending(work, [state] if state else {call.comm for call in work.calls})
         work.calls = None
         for task in tasks:
             if task.blocks and not task.is_settled:
@@ -64,15 +64,15 @@ def leave_group(work: Work) -> None:
                 break
     except BaseException as error:  # such as Ctrl-C. The caller will take its arrays for free.
         for task in work.tasks:
-            if task.serial and task.blocks and task.member is not None:
-                task.member.give_up(error)
+            if task.serial and task.blocks and task.comm is not None:
+                task.comm.give_up(error)
         raise
     return run_deliveries(work) if work.deliveries else None
 
 
 def _launches(calls: Sequence[Call], intent: int) -> Iterator[tuple[Task, ...]]:
     """Launch recorded calls: all at once, or in batches if they are checked first."""
-    checks = any(call.member.exchanges_checks for call in calls)
+    checks = any(call.comm.exchanges_checks for call in calls)
     for batch in checked(calls) if checks else [calls]:
         if tasks := tasks_for(batch):
             launch(tasks, GOES_ON if checks and intent == NEVER_WAITS else intent, prepare)
@@ -87,7 +87,7 @@ def complete(left: Task | tuple[Call, ...], group: Work | None) -> None:
             launch(tasks, MAY_WAIT, prepare)
     else:
         if left[0].captured:
-            graphs.refuse_uncapturable(left[0].member, left[0].queue, left)
+            graphs.refuse_uncapturable(left[0].comm, left[0].queue, left)
         if group is not None:
             return record(group, left)
         tasks = sum(_launches(left, MAY_WAIT), ())

@@ -22,8 +22,8 @@ ANSWER_SECONDS = 2.0  # how long `abort` waits for the other ranks
 _DEPENDENT_SECONDS = 1.0  # two communicators that use each other's results would wait for ever
 
 
-class Member(Protocol):
-    """What this needs of member.py's."""
+class CommState(Protocol):
+    """What this needs of state.py's."""
 
     good: int
     failure: object
@@ -48,19 +48,19 @@ class Halting:
         self._started = self._forced = self._has_left = False
         self._put_off = False  # the communicator is closed, but its halt is still to come
 
-    def listen(self, member: Member, watcher: Watcher) -> None:
+    def listen(self, state: CommState, watcher: Watcher) -> None:
         if not self._harmless:
             self._watcher, self._reaches_all, self._told = watcher, watcher.sees_all, False
             self._thread = threading.Thread(
-                target=self._run, args=(member, watcher), name="pynccl-watch-halts", daemon=True
+                target=self._run, args=(state, watcher), name="pynccl-watch-halts", daemon=True
             )
             self._thread.start()
 
-    def note_failure(self, member: Member, dependents: Sequence[Halting]) -> None:
+    def note_failure(self, state: CommState, dependents: Sequence[Halting]) -> None:
         # In this order, since other threads read them in the opposite one.
         self._dependents = dependents
-        self._harmless = self._harmless or not member.has_work_in_flight()
-        self._good = member.good
+        self._harmless = self._harmless or not state.has_work_in_flight()
+        self._good = state.good
         self._wake()
 
     def ask_to_halt(self) -> bool:
@@ -100,14 +100,14 @@ class Halting:
             return
         watcher, self._watcher, self._has_left = self._watcher, None, True
         if watcher is not None and self._thread is not None:
-            halts.acknowledge(watcher.board)
-            watcher.board.wake_all()
+            halts.acknowledge(watcher.comm_log)
+            watcher.comm_log.wake_all()
             if self._thread is not threading.current_thread():
                 self._thread.join(0.1)
 
     def _wake(self) -> None:
         if (watcher := self._watcher) is not None:
-            watcher.board.wake_all()
+            watcher.comm_log.wake_all()
 
     def _affected(self) -> Iterator[Halting]:
         """This one, its dependents, theirs, and so on."""
@@ -134,33 +134,35 @@ class Halting:
         """Give up on the ranks that have not answered."""
         watcher = self._watcher
         if watcher and self._good is not None and not (self._is_safe() or self._spoils_all):
-            watcher.board.spoil_all()
-            halts.post_notice(watcher.board, self._good)
+            watcher.comm_log.spoil_all()
+            halts.post_notice(watcher.comm_log, self._good)
             self._spoils_all = True
 
     # The thread
 
-    def _run(self, member: Member, watcher: Watcher) -> None:
-        board, heard = watcher.board, 0
+    def _run(self, state: CommState, watcher: Watcher) -> None:
+        comm_log, heard = watcher.comm_log, 0
         while True:
-            wakings = board.wakings  # read first, so that none is missed
+            wakings = comm_log.wakings  # read first, so that none is missed
             if self._has_left:
                 return
-            if self._good is not None and (self._started or self._harmless or board.notice_count):
+            if self._good is not None and (
+                self._started or self._harmless or comm_log.notice_count
+            ):
                 break
-            if heard < (count := board.notice_count):
-                if member.has_work_in_flight():
+            if heard < (count := comm_log.notice_count):
+                if state.has_work_in_flight():
                     with contextlib.suppress(Error):  # the GPU's errors are the program's to meet
-                        member.poll()
-                if member.failure is None:
-                    halts.acknowledge(board, count)
+                        state.poll()
+                if state.failure is None:
+                    halts.acknowledge(comm_log, count)
                 heard = count
-            board.sleep(wakings)
+            comm_log.sleep(wakings)
         self.ask_to_halt()
         self._tell(watcher, self._good)
 
     def _tell(self, watcher: Watcher, good: int) -> None:
-        notice = None if self._harmless else halts.post_notice(watcher.board, good)
+        notice = None if self._harmless else halts.post_notice(watcher.comm_log, good)
         delivered, acknowledged, before, stopwatch = self._harmless, False, None, Stopwatch()
         while not (self._has_left or (acknowledged and self._is_over())):
             if notice is not None and not self._told:
@@ -175,6 +177,6 @@ class Halting:
             for each in self._dependents if stopwatch.read() > _DEPENDENT_SECONDS else ():
                 each._stop_waiting()
             if delivered and not acknowledged and all(e._is_safe() for e in self._dependents):
-                halts.acknowledge(watcher.board)
+                halts.acknowledge(watcher.comm_log)
                 acknowledged = True
             time.sleep(min(stopwatch.read() / 4, 0.5))

@@ -16,8 +16,8 @@ from .._streams.scope import running_task as running_task
 from .._streams.task import TICK, Deadline, Failure, block_on, upstream, wait_for_launch
 from .._streams.task import review as review_tasks
 from .group import leave_group as leave_group
-from .member import Member
 from .sites import site_of as site_of
+from .state import CommState
 from .work import await_earlier
 
 os.register_at_fork(after_in_child=_glue.deferred.clear)
@@ -27,8 +27,8 @@ def raise_error(library: Runtime | Engine, function: str, code: int) -> None:
     library.raise_error(function, code)
 
 
-def review(member: Member) -> None:
-    member.review()
+def review(state: CommState) -> None:
+    state.review()
 
 
 def settle(engine: Engine) -> None:
@@ -45,42 +45,42 @@ def catch_up(task: Task) -> None:
 
 
 def verify(task: Task) -> None:
-    member: Member = task.member
-    if member.ready and member.desk is not None and member.desk.disputed_number:
-        member.dispute()
-    member.admit(task)
+    state: CommState = task.comm
+    if state.ready and state.rank_log is not None and state.rank_log.disputed_number:
+        state.dispute()
+    state.admit(task)
 
 
 def await_turn(task: Task) -> None:
-    member: Member | None = task.member
+    state: CommState | None = task.comm
     await_earlier(task.after or {}, within=task)
     for other in (*task.turn, *task.waits):
         deadline = Deadline(other)
         while other.launching and not wait_for_launch(other, time.monotonic() + TICK):
             deadline.tick()
-            if member is not None and member.failure is not None:
-                raise member.failure.exception()
+            if state is not None and state.failure is not None:
+                raise state.failure.exception()
 
 
 def run_guarded(tasks: tuple[Task, ...]) -> None:
-    members: list[Member] = [task.member for task in tasks]
+    states: list[CommState] = [task.comm for task in tasks]
     live = not tasks[0].capturing
 
     def check() -> None:
-        for member in members:
+        for state in states:
             if live:
-                member.poll()
-            if member.failure is not None:
-                raise member.failure.exception()
+                state.poll()
+            if state.failure is not None:
+                raise state.failure.exception()
         if live:
             look_around(tasks)
 
-    engine, ends = members[0].engine, []
-    for member, task in zip(members, tasks, strict=True):
-        if member.engine.connected is not None:
-            engine = member.engine
-        if member.tracer is not None:
-            ends.append(member.tracer.begin(task))
+    engine, ends = states[0].engine, []
+    for state, task in zip(states, tasks, strict=True):
+        if state.engine.connected is not None:
+            engine = state.engine
+        if state.tracer is not None:
+            ends.append(state.tracer.begin(task))
     engine.run(tasks, check)
     for end in ends:
         end()
@@ -95,19 +95,19 @@ def start_launcher(task: Task) -> bool:
 
 
 def look_around(tasks: tuple[Task, ...]) -> None:
-    members = review_tasks(tasks)
+    states = review_tasks(tasks)
     if len(upstream(tasks)) == len(tasks):  # else it may return before the earlier ones end
-        block_on(members)
+        block_on(states)
 
 
 def break_off(task: Task, error: BaseException) -> BaseException:
-    member: Member | None = task.member
-    if member is None:  # a copy or fill could not be issued, so its target may be half written
+    state: CommState | None = task.comm
+    if state is None:  # a copy or fill could not be issued, so its target may be half written
         text = f"a copy or fill was interrupted by {error!r}."
         failure = Failure(error if isinstance(error, Error) else Error(text))
         failure.acknowledged = 0
         task.spoil(failure)
         return error
-    member.give_up(error)
-    task.spoil(member.failure)
-    return member.failure.exception() if isinstance(error, Error | Stalled) else error
+    state.give_up(error)
+    task.spoil(state.failure)
+    return state.failure.exception() if isinstance(error, Error | Stalled) else error

@@ -17,7 +17,7 @@ from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.task import wait
 from . import graphs
-from .member import Member
+from .state import CommState
 from .work import await_earlier, finish_oldest, is_decided, pending_before
 
 _KEPT_BYTES = 1 << 20  # of staging that a communicator keeps; more comes from the pool each time
@@ -26,9 +26,9 @@ _BYTE = Type.UINT8.dtype
 
 def prepare(task: Task, obstacles: int) -> None:
     """Deal with what stands in the way of its launch, or raise. Nothing has been sent so far."""
-    member: Member = task.member
+    state: CommState = task.comm
     if obstacles & _glue.UNHEALTHY:
-        member.admit(task)
+        state.admit(task)
     if obstacles & _glue.CHANGED:
         raise ValueError(
             "the shape, dtype or flags of an array have changed since its call was put in the "
@@ -47,21 +47,21 @@ def prepare(task: Task, obstacles: int) -> None:
     if obstacles & _glue.CACHE_FULL:
         _glue.tidy_after(cache.tidy())
     if obstacles & _glue.NO_MEMORY:
-        _find_memory(member, task)
-    if obstacles & _glue.NESTED and _glue.is_launching(member):
-        member.refuse_nested()
+        _find_memory(state, task)
+    if obstacles & _glue.NESTED and _glue.is_launching(state):
+        state.refuse_nested()
 
 
-def _find_memory(member: Member, task: Task) -> None:
-    pool, nbytes = pool_of(member.runtime), task.plan_bytes + task.staging_bytes
+def _find_memory(state: CommState, task: Task) -> None:
+    pool, nbytes = pool_of(state.runtime), task.plan_bytes + task.staging_bytes
     if task.scratch is None and task.staging_bytes > _KEPT_BYTES:
         task.scratch = pool.allocate((nbytes,), _BYTE, task.queue)
     elif task.scratch is None and nbytes:
-        task.scratch = member.scratch = pool.allocate((nbytes,), _BYTE)
+        task.scratch = state.scratch = pool.allocate((nbytes,), _BYTE)
     if task.pinned is None and task.pinned_bytes:
         task.pinned = pool.allocate((task.pinned_bytes,), _BYTE, None, "pinned")
         if task.pinned_bytes <= _KEPT_BYTES:
-            member.pinned = task.pinned
+            state.pinned = task.pinned
 
 
 def refuse_lone_halves(calls: Sequence[Call]) -> None:
@@ -80,21 +80,21 @@ def refuse_lone_halves(calls: Sequence[Call]) -> None:
 
 def tasks_for(calls: Sequence[Call]) -> tuple[Task, ...]:
     """Recorded calls as tasks. Those of one communicator become one, on the first's stream."""
-    by_member: dict[Member, list[Call]] = {}
-    queues: dict[Member, dict[Queue, None]] = {}
+    by_comm: dict[CommState, list[Call]] = {}
+    queues: dict[CommState, dict[Queue, None]] = {}
     for call in calls:
-        by_member.setdefault(call.member, []).append(call)
-        queues.setdefault(call.member, {})[call.queue] = None
+        by_comm.setdefault(call.comm, []).append(call)
+        queues.setdefault(call.comm, {})[call.queue] = None
     every = list(chain.from_iterable(queues.values()))
     if len(set(every)) > 1 and any(call.captured for call in calls):
         raise ValueError("group: a group that is captured into a CUDA graph needs one stream")
     # Two ranks on one stream would each wait for the other behind it.
     shared = len(set(every)) < len(every) and not every[0].capturing()
     tasks = []
-    for member, ours in by_member.items():
+    for state, ours in by_comm.items():
         ours.sort(key=attrgetter("plan.transfer"))  # sends and recvs run last
-        task = Task(member, member.queue if shared else next(iter(queues[member])), tuple(ours))
-        for queue in queues[member]:
+        task = Task(state, state.queue if shared else next(iter(queues[state])), tuple(ours))
+        for queue in queues[state]:
             if queue is not task.queue:
                 queue.await_deferred()
                 task.join(queue, True)
@@ -103,17 +103,17 @@ def tasks_for(calls: Sequence[Call]) -> tuple[Task, ...]:
 
 
 def _block_on(task: Task) -> None:
-    if (member := task.member) is not None:  # else another thread has just seen it end
+    if (state := task.comm) is not None:  # else another thread has just seen it end
         try:
-            member.blocked += 1
+            state.blocked += 1
             wait(task)
         finally:
-            member.blocked -= 1
+            state.blocked -= 1
 
 
 def await_call(tasks: Sequence[Task]) -> None:
     """The wait of a blocking call. It cannot be resumed, so an interruption is final."""
-    member, began = tasks[0].member, time.monotonic()
+    state, began = tasks[0].comm, time.monotonic()
     try:
         for task in tasks:
             if not task.poll():
@@ -124,14 +124,14 @@ def await_call(tasks: Sequence[Task]) -> None:
             task.deliver()
     except BaseException as error:
         for task in tasks:
-            if task.member is not None:
-                task.member.give_up(error)
+            if task.comm is not None:
+                task.comm.give_up(error)
         if isinstance(error, Error):
             raise error from None
         raise
-    if member is not None:
-        if member.unfinished:
-            finish_oldest(member.unfinished)
-        pool_of(member.runtime).sweep()
-        if member.tracer is not None:
-            member.tracer.waited(began)
+    if state is not None:
+        if state.unfinished:
+            finish_oldest(state.unfinished)
+        pool_of(state.runtime).sweep()
+        if state.tracer is not None:
+            state.tracer.waited(began)

@@ -27,8 +27,8 @@ from .._system import machine_id
 from . import trace, watching
 from .call import blaming, gather_own
 from .group import refuse_in_group
-from .member import Member
 from .options import Options, read_name
+from .state import CommState
 
 # Ranks with the same "reach" can meet in the host engine. With the same "space" they can also see
 # each other's processes.
@@ -51,61 +51,61 @@ def own_facts(runtime: Runtime, options: Options) -> NDArray:
 
 
 def introduce(
-    member: Member, facts: NDArray | None = None, local_rank: int | None = None
-) -> Member:
-    """Settle a new member in, or abort it. Without `facts` of each rank, they exchange theirs."""
-    engine, options = member.engine, member.options
+    state: CommState, facts: NDArray | None = None, local_rank: int | None = None
+) -> CommState:
+    """Set up a new communicator, or abort it. Without the ranks' `facts`, they exchange them."""
+    engine, options = state.engine, state.options
     try:
         if facts is None:
-            member.facts = facts = _exchange_facts(member)
-            watching.watch_job(member)
-        member.facts = facts
+            state.facts = facts = _exchange_facts(state)
+            watching.watch_job(state)
+        state.facts = facts
         if isinstance(engine, nccl.NcclEngine):  # the oldest GPU decides for all
             engine.capabilities = nccl.capabilities(engine.library.version, int(facts["gpu"].min()))
             engine.spans_machines = len(set(facts["host"].tolist())) > 1
-        member.configure(check=options.check, deterministic=options.deterministic)
+        state.configure(check=options.check, deterministic=options.deterministic)
         job = f"{facts['job'][0]:x}"
-        member.tracer = trace.tracer_from_environment(member, job)
+        state.tracer = trace.tracer_from_environment(state, job)
     except BaseException:
-        member.abort()
+        state.abort()
         raise
     hosts = facts["host"]
-    neighbours = int(np.count_nonzero(hosts[: member.rank] == hosts[member.rank]))
-    member.local_rank = neighbours if local_rank is None else local_rank
-    return member
+    neighbours = int(np.count_nonzero(hosts[: state.rank] == hosts[state.rank]))
+    state.local_rank = neighbours if local_rank is None else local_rank
+    return state
 
 
-def _exchange_facts(member: Member) -> NDArray:
-    mine = own_facts(member.runtime, member.options)
-    if member.size == 1:
+def _exchange_facts(state: CommState) -> NDArray:
+    mine = own_facts(state.runtime, state.options)
+    if state.size == 1:
         return mine[None]
-    if not member.options.handshake:  # nobody can be asked, so each is taken to be far away
-        assumed = np.repeat(mine, member.size)
+    if not state.options.handshake:  # nobody can be asked, so each is taken to be far away
+        assumed = np.repeat(mine, state.size)
         for field in ("host", "reach"):
-            assumed[field] += np.arange(member.size) - member.rank
+            assumed[field] += np.arange(state.size) - state.rank
         return assumed
-    facts: NDArray = gather_own(member, mine, Signature("init", internal=True))
+    facts: NDArray = gather_own(state, mine, Signature("init", internal=True))
     settings = [
         f"check={bool(f['check'])}, deterministic={bool(f['deterministic'])}" for f in facts
     ]
     if len(set(settings)) > 1:
-        member.close()
-        what = f"init on rank {member.rank}: the ranks were given different settings"
+        state.close()
+        what = f"init on rank {state.rank}: the ranks were given different settings"
         raise MismatchError(describe_mismatch(settings, what=what))
     facts["job"] = facts["job"][0]
     return facts
 
 
-def _lineage_after(parent: Member, step: object) -> tuple[object, ...]:
+def _lineage_after(parent: CommState, step: object) -> tuple[object, ...]:
     """`step` names the new communicator's ranks, and only those count how often it came up."""
     return (*parent.lineage, step, parent.children[step])
 
 
 def _derive(
-    parent: Member, engine: Engine, ranks: list[int], step: object, name: str | None
-) -> Member:
+    parent: CommState, engine: Engine, ranks: list[int], step: object, name: str | None
+) -> CommState:
     names = Names([parent.names.job_ranks[rank] for rank in ranks], name, derived=True)
-    child = Member(engine, parent.runtime, parent.options, names)
+    child = CommState(engine, parent.runtime, parent.options, names)
     child.lineage = _lineage_after(parent, step)
     parent.children[step] += 1
     child.family = parent.family
@@ -114,67 +114,67 @@ def _derive(
     return child
 
 
-def split(member: Member, color: Any, key: Any, title: Any = None) -> Member | None:
-    member.ensure_ready("split")
-    title = read_name(f"split on rank {member.rank}", "name", title)
-    with blaming(member, "split"):
+def split(state: CommState, color: Any, key: Any, title: Any = None) -> CommState | None:
+    state.ensure_ready("split")
+    title = read_name(f"split on rank {state.rank}", "name", title)
+    with blaming(state, "split"):
         refuse_in_group("it must ask the other ranks before it can return")
         for name, value in (("color", color), ("key", key)):
             if value is not None and not isinstance(value, numbers.Integral | np.bool_):
                 raise TypeError(f"{name} is {value!r}; pass an integer or None")
             if value is not None and not (name == "key") * -(2**63) <= int(value) < 2**63:
                 raise ValueError(f"{name} is {value}; pass a 64-bit integer, and no negative color")
-        mine = [-1 if color is None else color, member.rank if key is None else key]
-        colors, keys = gather_own(member, np.array(mine, np.int64), Signature("split")).T.tolist()
-    ranks = [] if color is None else [r for r in range(member.size) if colors[r] == color]
+        mine = [-1 if color is None else color, state.rank if key is None else key]
+        colors, keys = gather_own(state, np.array(mine, np.int64), Signature("split")).T.tolist()
+    ranks = [] if color is None else [r for r in range(state.size) if colors[r] == color]
     ranks.sort(key=lambda rank: keys[rank])
     made: list[Engine | None] = []
     # A color's first rank stands for it, since that fits any library's integer.
-    member.alone("split", lambda: made.append(member.engine.split(min(ranks, default=None), ranks)))
-    return None if made[0] is None else _derive(member, made[0], ranks, ("split", *ranks), title)
+    state.alone("split", lambda: made.append(state.engine.split(min(ranks, default=None), ranks)))
+    return None if made[0] is None else _derive(state, made[0], ranks, ("split", *ranks), title)
 
 
-def shrink(member: Member, exclude: Iterable[int]) -> Member:
-    member.ensure_open("shrink")
-    if member.suspended and member.ready:
-        member.ensure_ready("shrink")
-    with blaming(member, "shrink"):
+def shrink(state: CommState, exclude: Iterable[int]) -> CommState:
+    state.ensure_open("shrink")
+    if state.suspended and state.ready:
+        state.ensure_ready("shrink")
+    with blaming(state, "shrink"):
         refuse_in_group("it must wait for the other ranks")
         if not isinstance(exclude, Iterable):
             raise TypeError(f"exclude is {exclude!r}; pass a list of ranks")
-        gone = sorted({rank_argument("an excluded rank", rank, member.size) for rank in exclude})
-        if not gone or member.rank in gone:
+        gone = sorted({rank_argument("an excluded rank", rank, state.size) for rank in exclude})
+        if not gone or state.rank in gone:
             raise ValueError(f"exclude is {gone}; name at least one rank, and not this one")
-    ranks = [rank for rank in range(member.size) if rank not in gone]
+    ranks = [rank for rank in range(state.size) if rank not in gone]
     step = ("shrink", *ranks)
-    engine = _shrunk(member, ranks, gone, step)
-    member.poll()
-    if member.failure is not None:
-        member.failure.acknowledge()
-        member.failure.reported = True
-    return _derive(member, engine, ranks, step, member.names.name)
+    engine = _shrunk(state, ranks, gone, step)
+    state.poll()
+    if state.failure is not None:
+        state.failure.acknowledge()
+        state.failure.reported = True
+    return _derive(state, engine, ranks, step, state.names.name)
 
 
-def _shrunk(member: Member, ranks: list[int], gone: list[int], step: object) -> Engine:
-    engine, made = member.engine, []
+def _shrunk(state: CommState, ranks: list[int], gone: list[int], step: object) -> Engine:
+    engine, made = state.engine, []
     if engine.backend != "mpi":
-        member.drain()
+        state.drain()
     if isinstance(engine, nccl.NcclEngine):
-        member.await_halt()
+        state.await_halt()
         engine.await_halt()
         # All must choose alike, so the choice cannot depend on how this rank has fared.
-        if len(set(member.facts["reach"][ranks].tolist())) == 1:
-            meeting_id = host.derived_id(int(member.facts["job"][0]), _lineage_after(member, step))
+        if len(set(state.facts["reach"][ranks].tolist())) == 1:
+            meeting_id = host.derived_id(int(state.facts["job"][0]), _lineage_after(state, step))
             return rejoin(
-                engine, ranks, meeting_id, runtime_of(Device("cpu")), member.options.config
+                engine, ranks, meeting_id, runtime_of(Device("cpu")), state.options.config
             )
 
     def job() -> None:
-        member.ensure_open("shrink")
-        made.append(engine.shrink(gone, failed=member.failure is not None))
+        state.ensure_open("shrink")
+        made.append(engine.shrink(gone, failed=state.failure is not None))
 
-    if member.failure is not None and member.holder is not None and member.holder.launching:
+    if state.failure is not None and state.holder is not None and state.holder.launching:
         job()  # a launch is stuck inside the library, which the engine will explain
     else:
-        _glue.exclusively(member, member.queue, job)
+        _glue.exclusively(state, state.queue, job)
     return made[0]

@@ -21,11 +21,11 @@ from .._plans.dtypes import NDArray
 from .._plans.plan import Plan
 from .._plans.signature import Signature
 from .call import blaming, call, part_of
-from .envelopes import Envelopes
 from .group import refuse_in_group
-from .member import Member
 from .pickles import LONG_BYTES, Incoming, Outgoing, dump
 from .program import remember
+from .sizes import SizeExchange
+from .state import CommState
 
 _WINDOW_BYTES = 4 << 20  # of all the streams that one rank sends or receives at a time
 _FIRST_BYTES = 1280  # the first message between two ranks: a length, and a short pickle
@@ -36,31 +36,31 @@ class _Unpicklable(str):
     """Travels in place of an object that cannot be pickled, so that all ranks raise."""
 
 
-def _begin(member: Member, name: str, word: str = "", rank: Any = None) -> Any:
+def _begin(state: CommState, name: str, word: str = "", rank: Any = None) -> Any:
     """Raise unless the call can be made. Returns its argument `word`, which is a rank."""
-    with blaming(member, name):
-        if not member.open and (word == "peer" or member.half_done is None):
-            member.ensure_ready(name)
+    with blaming(state, name):
+        if not state.open and (word == "peer" or state.half_done is None):
+            state.ensure_ready(name)
         refuse_in_group("it must know the sizes of the objects before it can return")
-        rank = rank_argument(word, rank, member.size) if word else None
-        if word == "peer" and rank == member.rank:
+        rank = rank_argument(word, rank, state.size) if word else None
+        if word == "peer" and rank == state.rank:
             raise ValueError(f"peer is {rank}, which is this rank, so it would wait for itself")
     return rank
 
 
-def _cannot_pickle(member: Member, name: str, ranks: list[int], why: object) -> TypeError:
+def _cannot_pickle(state: CommState, name: str, ranks: list[int], why: object) -> TypeError:
     who = name_ranks(ranks)
-    return TypeError(f"{name} on rank {member.rank}: the object of {who} cannot be pickled: {why}")
+    return TypeError(f"{name} on rank {state.rank}: the object of {who} cannot be pickled: {why}")
 
 
 @contextlib.contextmanager
-def final(member: Member, kind: type[BaseException] = BaseException) -> Iterator[None]:
+def final(state: CommState, kind: type[BaseException] = BaseException) -> Iterator[None]:
     """The other ranks go on, so after such an error it is no use to make the call again."""
     try:
         yield
     except kind as error:
-        if member.ready:
-            member.give_up(error)
+        if state.ready:
+            state.give_up(error)
         raise
 
 
@@ -79,7 +79,7 @@ _WINDOW = Collective("a call on objects", _plan_window)
 
 
 def _stream(
-    member: Member,
+    state: CommState,
     how: tuple[str, int | None, Signature],
     lengths: Sequence[int],
     sent: Mapping[int, bytes | Outgoing],
@@ -99,54 +99,54 @@ def _stream(
         nbytes = sum(counts[index] for index in received)
         direct = arrivals[0].room(nbytes) if len(arrivals) == 1 else None
         out = inbox[:nbytes] if direct is None else direct
-        call(member, _WINDOW, (*how, counts), x, out if received else None)
+        call(state, _WINDOW, (*how, counts), x, out if received else None)
         for arrival, index in zip(arrivals, received, strict=True) if direct is None else ():
             arrival.write(out[: counts[index]])
             out = out[counts[index] :]
     return arrivals
 
 
-def _first_exchange(member: Member, collective: str, root: int | None, name: str) -> Envelopes:
+def _first_exchange(state: CommState, collective: str, root: int | None, name: str) -> SizeExchange:
     shown = Signature(name, peer=root)
     if collective == "broadcast":
-        return Envelopes(member, collective, root, shown)
-    return Envelopes(member, "all_gather", None, shown)
+        return SizeExchange(state, collective, root, shown)
+    return SizeExchange(state, "all_gather", None, shown)
 
 
-def collect(member: Member, name: str, collective: str, root: Any, obj: object) -> list[Any]:
+def collect(state: CommState, name: str, collective: str, root: Any, obj: object) -> list[Any]:
     """A broadcast, all_gather_v or gather_v of objects. Returns those that this rank receives."""
-    rooted, is_plain = collective == "broadcast", member.open and current_scope().group is None
+    rooted, is_plain = collective == "broadcast", state.open and current_scope().group is None
     if collective == "all_gather_v":
-        root = None if is_plain else _begin(member, name)
-    elif not (is_plain and type(root) is int and 0 <= root < member.size):
-        root = _begin(member, name, "root", root)
-    if (envelopes := member.programs.get(key := (collective, root, name))) is None:
-        remember(member, key, envelopes := _first_exchange(member, *key))
+        root = None if is_plain else _begin(state, name)
+    elif not (is_plain and type(root) is int and 0 <= root < state.size):
+        root = _begin(state, name, "root", root)
+    if (sizes := state.programs.get(key := (collective, root, name))) is None:
+        remember(state, key, sizes := _first_exchange(state, *key))
     mine: bytes | Outgoing = b""
     why = "that rank's error says why"
     try:
-        if root == member.rank or not rooted:
+        if root == state.rank or not rooted:
             mine = dump(obj)
     except Exception as error:
         why = repr(error)
         if collective != "gather_v":  # where most ranks see only the lengths, so 0 is the sign
             mine = dump(_Unpicklable(why))
     sent, short = [len(mine)], mine if type(mine) is bytes else None
-    inbox, lengths, enclosed, _ = envelopes.exchange(member, None, sent, 1, short)
-    issued = member.issued
+    inbox, lengths, enclosed, _ = sizes.exchange(state, None, sent, 1, short)
+    issued = state.issued
     if 0 in lengths:
-        raise _cannot_pickle(member, name, [r for r, n in enumerate(lengths) if not n], why)
-    wanted = lengths if collective != "gather_v" or root == member.rank else []
+        raise _cannot_pickle(state, name, [r for r, n in enumerate(lengths) if not n], why)
+    wanted = lengths if collective != "gather_v" or root == state.rank else []
     try:
         if enclosed:
             pickles = bytearray(sum(lengths))
-            envelopes.open(inbox, 1, pickles)
+            sizes.open(inbox, 1, pickles)
         else:
-            streams = {0 if rooted else member.rank: mine} if sent[0] else {}
-            how = collective, root, envelopes.shown
-            arrivals = _stream(member, how, lengths, streams, range(len(wanted)))
+            streams = {0 if rooted else state.rank: mine} if sent[0] else {}
+            how = collective, root, sizes.shown
+            arrivals = _stream(state, how, lengths, streams, range(len(wanted)))
     except BaseException as error:
-        envelopes.break_off(member, error, sent, inbox, issued)
+        sizes.break_off(state, error, sent, inbox, issued)
         raise
 
     objects, failed = [], False
@@ -160,17 +160,17 @@ def collect(member: Member, name: str, collective: str, root: Any, obj: object) 
             objects.append(each)
             failed = failed or type(each) is _Unpicklable
     except MemoryError:
-        with final(member):
+        with final(state):
             raise
     if failed:
         ranks = [index for index, each in enumerate(objects) if type(each) is _Unpicklable]
-        raise _cannot_pickle(member, name, [root] if rooted else ranks, objects[ranks[0]])
+        raise _cannot_pickle(state, name, [root] if rooted else ranks, objects[ranks[0]])
     return objects
 
 
-def scatter(member: Member, objs: Any, root: Any) -> Any:
-    name, size, rank = "scatter_object", member.size, member.rank
-    root = _begin(member, name, "root", root)
+def scatter(state: CommState, objs: Any, root: Any) -> Any:
+    name, size, rank = "scatter_object", state.size, state.rank
+    root = _begin(state, name, "root", root)
     streams: dict[int, bytes | Outgoing] = {}
     notice: object = None  # the pickles if all are short, and else their lengths
     if rank == root:
@@ -188,50 +188,50 @@ def scatter(member: Member, objs: Any, root: Any) -> Any:
             notice = [stream if short else len(stream) for stream in streams.values()]
         except Exception as error:
             notice = _Unpicklable(repr(error))
-    (told,) = collect(member, name, "broadcast", root, notice)
+    (told,) = collect(state, name, "broadcast", root, notice)
     if type(told[rank]) is bytes:
         return pickle.loads(told[rank])
-    with final(member):
+    with final(state):
         how = "scatter_v", root, Signature(name, peer=root)
-        (arrival,) = _stream(member, how, told, streams, [rank])
-    with final(member, MemoryError):
+        (arrival,) = _stream(state, how, told, streams, [rank])
+    with final(state, MemoryError):
         return arrival.load()
 
 
-def _first_message(member: Member, side: str, peer: int, message: NDArray) -> Signature:
+def _first_message(state: CommState, side: str, peer: int, message: NDArray) -> Signature:
     """Send or receive a length, and with it a short pickle."""
     shown = Signature(f"{side}_object", peer=peer, transfer=side, detail="a pickle")
     out = message if side == "recv" else None
-    call(member, part_of(shown.name), (side, peer, shown), message, out)
+    call(state, part_of(shown.name), (side, peer, shown), message, out)
     return shown
 
 
-def send(member: Member, obj: object, peer: Any) -> None:
+def send(state: CommState, obj: object, peer: Any) -> None:
     if peer is None:
-        return member.ensure_ready("send_object")
-    peer = _begin(member, "send_object", "peer", peer)
+        return state.ensure_ready("send_object")
+    peer = _begin(state, "send_object", "peer", peer)
     try:
         stream = dump(obj)
     except Exception as error:
-        raise _cannot_pickle(member, "send_object", [member.rank], repr(error)) from error
+        raise _cannot_pickle(state, "send_object", [state.rank], repr(error)) from error
     enclosed = stream if isinstance(stream, bytes) and len(stream) <= _FIRST_BYTES - 8 else None
     message = (len(stream).to_bytes(8) + (enclosed or b"")).ljust(_FIRST_BYTES, b"\0")
-    shown = _first_message(member, "send", peer, np.frombuffer(bytearray(message), _BYTE))
+    shown = _first_message(state, "send", peer, np.frombuffer(bytearray(message), _BYTE))
     if enclosed is None:
-        with final(member):
-            _stream(member, ("send", peer, shown), [len(stream)], {0: stream}, [])
+        with final(state):
+            _stream(state, ("send", peer, shown), [len(stream)], {0: stream}, [])
 
 
-def recv(member: Member, peer: Any) -> Any:
+def recv(state: CommState, peer: Any) -> Any:
     if peer is None:
-        return member.ensure_ready("recv_object")
-    peer = _begin(member, "recv_object", "peer", peer)
+        return state.ensure_ready("recv_object")
+    peer = _begin(state, "recv_object", "peer", peer)
     message = np.empty(_FIRST_BYTES, _BYTE)
-    shown = _first_message(member, "recv", peer, message)
+    shown = _first_message(state, "recv", peer, message)
     nbytes = int.from_bytes(message.data[:8])
     if nbytes <= _FIRST_BYTES - 8:
         return pickle.loads(message.data[8 : 8 + nbytes])
-    with final(member):
-        (arrival,) = _stream(member, ("recv", peer, shown), [nbytes], {}, [0])
-    with final(member, MemoryError):
+    with final(state):
+        (arrival,) = _stream(state, ("recv", peer, shown), [nbytes], {}, [0])
+    with final(state, MemoryError):
         return arrival.load()

@@ -32,7 +32,7 @@ from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.task import Failure
 from . import graphs, python_ints
-from .member import Member
+from .state import CommState
 from .work import Work, guarded_result, pending_on
 
 READY = frozenset({np.ndarray, Array, Buffer, type(None)})  # C takes these as they are
@@ -76,7 +76,7 @@ def _may_stay_pending(result: Operand) -> bool:
 
 
 def take_apart(
-    member: Member,
+    state: CommState,
     collective: Collective,
     arguments: tuple[Any, ...],
     x: Any,
@@ -87,7 +87,7 @@ def take_apart(
     """If x is a tree its structure, in a tuple; its leaves; and each x and then each out."""
     if type(x) in LEAF_TYPES or not (collective.takes_trees and is_tree(x)):
         if isinstance(x, int) and type(x) is not bool and x is not out:
-            source: Operand = python_ints.as_operand(x, member, collective.name, arguments, out)
+            source: Operand = python_ints.as_operand(x, state, collective.name, arguments, out)
         else:
             source = convert(x, queue, stream, x is out)
         target = None if out is None else source if out is x else convert(out, queue, stream, True)
@@ -98,7 +98,7 @@ def take_apart(
 
     def source_of(leaf: Any) -> Operand:
         if isinstance(leaf, int) and type(leaf) is not bool and not in_place:
-            return python_ints.as_operand(leaf, member, collective.name, arguments, out, leaf=True)
+            return python_ints.as_operand(leaf, state, collective.name, arguments, out, leaf=True)
         return convert(leaf, queue, stream, in_place)
 
     sources = targets = _convert_all("x", structure, leaves, source_of)

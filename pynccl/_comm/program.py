@@ -24,7 +24,7 @@ from .._plans.ops import NativeOp, PremulSum
 from .._plans.overlap import Operand, overlap
 from .._plans.plan import Plan
 from .._plans.signature import Signature, squeezed
-from .member import Member
+from .state import CommState
 
 MOST_PROGRAMS = 1024  # that a communicator keeps
 
@@ -37,7 +37,7 @@ _VALUES = str, bytes, float, int, np.generic, np.dtype, np.ufunc, PremulSum, Nat
 
 def resolve(
     program: Program,
-    member: Member,
+    state: CommState,
     collective: Collective,
     structure: Structure,
     arguments: tuple[Any, ...],
@@ -45,7 +45,7 @@ def resolve(
     given: Sequence[Any],
 ) -> None:
     """Check a call, fill in its program and remember that. `given` has each x, then each out."""
-    plans, deterministic = member.plans, member.deterministic if mode is None else mode
+    plans, deterministic = state.plans, state.deterministic if mode is None else mode
     if structure is None:
         x, out = unwrap(given[0]), unwrap(given[1])
         planned: Any = collective.plan(
@@ -68,13 +68,13 @@ def resolve(
         if not isinstance(each, _VALUES):
             return
     if program.hash is not None:
-        remember(member, program.hash, program)
+        remember(state, program.hash, program)
 
 
-def remember(member: Member, key: object, value: object) -> None:
-    if len(member.programs) >= MOST_PROGRAMS:
-        member.programs.clear()
-    member.programs[key] = value
+def remember(state: CommState, key: object, value: object) -> None:
+    if len(state.programs) >= MOST_PROGRAMS:
+        state.programs.clear()
+    state.programs[key] = value
 
 
 def _add_transfers(

@@ -12,7 +12,7 @@ from .._errors import name_ranks
 from .._plans import ops
 from .._plans.dtypes import NDArray
 from .._plans.integers import CALLS, INT64, PAIR, ExactPlan
-from .member import Member
+from .state import CommState
 from .work import Work, guarded_result
 
 LEAST, MOST = -(1 << 63), (1 << 63) - 1
@@ -28,7 +28,7 @@ def as_array(x: int) -> NDArray:
 
 
 def as_operand(
-    x: int, member: Member, name: str, arguments: tuple[Any, ...], out: Any, leaf: bool = False
+    x: int, state: CommState, name: str, arguments: tuple[Any, ...], out: Any, leaf: bool = False
 ) -> NDArray:
     """What the call `name` reads in place of `x`, which may be a `leaf` of a tree."""
     if name not in CALLS:
@@ -38,14 +38,14 @@ def as_operand(
         return np.asarray(float(x))
     if out is not None:
         return as_array(x)
-    if leaf or not (native or member.plans.only_plain):
+    if leaf or not (native or state.plans.only_plain):
         return np.array((x, x), PAIR) if LEAST <= x <= MOST else _TOO_LARGE
     # NCCL's own reduction would wrap, so each rank keeps to its share of the range.
-    kind, size = ops.resolve(op, INT64).op, member.size
+    kind, size = ops.resolve(op, INT64).op, state.size
     worst = x * size if kind is ops.Op.SUM else abs(x) ** size if kind is ops.Op.PROD else x
     if not LEAST <= worst <= MOST:
         raise OverflowError(
-            f"{name} on rank {member.rank}: with this int, NCCL's own reduction of {size} could "
+            f"{name} on rank {state.rank}: with this int, NCCL's own reduction of {size} could "
             "wrap; pass np.int64(x) if it may"
         )
     return np.asarray(x, INT64)

@@ -25,9 +25,9 @@ from .._streams.pool import pool_of
 from . import graphs, objects, prepared
 from .call import blaming, call, gather_own, queue_for
 from .descriptions import describe, described, gather_texts
-from .member import Member
 from .operands import convert
 from .program import remember
+from .state import CommState
 
 _NAME = "redistribute"
 _NO_STEPS = Steps([], route="strided")
@@ -38,26 +38,33 @@ _USUAL_AXES = 8  # up to this many, all ranks send as much whatever shapes they 
 
 
 def redistribute(
-    member: Member, x: Any, shape: Any, have: Any, want: Any, out: Any, stream: Any
+    state: CommState, x: Any, shape: Any, have: Any, want: Any, out: Any, stream: Any
 ) -> Any:
-    move = _agree(member, x, shape, have, want, out, stream)
-    with objects.final(member):
+    move = _agree(state, x, shape, have, want, out, stream)
+    with objects.final(state):
         return move(x, out=out, stream=stream)
 
 
 def prepare_redistribute(
-    member: Member, x: Any, shape: Any, *, have: Any, want: Any, out: Any = None, stream: Any = None
+    state: CommState,
+    x: Any,
+    shape: Any,
+    *,
+    have: Any,
+    want: Any,
+    out: Any = None,
+    stream: Any = None,
 ) -> Callable[[], Any]:
-    move = _agree(member, x, shape, have, want, out, stream)
+    move = _agree(state, x, shape, have, want, out, stream)
     return prepared.prepare(move, (x,), {"out": out, "stream": stream})
 
 
 def _agree(
-    member: Member, x: Any, shape: Any, have: Any, want: Any, out: Any, stream: Any
+    state: CommState, x: Any, shape: Any, have: Any, want: Any, out: Any, stream: Any
 ) -> Callable[..., Any]:
     """Check the call and exchange the regions. Returns a function that moves the elements."""
-    with blaming(member, _NAME):
-        queue = queue_for(member, _NAME, stream)
+    with blaming(state, _NAME):
+        queue = queue_for(state, _NAME, stream)
         if current_scope().group is not None:
             raise ValueError(
                 "it must first ask the other ranks, so it cannot be in a group; prepare it before "
@@ -76,22 +83,22 @@ def _agree(
         dtype = None if like is None else plain(like.dtype)
         shown = Signature(_NAME, detail=f"shape={shape}")
         if dtype is not None:
-            _plan(member.plans, _NO_STEPS, shown, dtype, *regions).check_buffers(source, target)
+            _plan(state.plans, _NO_STEPS, shown, dtype, *regions).check_buffers(source, target)
 
         mine = _row(shown, shape, dtype, type(like) is Buffer, *regions)
-        table = gather_own(member, mine, shown._replace(internal=True))
-        dtype, as_array = _common_dtype(member, table, dtype, shown)
-        if (collective := member.programs.get(key := hashlib.blake2b(table).digest())) is None:
+        table = gather_own(state, mine, shown._replace(internal=True))
+        dtype, as_array = _common_dtype(state, table, dtype, shown)
+        if (collective := state.programs.get(key := hashlib.blake2b(table).digest())) is None:
             moves = Redistribution(shape, *_regions(table, len(shape)))
-            steps = moves.steps(member.plans.can, member.rank, member.size, dtype.itemsize)
-            plan = _plan(member.plans, steps, shown, dtype, *regions)
+            steps = moves.steps(state.plans.can, state.rank, state.size, dtype.itemsize)
+            plan = _plan(state.plans, steps, shown, dtype, *regions)
             collective = Collective(_NAME, functools.partial(_check_request, plan, *regions))
-            remember(member, key, collective)
+            remember(state, key, collective)
 
     def redistribute(x: Any, *, out: Any = None, stream: Any = None) -> Any:
         if x is None and out is None and want is not None:  # its result is like the first giver's x
-            x = (pool_of(member.runtime).allocate if as_array else np.empty)((0,), dtype)
-        return call(member, collective, (), x, out, stream)
+            x = (pool_of(state.runtime).allocate if as_array else np.empty)((0,), dtype)
+        return call(state, collective, (), x, out, stream)
 
     return redistribute
 
@@ -159,17 +166,17 @@ def _regions(table: NDArray, ndim: int) -> list[list[Region | None]]:
 
 
 def _common_dtype(
-    member: Member, table: NDArray, dtype: DType | None, shown: Signature
+    state: CommState, table: NDArray, dtype: DType | None, shown: Signature
 ) -> tuple[DType, bool]:
     """The dtype, and whether the first rank that knows it has it from an `Array`."""
     shapes, dtypes = table[:, _SHAPE].tolist(), table[:, _DTYPE].tolist()
     if len(set(shapes)) > 1 or len(set(dtypes) - {0}) > 1:
-        mine = shapes[member.rank], dtypes[member.rank]
+        mine = shapes[state.rank], dtypes[state.rank]
         calls = [
             f"{shown.detail}, dtype={dtype}" if its == mine else "another shape or dtype"
             for its in zip(shapes, dtypes, strict=True)
         ]
-        member.raise_mismatch(describe_mismatch(calls, member.names), str(shown))
+        state.raise_mismatch(describe_mismatch(calls, state.names), str(shown))
     if not any(dtypes):
         if table[:, _WANTS].any():
             raise ValueError("no rank has anything, so the result has no dtype; pass an x")
@@ -177,6 +184,6 @@ def _common_dtype(
     first = dtypes.index(max(dtypes, key=abs))
     if not all(dtypes):
         text = "" if dtype is None else describe(dtype, ())
-        dtype, _ = described(gather_texts(member, text, shown._replace(internal=True))[first])
+        dtype, _ = described(gather_texts(state, text, shown._replace(internal=True))[first])
     assert dtype is not None
     return dtype, bool(table[first, _IS_ARRAY])

@@ -14,50 +14,50 @@ from .._plans.plan import other_device
 from . import graphs
 from .call import blaming, queue_for
 from .group import refuse_in_group
-from .member import Member
 from .operands import convert
+from .state import CommState
 
 
 class Registration:
     """Registered from when it is made until its `with` block ends or its communicator closes."""
 
-    def __init__(self, member: Member, x: Any, *, symmetric: bool) -> None:
-        self._member, self._x = member, x
+    def __init__(self, state: CommState, x: Any, *, symmetric: bool) -> None:
+        self._state, self._x = state, x
         self._undo: Callable[[], None] | None = None
-        with blaming(member, "register"):
+        with blaming(state, "register"):
             symmetric = flag_argument("symmetric", symmetric)
-            buffer = _buffer_to_register(member, x, symmetric=symmetric)
+            buffer = _buffer_to_register(state, x, symmetric=symmetric)
         if buffer is None or not buffer.nbytes:
             return
 
         def register() -> None:
-            self._undo = member.engine.register(buffer, symmetric=symmetric)
+            self._undo = state.engine.register(buffer, symmetric=symmetric)
 
-        member.alone("register", register)
+        state.alone("register", register)
 
     def __enter__(self) -> Any:
         return self._x
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
-        member, undo = self._member, self._undo
+        state, undo = self._state, self._undo
         self._undo = self._x = None
         # Waiting for the calls in flight could hang while an exception is on its way out, and a
         # communicator that has stopped must not be touched. Closing deregisters in both cases.
-        if undo is None or not member.open or (error is not None and not member.drained()):
+        if undo is None or not state.open or (error is not None and not state.drained()):
             return
         with contextlib.suppress(*([Error] if error else [])):
-            member.alone("register", undo)
+            state.alone("register", undo)
 
 
-def _buffer_to_register(member: Member, x: Any, *, symmetric: bool) -> Buffer | None:
-    queue = queue_for(member, "register", None)
+def _buffer_to_register(state: CommState, x: Any, *, symmetric: bool) -> Buffer | None:
+    queue = queue_for(state, "register", None)
     refuse_in_group("it takes effect at once")
     if x is None:
         raise TypeError("x is None; pass an array")
     buffer = convert(x, queue, None, False)
-    if isinstance(buffer, Buffer) and buffer.runtime is not member.runtime:
-        raise other_device(buffer.runtime.name, member.runtime.name)
-    if not member.runtime.is_gpu:
+    if isinstance(buffer, Buffer) and buffer.runtime is not state.runtime:
+        raise other_device(buffer.runtime.name, state.runtime.name)
+    if not state.runtime.is_gpu:
         return None
     if not isinstance(buffer, Buffer):
         raise TypeError("x is a host array; register one from empty(..., registrable=True)")

@@ -9,45 +9,45 @@ from .._engines.base import Stalled
 from .._errors import Error
 from .call import blaming
 from .group import refuse_in_group
-from .member import Member
+from .state import CommState
 
 
 @contextlib.contextmanager
-def suspended(member: Member) -> Iterator[None]:
+def suspended(state: CommState) -> Iterator[None]:
     def suspend() -> None:
-        member.engine.suspend()
-        member.suspended, member.open, member.scratch = True, False, None
+        state.engine.suspend()
+        state.suspended, state.open, state.scratch = True, False, None
 
-    member.ensure_ready("suspended")
-    with blaming(member, "suspended"):
+    state.ensure_ready("suspended")
+    with blaming(state, "suspended"):
         refuse_in_group("it takes effect at once")
-        member.engine.check_suspendable()
+        state.engine.check_suspendable()
     try:
-        member.alone("suspended", suspend)
+        state.alone("suspended", suspend)
         yield
     except Exception:
         with contextlib.suppress(Error):  # the next call raises that
-            _resume(member)
+            _resume(state)
         raise
     except BaseException as error:  # Ctrl-C or an exit, which must not wait for the other ranks
-        if member.suspended:
-            member.give_up(error)
+        if state.suspended:
+            state.give_up(error)
         raise
     else:
-        _resume(member)
+        _resume(state)
 
 
-def _resume(member: Member) -> None:
-    if not (member.suspended and member.ready):
+def _resume(state: CommState) -> None:
+    if not (state.suspended and state.ready):
         return
     try:
-        member.engine.resume()
+        state.engine.resume()
     except BaseException as error:
-        member.give_up(error)
-        failure = member.failure.exception()
+        state.give_up(error)
+        failure = state.failure.exception()
         if isinstance(error, Error | Stalled):
             raise failure from None
         raise
-    member.suspended, member.open = False, True
-    if not member.ready:  # another thread has just aborted it
-        member.open = False
+    state.suspended, state.open = False, True
+    if not state.ready:  # another thread has just aborted it
+        state.open = False

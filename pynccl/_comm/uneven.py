@@ -20,16 +20,16 @@ from .._plans.signature import Signature, squeezed
 from . import graphs, objects
 from .call import blame, call, queue_for
 from .descriptions import describe, described, gather_texts
-from .envelopes import Envelopes
 from .group import refuse_in_group
-from .member import Member
 from .operands import convert
 from .program import remember
+from .sizes import SizeExchange
+from .state import CommState
 from .work import await_pending
 
 
 def gather_rows(
-    member: Member,
+    state: CommState,
     collective: Collective,
     root: Any,
     x: Any,
@@ -42,31 +42,31 @@ def gather_rows(
     name = collective.name
     try:
         if collective is GATHER_V:
-            root = rank_argument("root", root, member.size)
-            out = out if root == member.rank else None  # so it need not fit the root's rows
+            root = rank_argument("root", root, state.size)
+            out = out if root == state.rank else None  # so it need not fit the root's rows
         if x is None:
             raise TypeError("x is None; pass an array, which may have no rows")
         blank = type(x) in (list, tuple) and not x  # it has no dtype, and no shape for a row
         if blank and out is not None:
-            like = convert(out, queue_for(member, name, stream, resuming=True), stream, True)
+            like = convert(out, queue_for(state, name, stream, resuming=True), stream, True)
             x, blank = np.ndarray((0, *like.shape[1:]), like.dtype), False
         if recv_counts is None:
-            result, told = _ask(member, collective, root, x, counts, out, stream, blank)
+            result, told = _ask(state, collective, root, x, counts, out, stream, blank)
         else:
             if type(recv_counts) not in (list, np.ndarray):
-                recv_counts = counts_argument("recv_counts", recv_counts, member.size)
-            result = call(member, collective, (root, counts, recv_counts, None), x, out, stream)
+                recv_counts = counts_argument("recv_counts", recv_counts, state.size)
+            result = call(state, collective, (root, counts, recv_counts, None), x, out, stream)
             told = recv_counts
     except (TypeError, ValueError) as error:
-        blame(error, name, member)
+        blame(error, name, state)
         raise
-    if root is not None and root != member.rank:
+    if root is not None and root != state.rank:
         return None, None
     return result if out is None else out, np.array(told, INT64)
 
 
 def _ask(
-    member: Member,
+    state: CommState,
     collective: Collective,
     root: int | None,
     x: Any,
@@ -76,13 +76,13 @@ def _ask(
     blank: bool,
 ) -> tuple[Any, list[int]]:
     """Exchange the counts, and the data with them or after them. `blank`: x is an empty list."""
-    name, resumed, scope, queue = collective.name, member.half_done, current_scope(), member.queue
-    if stream is not None or scope.queues or not member.open:
-        queue = queue_for(member, name, stream, resuming=resumed is not None)
+    name, resumed, scope, queue = collective.name, state.half_done, current_scope(), state.queue
+    if stream is not None or scope.queues or not state.open:
+        queue = queue_for(state, name, stream, resuming=resumed is not None)
     source = x if type(x) is np.ndarray else convert(x, queue, stream, x is out)
     target = None if out is None else source if x is out else convert(out, queue, stream, True)
     if collective is ALL_TO_ALL_V:
-        sent = counts_to_send(source, counts, member.size)
+        sent = counts_to_send(source, counts, state.size)
     else:
         sent = [rows_of("x", source)]
     if scope.group is not None:
@@ -91,13 +91,13 @@ def _ask(
         graphs.cannot_capture("it must ask the other ranks for their counts; pass recv_counts=")
     on_device = type(source) is Buffer or type(target) is Buffer
     for each in (source, target) if on_device else ():
-        if type(each) is Buffer and each.runtime is not member.runtime:
-            raise other_device(each.runtime.name, member.runtime.name)
+        if type(each) is Buffer and each.runtime is not state.runtime:
+            raise other_device(each.runtime.name, state.runtime.name)
     shape, dtype = source.shape, source.dtype
     key = name, root, shape, dtype, blank
-    if (known := member.programs.get(key)) is None:
-        remember(member, key, known := _envelopes(member, name, root, source, blank))
-    envelopes, row_bytes, native = known
+    if (known := state.programs.get(key)) is None:
+        remember(state, key, known := _size_exchange(state, name, root, source, blank))
+    sizes, row_bytes, native = known
     room = -1 if target is None else _room(source, target)
     # Only NumPy's arrays can be packed and unpacked without waiting for a stream.
     data = None
@@ -105,29 +105,29 @@ def _ask(
         await_pending(source, writes=False)
         data = np.ascontiguousarray(source, native)
 
-    inbox, told, enclosed, alike = envelopes.exchange(member, stream, sent, row_bytes, data, room)
+    inbox, told, enclosed, alike = sizes.exchange(state, stream, sent, row_bytes, data, room)
     if not alike:
-        with objects.final(member):
-            like = _common_rows(member, envelopes) if resumed is None else resumed.source
+        with objects.final(state):
+            like = _common_rows(state, sizes) if resumed is None else resumed.source
         if blank:
             source = data = like
             shape, dtype, row_bytes = like.shape, like.dtype, _row_bytes(like)
-    issued = member.issued
+    issued = state.issued
     try:
         if not enclosed:
             shown = Signature(name, shape, plain(dtype), None, root, uneven=True, continues=True)
-            return call(member, collective, (root, sent, told, shown), source, target, stream), told
-        if root is not None and root != member.rank:
+            return call(state, collective, (root, sent, told, shown), source, target, stream), told
+        if root is not None and root != state.rank:
             return None, told
         assert data is not None and not isinstance(target, Buffer)
         result = np.ndarray((sum(told), *shape[1:]), data.dtype)
-        envelopes.open(inbox, row_bytes, result)
+        sizes.open(inbox, row_bytes, result)
         if target is not None:
             await_pending(target, writes=True)
             records.assign(target, result)
         return result if dtype == data.dtype else result.astype(dtype), told
     except BaseException as error:
-        envelopes.break_off(member, error, sent, inbox, issued, source if blank else None)
+        sizes.break_off(state, error, sent, inbox, issued, source if blank else None)
         raise
 
 
@@ -136,28 +136,28 @@ def _row_bytes(x: Operand) -> int:
     return row_bytes
 
 
-def _envelopes(
-    member: Member, name: str, root: int | None, x: Operand, blank: bool
-) -> tuple[Envelopes, int, DType]:
+def _size_exchange(
+    state: CommState, name: str, root: int | None, x: Operand, blank: bool
+) -> tuple[SizeExchange, int, DType]:
     shown = Signature(name, x.shape, plain(x.dtype), None, root, None, True, "exchanging counts")
     rows, shown = 0 if blank else shown.digest() | 1, shown._replace(open_rows=True)
     collective = "all_to_all" if name == "all_to_all_v" else "all_gather"
-    return Envelopes(member, collective, None, shown, rows), _row_bytes(x), plain(x.dtype)
+    return SizeExchange(state, collective, None, shown, rows), _row_bytes(x), plain(x.dtype)
 
 
-def _common_rows(member: Member, envelopes: Envelopes) -> NDArray:
+def _common_rows(state: CommState, sizes: SizeExchange) -> NDArray:
     """An array without rows, like those of the ranks that have more than an empty list."""
-    shown = envelopes.shown
+    shown = sizes.shown
     assert shown.dtype is not None and shown.shape is not None
-    mine = describe(shown.dtype, shown.shape) if envelopes.rows else ""
-    texts = gather_texts(member, mine, Signature(shown.name, continues=True))
+    mine = describe(shown.dtype, shown.shape) if sizes.rows else ""
+    texts = gather_texts(state, mine, Signature(shown.name, continues=True))
     found = {rank: described(text) for rank, text in enumerate(texts) if text}
     if len({(dtype, squeezed(shape[1:])) for dtype, shape in found.values()}) > 1:
         calls = {
             rank: str(shown._replace(dtype=dtype, shape=shape))
             for rank, (dtype, shape) in found.items()
         }
-        member.raise_mismatch(describe_mismatch(calls, member.names), str(shown))
+        state.raise_mismatch(describe_mismatch(calls, state.names), str(shown))
     dtype, shape = found[min(found)]
     return np.ndarray((0, *shape[1:]), dtype)
 

@@ -14,10 +14,10 @@ from numpy.typing import DTypeLike
 
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
-from .._watch.hall import Hall, new_file
+from .._watch.watch_file import WatchFile, new_file
 from .._watch.watcher import Patience, Watcher
 from .call import gather_own
-from .member import Member
+from .state import CommState
 
 _OFFER = np.dtype([("pid", np.int64), ("file", np.int64), ("key", np.uint8, 32)])
 _ADDRESS = np.dtype([("host", "S16"), ("port", np.int64)])
@@ -28,8 +28,8 @@ _WITHOUT = (
 _FAR, _ALL = 1, 2  # which ranks cannot be watched: those of other machines, or any
 
 
-def _share(member: Member, mine: object, dtype: DTypeLike) -> NDArray:
-    table: NDArray = gather_own(member, np.array(mine, dtype), Signature("init", internal=True))
+def _share(state: CommState, mine: object, dtype: DTypeLike) -> NDArray:
+    table: NDArray = gather_own(state, np.array(mine, dtype), Signature("init", internal=True))
     return table
 
 
@@ -42,24 +42,24 @@ def _file() -> Iterator[int]:
         os.close(descriptor)
 
 
-def _watcher(member: Member, hall: Hall) -> Watcher:
-    origin = repr((int(member.facts["job"][0]), member.lineage))
+def _watcher(state: CommState, watch_file: WatchFile) -> Watcher:
+    origin = repr((int(state.facts["job"][0]), state.lineage))
     key = int.from_bytes(hashlib.blake2b(origin.encode(), digest_size=8).digest())
-    patience = Patience(member.options.warn_after, member.timeout)
-    return Watcher(hall, key, member.rank, member.facts["space"], member.names, patience)
+    patience = Patience(state.options.warn_after, state.timeout)
+    return Watcher(watch_file, key, state.rank, state.facts["space"], state.names, patience)
 
 
-def _warn(member: Member, reason: object, unseen: int = _ALL) -> None:
+def _warn(state: CommState, reason: object, unseen: int = _ALL) -> None:
     others = "the other ranks" + " across machines" * (unseen == _FAR)
-    text = f"{member.names.own(member.rank)} cannot watch {others}: {reason}. {_WITHOUT}"
+    text = f"{state.names.own(state.rank)} cannot watch {others}: {reason}. {_WITHOUT}"
     warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
-def watch_job(member: Member) -> None:
+def watch_job(state: CommState) -> None:
     """The ranks of a new job exchange what they need. Whatever fails, they stay in step."""
-    facts = member.facts
+    facts = state.facts
     troubles: dict[int, str] = {}
-    if member.size == 1 or not member.options.handshake or not facts["watch"].all():
+    if state.size == 1 or not state.options.handshake or not facts["watch"].all():
         return
 
     @contextlib.contextmanager
@@ -69,67 +69,67 @@ def watch_job(member: Member) -> None:
         except OSError as error:
             troubles.setdefault(or_unseen, str(error))
 
-    here, file = facts["space"] == facts["space"][member.rank], -1
-    hall = watcher = None
+    here, file = facts["space"] == facts["space"][state.rank], -1
+    watch_file = watcher = None
     with contextlib.ExitStack() as always, contextlib.ExitStack() as unless_agreed:
         with attempt(_ALL):
             file = always.enter_context(_file())
-        offers = _share(member, (os.getpid(), file, list(secrets.token_bytes(32))), _OFFER)
+        offers = _share(state, (os.getpid(), file, list(secrets.token_bytes(32))), _OFFER)
         pid, file, _ = offers[here][0].tolist()
         with attempt(_ALL):
-            hall = Hall(pid, file, member.size, int(here.sum()))
-            unless_agreed.callback(hall.leave)
+            watch_file = WatchFile(pid, file, state.size, int(here.sum()))
+            unless_agreed.callback(watch_file.leave)
         if not here.all():
             address, one_network = ("", 0), len(set(facts["reach"].tolist())) == 1
             with attempt(_FAR):
-                if hall is not None:
-                    address = hall.listen(offers["key"][0].tobytes(), on_loopback=one_network)
-            addresses = _share(member, address, _ADDRESS).tolist()
-            if hall is not None and all(port for _, port in addresses):
-                hall.addresses = [(host.decode(), port) for host, port in addresses]
-            elif hall is not None:
-                hall.stop_listening()
+                if watch_file is not None:
+                    address = watch_file.listen(offers["key"][0].tobytes(), on_loopback=one_network)
+            addresses = _share(state, address, _ADDRESS).tolist()
+            if watch_file is not None and all(port for _, port in addresses):
+                watch_file.addresses = [(host.decode(), port) for host, port in addresses]
+            elif watch_file is not None:
+                watch_file.stop_listening()
         with attempt(_ALL):
-            if hall is not None:
-                watcher = _watcher(member, hall)
+            if watch_file is not None:
+                watcher = _watcher(state, watch_file)
                 unless_agreed.callback(watcher.leave, warn_of_groups=False)
         with attempt(_FAR):
             if watcher is not None:
                 watcher.reach_all()
-        unseen = _share(member, max(troubles, default=0), np.int8)
+        unseen = _share(state, max(troubles, default=0), np.int8)
         if watcher is not None and unseen.max() < _ALL:
             if unseen.any():
                 watcher.keep_to_this_machine()
-            member.keep_watch(watcher)
+            state.keep_watch(watcher)
             unless_agreed.pop_all()
-    if troubles and unseen.argmax() == member.rank:
-        _warn(member, troubles[max(troubles)], max(troubles))
+    if troubles and unseen.argmax() == state.rank:
+        _warn(state, troubles[max(troubles)], max(troubles))
 
 
-def watch_together(members: Sequence[Member]) -> None:
+def watch_together(states: Sequence[CommState]) -> None:
     """The same for ranks that are all in this process."""
-    if len(members) == 1 or not members[0].options.watch:
+    if len(states) == 1 or not states[0].options.watch:
         return
     try:
         with _file() as file:
-            for member in members:
-                _join(member, Hall(os.getpid(), file, len(members), len(members)))
+            for state in states:
+                _join(state, WatchFile(os.getpid(), file, len(states), len(states)))
     except OSError as error:
-        _warn(members[0], error)
+        _warn(states[0], error)
 
 
-def watch_part(member: Member, parent: Member) -> None:
+def watch_part(state: CommState, parent: CommState) -> None:
     """The same for a communicator that was split or shrunk. It needs no exchange."""
-    if parent.watcher is not None and member.size > 1:
+    if parent.watcher is not None and state.size > 1:
         try:
-            _join(member, parent.watcher.hall)
+            _join(state, parent.watcher.watch_file)
         except OSError as error:  # to the others it is a rank of which nothing is known
-            _warn(member, error)
+            _warn(state, error)
 
 
-def _join(member: Member, hall: Hall) -> None:
+def _join(state: CommState, watch_file: WatchFile) -> None:
     try:
-        member.keep_watch(_watcher(member, hall))
+        state.keep_watch(_watcher(state, watch_file))
     except OSError:
-        hall.leave()
+        watch_file.leave()
         raise

@@ -141,16 +141,16 @@ def _is_over(work: Work) -> bool:
     return all(map(_glue.Task.poll, work.tasks))
 
 
-def leave_pending(work: Work, members: Iterable[Any]) -> None:
+def leave_pending(work: Work, states: Iterable[Any]) -> None:
     """Nobody waits for it yet. Calls that would race with it will, and later groups finish it."""
     work.lock = RLock()
     _glue.add_pending(work)
     if work.calls:
-        work.members = members
-        for member in members:
-            if member.unfinished:
-                finish_oldest(member.unfinished)
-            member.unfinished[work] = None
+        work.comms = states
+        for state in states:
+            if state.unfinished:
+                finish_oldest(state.unfinished)
+            state.unfinished[work] = None
 
 
 def _deliver(work: Work) -> None:
@@ -180,10 +180,10 @@ def _forget(work: Work) -> None:
     _glue.remove_pending(work)
     if any(task.failure for task in work.tasks):
         work.deliveries.clear()
-    for member in work.members or ():
-        member.unfinished.pop(work, None)
-        pool_of(member.runtime).sweep()
-    work.claims = work.members = None
+    for state in work.comms or ():
+        state.unfinished.pop(work, None)
+        pool_of(state.runtime).sweep()
+    work.claims = work.comms = None
 
 
 def _finish(work: Work) -> None:

@@ -51,7 +51,7 @@ def choose_order(version: int, config: dict[str, object]) -> Order:
         return Order.NONE
     elif version < 22600:
         return Order.SERIAL
-    # NCCL would fail a launch that overlaps another thread's. `Seat.enter` makes that harmless.
+    # NCCL would fail a launch that overlaps another thread's. `enter` below makes that harmless.
     os.environ.setdefault("NCCL_LAUNCH_RACE_FATAL", "0")
     return Order.IMPLICIT
 
@@ -73,21 +73,21 @@ def _launching_thread() -> threading.Thread:
     return thread.owner if isinstance(thread, Launcher) else thread
 
 
-class Seat:
-    """One communicator on its GPU."""
+class LaunchOrder:
+    """One communicator's part in the order of the launches on its GPU."""
 
     def __init__(self, engine: Engine, runtime: Runtime, order: Order, captures: Captures) -> None:
         self.engine, self.runtime, self.captures = engine, runtime, captures
-        self.order = order if engine.size > 1 else Order.NONE  # one rank waits for nobody
+        self.rule = order if engine.size > 1 else Order.NONE  # one rank waits for nobody
         self.thread = threading.current_thread()  # the last to launch on it
-        self.member: Callable[[], _glue.Member | None] = lambda: None
+        self.comm: Callable[[], _glue.CommState | None] = lambda: None
         self.unasked = False  # whether its repeats may skip `enter`
         self._transfers: set[int] = set()  # the kinds of task that only send and receive
-        _seats[self] = None
+        _orders[self] = None
         _ask_all_again()
 
     def leave(self) -> None:
-        _seats.pop(self, None)
+        _orders.pop(self, None)
 
     def ask_again(self) -> None:
         self.unasked = False
@@ -96,10 +96,10 @@ class Seat:
 
     def enter(self, task: _glue.Task) -> None:
         """Order a launch after those of the other communicators."""
-        thread, self.member = _launching_thread(), weakref.ref(task.member)
+        thread, self.comm = _launching_thread(), weakref.ref(task.comm)
         changed, self.thread = thread is not self.thread, thread
         self.unasked, self.engine.stepwise = True, False
-        if self.order is Order.NONE or task.capturing:
+        if self.rule is Order.NONE or task.capturing:
             return
         # These are left out of the serial order, or a recv that is posted early would stop it all.
         transfer = all(call.plan.transfer for call in task.calls)
@@ -108,45 +108,45 @@ class Seat:
                 self._transfers = {each.kind for each in self._in_flight()} & self._transfers
                 self.ask_again()
             self._transfers.add(task.kind)
-        for other in list(_seats):
-            if other is self or other.runtime is not self.runtime or other.order is Order.NONE:
+        for other in list(_orders):
+            if other is self or other.runtime is not self.runtime or other.rule is Order.NONE:
                 continue
             if changed:
                 self.ask_again()
                 other.ask_again()
-            if self.order is other.order is Order.IMPLICIT:
+            if self.rule is other.rule is Order.IMPLICIT:
                 # Threads reach NCCL in different orders on different ranks. So none may launch a
                 # kernel that has to wait, since it would hold up those of the other threads.
                 if other.is_another_threads():
                     self.unasked, self.engine.stepwise = False, True
             elif other.thread is thread and not transfer:
                 other.ask_again()
-                if (member := other.member()) and member.inside:
+                if (state := other.comm()) and state.inside:
                     self.unasked = False  # it is in the same group, so a repeat must follow it
                 if (latest := other.latest_collective()) is not None:
                     task.queue.mark(latest)
 
     def latest_collective(self) -> _glue.Task | None:
         """Its last task with a collective in it, if that is in flight and has not failed."""
-        member = self.member()
-        if member is None or member.failure is not None or member.last is None or member.last.done:
+        state = self.comm()
+        if state is None or state.failure is not None or state.last is None or state.last.done:
             return None
-        if member.last.kind not in self._transfers:
-            return member.last
+        if state.last.kind not in self._transfers:
+            return state.last
         collectives = (task for task in self._in_flight() if task.kind not in self._transfers)
         return max(collectives, key=lambda task: task.serial, default=None)
 
     def _in_flight(self) -> list[_glue.Task]:
-        member, queues = self.member(), self.runtime.busy.copy()
-        return [task for queue in queues for task in queue.tasks if task.member is member]
+        state, queues = self.comm(), self.runtime.busy.copy()
+        return [task for queue in queues for task in queue.tasks if task.comm is state]
 
     def is_gpu_busy(self) -> bool:
         """Whether another communicator has work in flight on its GPU."""
         self.runtime.poll()
         others = (
-            seat for seat in list(_seats) if seat is not self and seat.runtime is self.runtime
+            each for each in list(_orders) if each is not self and each.runtime is self.runtime
         )
-        return any(seat._in_flight() for seat in others)
+        return any(each._in_flight() for each in others)
 
     def is_another_threads(self) -> bool:
         return self.thread is not _launching_thread() and self.thread.is_alive()
@@ -159,30 +159,30 @@ class Seat:
                 self.ask_again()
 
 
-_seats: dict[Seat, None] = {}  # an ordered set
+_orders: dict[LaunchOrder, None] = {}  # an ordered set
 _freeing: dict[object, threading.Thread] = {}
 
 
 def _ask_all_again() -> None:
-    for seat in list(_seats):
-        seat.ask_again()
+    for each in list(_orders):
+        each.ask_again()
 
 
 def all_idle() -> bool:
     """Whether no GPU with a communicator has work of pynccl's, or is just being given some."""
     return all(
-        not ((member := seat.member()) and member.inside) and seat.runtime.poll()
-        for seat in list(_seats)
+        not ((state := each.comm()) and state.inside) and each.runtime.poll()
+        for each in list(_orders)
     )
 
 
 def is_another_threads(runtime: Runtime) -> bool:
-    return any(seat.runtime is runtime and seat.is_another_threads() for seat in list(_seats))
+    return any(each.runtime is runtime and each.is_another_threads() for each in list(_orders))
 
 
 def has_graphs_beside(runtime: Runtime) -> bool:
     """Whether another GPU of this process may be replaying calls, which pynccl would not see."""
-    return any(seat.runtime is not runtime and seat.captures.alive() for seat in list(_seats))
+    return any(each.runtime is not runtime and each.captures.alive() for each in list(_orders))
 
 
 @contextlib.contextmanager
@@ -210,7 +210,7 @@ def await_frees(seconds: float, check: Callable[[], None]) -> None:
 
 
 def _forget_all() -> None:
-    _seats.clear()
+    _orders.clear()
     _freeing.clear()
 
 

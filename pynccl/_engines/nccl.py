@@ -70,7 +70,7 @@ class NcclEngine(LibraryEngine):
         self._connections = Connections(self.library.version, gpu, size)
         self.connected, self.brackets = self._connections.tasks, self._connections.brackets
         self._captures = Captures(runtime, self._connections.graph_has_ended)
-        self._seat: gpus.Seat
+        self._order: gpus.LaunchOrder
         self.spans_machines = False  # until the ranks have compared
         self._running_on = self._worker  # of its latest launch, which may be another engine's
 
@@ -116,10 +116,10 @@ class NcclEngine(LibraryEngine):
 
         first._create(name, job, engines, check)
         for engine in engines:
-            engine._take_seat(order)
+            engine._join_order(order)
 
-    def _take_seat(self, order: gpus.Order) -> None:
-        self._seat = gpus.Seat(self, self.runtime, order, self._captures)
+    def _join_order(self, order: gpus.Order) -> None:
+        self._order = gpus.LaunchOrder(self, self.runtime, order, self._captures)
 
     def _create(
         self,
@@ -165,7 +165,7 @@ class NcclEngine(LibraryEngine):
 
         self._create(name, job, [child], self.stop_if_cancelled)
         if size:
-            child._take_seat(self._seat.order)
+            child._join_order(self._order.rule)
         return child
 
     def split(self, color: int | None, members: Sequence[int]) -> Engine | None:
@@ -256,12 +256,12 @@ class NcclEngine(LibraryEngine):
         launches = [
             (engine, task, engine._connections.profile(task))
             for task in tasks
-            if isinstance(engine := task.member.engine, NcclEngine)
+            if isinstance(engine := task.comm.engine, NcclEngine)
         ]
         may_block = False
         for engine, task, profile in launches:
             engine._connections.make_room(task, profile)
-            engine._seat.enter(task)
+            engine._order.enter(task)
             may_block |= not engine.blocking or engine._connections.may_block(task, profile)
         gpus.await_frees(self.timeout, check)
         if may_block:
@@ -271,7 +271,7 @@ class NcclEngine(LibraryEngine):
         for engine, task, profile in launches:
             engine._connections.count_launch(profile)
             if engine.blocking and engine._connections.add(task, profile):
-                engine._seat.allow_repeats(task)
+                engine._order.allow_repeats(task)
 
     def _run_on_worker(
         self, tasks: tuple[_glue.Task, ...], engines: list[NcclEngine], check: Callable[[], None]
@@ -441,7 +441,7 @@ class NcclEngine(LibraryEngine):
             self._connections.release_memory()
 
     def close(self, *, clean: bool) -> None:
-        self._seat.leave()
+        self._order.leave()
         self._family.halted |= not clean
         stuck, began = self._worker.stuck, time.monotonic()
         job = self._worker.submit(lambda: self._free(clean=clean and not stuck))
@@ -449,7 +449,7 @@ class NcclEngine(LibraryEngine):
             if stuck or self._captures.alive():
                 return
             seconds = min(self.timeout, CLOSE_SECONDS if clean else ABORT_SECONDS)
-            if not (clean or job.wait(min(seconds, CLOSE_SECONDS))) and self._seat.is_gpu_busy():
+            if not (clean or job.wait(min(seconds, CLOSE_SECONDS))) and self._order.is_gpu_busy():
                 self._warn(
                     "NCCL frees the communicator only once its GPU is idle, and another "
                     "communicator has calls in flight there. It will be freed when those have "

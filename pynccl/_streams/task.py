@@ -60,29 +60,29 @@ def deferred_tasks() -> list[Task]:
     return [task for tasks in _glue.deferred.copy() for task in tasks]
 
 
-def spread_failure(member: Any, runtime: _glue.Runtime) -> list[Any]:
+def spread_failure(state: Any, runtime: _glue.Runtime) -> list[Any]:
     """Spoil a failed communicator's tasks now, and all that use their results.
 
     Retiring would do it too, but only after the streams have drained. Returns the other
     communicators that have such tasks.
     """
     tasks = [task for queue in runtime.busy.copy() for task in queue.tasks] + deferred_tasks()
-    if member.holder is not None:
-        tasks.append(member.holder)
+    if state.holder is not None:
+        tasks.append(state.holder)
     others: dict[Any, None] = {}
     exposed: set[Task] = set()  # spoilt, on GPU memory that other libraries' kernels can read
     for task in sorted(tasks, key=attrgetter("serial")):
-        if task.member is member and task.sequence > member.good:
-            task.spoil(member.failure)
+        if task.comm is state and task.sequence > state.good:
+            task.spoil(state.failure)
         for each in task.inputs:
             if each.failure is not None:
                 task.spoil(each.failure)
-        if task.is_shared and member.runtime.is_gpu:
-            if exposed and task.member and not exposed.isdisjoint(upstream([task])):
-                task.spoil(member.failure)  # such a kernel may have made its input from theirs
-            if task.failure is member.failure:
+        if task.is_shared and state.runtime.is_gpu:
+            if exposed and task.comm and not exposed.isdisjoint(upstream([task])):
+                task.spoil(state.failure)  # such a kernel may have made its input from theirs
+            if task.failure is state.failure:
                 exposed.add(task)
-        if task.failure is member.failure and (other := task.member) not in (None, member):
+        if task.failure is state.failure and (other := task.comm) not in (None, state):
             others[other] = None
     return list(others)
 
@@ -108,12 +108,12 @@ def upstream(tasks: Iterable[Task]) -> list[Task]:
 def review(tasks: Iterable[Task]) -> dict[Any, Task]:
     """Let the communicators that these tasks wait for notice a failure. Returns `_oldest`."""
     tasks = list(tasks)
-    for member in _oldest(tasks):
-        member.poll()
+    for state in _oldest(tasks):
+        state.poll()
     oldest = _oldest(tasks)
-    for member, task in oldest.items():
-        if task.sequence and task.member is member:
-            member.look(task)
+    for state, task in oldest.items():
+        if task.sequence and task.comm is state:
+            state.look(task)
     return oldest
 
 
@@ -121,14 +121,14 @@ def _oldest(tasks: list[Task]) -> dict[Any, Task]:
     """Each communicator's first task, among these and all that they may be waiting for."""
     found: dict[Any, Task] = {}
     for task in upstream(tasks):
-        if (member := task.member) is not None:
-            found.setdefault(member, task)
+        if (state := task.comm) is not None:
+            found.setdefault(state, task)
     return found
 
 
-def block_on(members: Iterable[Any]) -> None:
+def block_on(states: Iterable[Any]) -> None:
     """Tell the other ranks that this thread makes no call before those have made progress."""
-    circles.block_on(sorted(each.watcher.name for each in members if each.watcher is not None))
+    circles.block_on(sorted(each.watcher.name for each in states if each.watcher is not None))
 
 
 class Stall:
@@ -155,23 +155,23 @@ class Deadline:
         self._tasks, self._endless, self._stall = tasks, endless, Stall()
 
     def tick(self) -> None:
-        members, ahead = review(self._tasks), upstream(self._tasks)
+        states, ahead = review(self._tasks), upstream(self._tasks)
         if self._endless:
-            block_on(members)
+            block_on(states)
         else:
             circles.unblock()
-        for member, oldest in members.items():
+        for state, oldest in states.items():
             # It is also progress when what the communicator is queued behind moves on.
-            alive, before = member.failure is None, upstream([oldest])
-            seconds = member.stall.seconds_in((member.good, alive, len(before) * alive))
-            if alive and seconds > member.timeout:
-                member.expire()
-                for other in members:  # they were only behind it
+            alive, before = state.failure is None, upstream([oldest])
+            seconds = state.stall.seconds_in((state.good, alive, len(before) * alive))
+            if alive and seconds > state.timeout:
+                state.expire()
+                for other in states:  # they were only behind it
                     other.stall = Stall()
                 return
-            if not alive and (seconds > GRACE or member.halting.is_held()):
-                raise member.failure.exception()
-        if self._stall.seconds_in(len(ahead)) > default_timeout() and ahead and not members:
+            if not alive and (seconds > GRACE or state.halting.is_held()):
+                raise state.failure.exception()
+        if self._stall.seconds_in(len(ahead)) > default_timeout() and ahead and not states:
             raise CommTimeoutError(
                 f"a stream made no progress for {default_timeout():g} s, and no call of pynccl is "
                 "pending on it; look for a stuck kernel of another library, or raise PYNCCL_TIMEOUT"
@@ -197,8 +197,8 @@ def wait(task: Task, deadline: float = math.inf, *, within: Task | None = None) 
         if now >= next_tick or now >= deadline:
             clock.tick()
             next_tick = now + TICK
-            if within is not None and within.member and within.member.failure:
-                raise within.member.failure.exception()
+            if within is not None and within.comm and within.comm.failure:
+                raise within.comm.failure.exception()
             if now >= deadline:
                 return task.poll()
         elif task.launching:  # on another thread, so its event is not recorded yet

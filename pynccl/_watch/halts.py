@@ -15,35 +15,37 @@ import dataclasses
 import sys
 
 from .. import _glue
-from .board import Board
+from .comm_log import CommLog
 from .status import COLLECTIVES, Status, other_end, peer_of
 
 _MOST_LANES = 1024  # in a notice; all calls in the others count as bad
 
 
-def post_notice(board: Board, good: int) -> Status:
-    """For the board's own rank, whose calls up to the sequence `good` have ended."""
-    status = board.status(board.rank)
+def post_notice(comm_log: CommLog, good: int) -> Status:
+    """For the log's own rank, whose calls up to the sequence `good` have ended."""
+    status = comm_log.status(comm_log.rank)
     ended = {lane: count for lane, (count, _) in status.lanes.items()}
-    ended |= {lane: first - 1 for lane, (first, _) in board.spans(good, status.issued).items()}
-    if status.issued - good > _glue.ENTRIES:  # the board no longer has all those in flight
+    ended |= {lane: first - 1 for lane, (first, _) in comm_log.spans(good, status.issued).items()}
+    if status.issued - good > _glue.ENTRIES:  # its log has lost some of those in flight
         ended = {}
     lanes = {lane: (ended[lane], 0) for lane in sorted(ended)[:_MOST_LANES]}
     notice = dataclasses.replace(status, lanes=lanes, note={"verdict": status.verdict})
-    board.post_halt_notice(board.rank, notice)
+    comm_log.post_halt_notice(comm_log.rank, notice)
     return notice
 
 
-def first_bad_call(board: Board, good: int, issued: int) -> tuple[int, dict[int, Status]] | None:
+def first_bad_call(
+    comm_log: CommLog, good: int, issued: int
+) -> tuple[int, dict[int, Status]] | None:
     """The first of this rank's calls after `good` that notices declare bad, and those notices."""
-    notices = board.halt_notices()
+    notices = comm_log.halt_notices()
     if not notices or good >= issued:
         return None
-    entries = [board.entry(board.rank, sequence) for sequence in range(good + 1, issued + 1)]
-    if board.spoils_all or None in entries:
+    entries = [comm_log.entry(comm_log.rank, sequence) for sequence in range(good + 1, issued + 1)]
+    if comm_log.spoils_all or None in entries:
         return good + 1, notices
     for entry in filter(None, entries):
-        lane = other_end(entry.lane, board.rank)
+        lane = other_end(entry.lane, comm_log.rank)
         against = {
             rank: notice
             for rank, notice in notices.items()
@@ -55,6 +57,6 @@ def first_bad_call(board: Board, good: int, issued: int) -> tuple[int, dict[int,
     return None
 
 
-def acknowledge(board: Board, count: int = sys.maxsize) -> None:
+def acknowledge(comm_log: CommLog, count: int = sys.maxsize) -> None:
     """This rank has acted on that many notices. By default, also on all that are yet to come."""
-    board.post("acknowledged", count)
+    comm_log.post("acknowledged", count)

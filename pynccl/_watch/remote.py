@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from .._plans.dtypes import NDArray
-from .board import Board
+from .comm_log import CommLog
 from .relay import PATIENCE, Address, Message, Relay
 from .status import CLOSED, COLLECTIVES, DEAD, Query, Status, other_end, peer_of
 
@@ -24,14 +24,19 @@ _LOOK_BACK = 2048  # calls that are searched for the first one that differs
 
 class Remote:
     def __init__(
-        self, relay: Relay, board: Board, key: int, machines: NDArray, addresses: Sequence[Address]
+        self,
+        relay: Relay,
+        comm_log: CommLog,
+        key: int,
+        machines: NDArray,
+        addresses: Sequence[Address],
     ) -> None:
-        self.relay, self._board, self._key, self._addresses = relay, board, key, addresses
+        self.relay, self._comm_log, self._key, self._addresses = relay, comm_log, key, addresses
         self._machine_of: list[int] = machines.tolist()
         self._ranks: dict[int, list[int]] = {}
         for rank, machine in enumerate(self._machine_of):
             self._ranks.setdefault(machine, []).append(rank)
-        order, own = list(self._ranks), self._machine_of[board.rank]
+        order, own = list(self._ranks), self._machine_of[comm_log.rank]
         self._others = [machine for machine in order if machine != own]
         self._next = {order[(order.index(own) + step) % len(order)] for step in (-1, 1)}
         self._refused: dict[int, list[float]] = {}  # when a rank's address first and last refused
@@ -44,7 +49,7 @@ class Remote:
     async def _ask_machine(self, machine: int, question: Message) -> dict[int, Status]:
         """Any of its ranks can answer for all."""
         ranks, question = self._ranks[machine], {**question, "key": self._key}
-        first, silent = int(self._board.seats[self._board.rank]) % len(ranks), 0
+        first, silent = int(self._comm_log.local_ranks[self._comm_log.rank]) % len(ranks), 0
         for rank in ranks[first:] + ranks[:first]:
             try:
                 async with self._room:
@@ -72,7 +77,7 @@ class Remote:
         found = {rank: status for answer in answers for rank, status in answer.items()}
         self._heard |= found
         for rank in (r for machine in machines for r in self._ranks[machine] if r not in found):
-            if farewell := self._board.farewell(rank):
+            if farewell := self._comm_log.farewell(rank):
                 found[rank] = farewell
             elif (times := self._refused.get(rank)) and times[1] - times[0] > PATIENCE / 2:
                 last = self._heard.get(rank, Status())
@@ -84,7 +89,7 @@ class Remote:
         """Why some other machine cannot be asked, or nothing."""
 
         async def trouble(ranks: list[int]) -> str:
-            rank = ranks[int(self._board.seats[self._board.rank]) % len(ranks)]
+            rank = ranks[int(self._comm_log.local_ranks[self._comm_log.rank]) % len(ranks)]
             try:
                 async with self._room:
                     await self.relay.ask(self._addresses[rank], {"key": None}, 2 * PATIENCE)
@@ -105,7 +110,7 @@ class Remote:
                 return self.known
             if time.monotonic() >= due:
                 break
-        lanes = self._board.status(self._board.rank).lanes
+        lanes = self._comm_log.status(self._comm_log.rank).lanes
         # Also those of the round before, since a peer may have been behind then.
         moved = {lane for lane, (count, _) in lanes.items() if lane and count != sent.get(lane)}
         sent.update((lane, self._both_saw(lane, lanes[lane][0])) for lane in moved)
@@ -113,7 +118,9 @@ class Remote:
         return await self.survey(machines=machines.intersection(self._others))
 
     def _both_saw(self, lane: int, count: int) -> int:
-        theirs = self._heard.get(peer_of(lane), Status()).count(other_end(lane, self._board.rank))
+        theirs = self._heard.get(peer_of(lane), Status()).count(
+            other_end(lane, self._comm_log.rank)
+        )
         return min(count, theirs)
 
     async def first_difference(self, statuses: dict[int, Status]) -> tuple[int, int, bool] | None:
@@ -121,25 +128,25 @@ class Remote:
 
         A rank can compare with those that are level with it or behind. The others will with it.
         """
-        board, me = self._board, self._board.rank
-        mine = board.status(me)
+        comm_log, me = self._comm_log, self._comm_log.rank
+        mine = comm_log.status(me)
         for rank, status in statuses.items():
             for lane in (COLLECTIVES, 2 * rank + 1, 2 * rank + 2):
                 number, theirs = status.lanes.get(other_end(lane, me), (0, 0))
                 count, ours = mine.lanes.get(lane, (0, 0))
                 if 0 < number < count:
-                    ours = sum(entry.digest for entry in board.entries(me, Query(lane, number)))
+                    ours = sum(entry.digest for entry in comm_log.entries(me, Query(lane, number)))
                 if number <= count and ours and theirs and ours != theirs:
                     return await self._search(rank, lane, number)
         return None
 
     async def _search(self, rank: int, lane: int, number: int) -> tuple[int, int, bool]:
-        me = self._board.rank
+        me = self._comm_log.rank
         question = {"ranks": [rank], "query": Query(other_end(lane, me), number, _LOOK_BACK)}
         answer = await self.survey(question, [self._machine_of[rank]])
         theirs = {entry.number: entry.digest for entry in answer.get(rank, Status()).entries}
         agreed = 0
-        for entry in self._board.entries(me, Query(lane, number, _LOOK_BACK)):
+        for entry in self._comm_log.entries(me, Query(lane, number, _LOOK_BACK)):
             if entry.number in theirs and theirs[entry.number] != entry.digest:
                 return lane, entry.number, entry.number == agreed + 1
             agreed = entry.number if entry.number in theirs else agreed

@@ -22,8 +22,7 @@ from .._errors import (
 from .._plans.dtypes import NDArray
 from .._stopwatch import Stopwatch, poll_until
 from . import circles, words
-from .board import this_process
-from .hall import Hall
+from .comm_log import this_process
 from .status import (
     ABORTED,
     ABSENT,
@@ -37,6 +36,7 @@ from .status import (
     other_end,
     peer_of,
 )
+from .watch_file import WatchFile
 
 if TYPE_CHECKING:
     from .remote import Remote
@@ -48,7 +48,7 @@ _FIRST_QUESTION = 1.0  # to other machines
 _STRAGGLERS = 0.25  # how long a mismatch waits for the other ranks' calls, to show them too
 _LAST_TO_CLOSE = 5.0  # how long a summary waits for the other ranks' parts
 _LONGEST_VERDICT = 8000
-_LEAVERS, _PRINTERS = range(2)  # the board's counters
+_LEAVERS, _PRINTERS = range(2)  # the shared counters
 
 _watchers: dict[Watcher, None] = {}  # an ordered set, which `list` copies at one instant
 
@@ -70,13 +70,19 @@ class Pending(NamedTuple):
 
 class Watcher:
     def __init__(
-        self, hall: Hall, key: int, rank: int, machines: NDArray, names: Names, patience: Patience
+        self,
+        watch_file: WatchFile,
+        key: int,
+        rank: int,
+        machines: NDArray,
+        names: Names,
+        patience: Patience,
     ) -> None:
         """`key` is the same on all ranks, and `machines` has a number for each rank's."""
         here = machines == machines[rank]
-        self.hall, self.key, self.rank, self.size = hall, key, rank, len(machines)
+        self.watch_file, self.key, self.rank, self.size = watch_file, key, rank, len(machines)
         self.names, (self._warn_after, self._timeout) = names, patience
-        self.board = hall.enter(key, rank, np.where(here, here.cumsum() - 1, -1))
+        self.comm_log = watch_file.enter(key, rank, np.where(here, here.cumsum() - 1, -1))
         self.name = self._wait_of(rank)
         self._interval = _SHORTEST_INTERVAL
         self._clock, self._waiting_for, self._looked, self._round = Stopwatch(), 0, 0.0, 0
@@ -84,12 +90,12 @@ class Watcher:
         self._entangled: list[str] = []  # the keys of the communicators that are in its circle
         self.remote: Remote | None = None
         self._stop_comparing: Callable[[], object] = lambda: None
-        if hall.relay is not None and not here.all():
+        if watch_file.relay is not None and not here.all():
             from .remote import Remote
 
-            addresses = [hall.addresses[each] for each in names.job_ranks]
-            self.remote = Remote(hall.relay, self.board, key, machines, addresses)
-            self._stop_comparing = hall.relay.start(self._keep_comparing(self.remote))
+            addresses = [watch_file.addresses[each] for each in names.job_ranks]
+            self.remote = Remote(watch_file.relay, self.comm_log, key, machines, addresses)
+            self._stop_comparing = watch_file.relay.start(self._keep_comparing(self.remote))
         _watchers[self] = None
 
     def _wait_of(self, rank: int) -> str:
@@ -99,9 +105,11 @@ class Watcher:
 
     def statuses(self, ranks: Iterable[int], query: Query | None = None) -> dict[int, Status]:
         """Of other machines' ranks, this gives what the latest round of questions found."""
-        board, known = self.board, self.remote.known if self.remote else {}
+        comm_log, known = self.comm_log, self.remote.known if self.remote else {}
         return {
-            rank: board.status(rank, query) if board.seats[rank] >= 0 else known.get(rank, Status())
+            rank: comm_log.status(rank, query)
+            if comm_log.local_ranks[rank] >= 0
+            else known.get(rank, Status())
             for rank in ranks
         }
 
@@ -121,11 +129,11 @@ class Watcher:
         """Some other machine cannot be reached, so none will be asked."""
         self._stop_comparing()
         self.remote = None
-        self.hall.stop_listening()
+        self.watch_file.stop_listening()
 
     @property
     def is_on_one_machine(self) -> bool:
-        return len(self.board.local) == self.size
+        return len(self.comm_log.local) == self.size
 
     @property
     def sees_all(self) -> bool:
@@ -138,10 +146,12 @@ class Watcher:
         if (remote := self.remote) is not None:
             question = {"from": self.rank, "notice": notice.to_json(), "spoils_all": spoils_all}
             far = remote.relay.run(remote.survey(question), {})
-        return far | self.statuses(rank for rank in self.board.local if rank != self.rank)
+        return far | self.statuses(rank for rank in self.comm_log.local if rank != self.rank)
 
     def site_of(self, rank: int, sequence: int) -> str:
-        entry = self.board.entry(rank, sequence) if self.board.seats[rank] >= 0 else None
+        entry = (
+            self.comm_log.entry(rank, sequence) if self.comm_log.local_ranks[rank] >= 0 else None
+        )
         return f" at {entry.site}" if entry and entry.site else ""
 
     # Calls that differ
@@ -158,15 +168,15 @@ class Watcher:
 
     def sequence_of(self, lane: int, number: int) -> int:
         """Of this rank's call with that number, or else of its latest."""
-        status = self.board.status(self.rank, Query(lane, number))
+        status = self.comm_log.status(self.rank, Query(lane, number))
         return status.entries[0].sequence if status.entries else status.issued
 
     def dispute(self, lane: int, number: int) -> MismatchError:
         """This rank's call differs from that of a rank which came before it."""
         others, query = self._parties(lane, number)
-        near, far = [rank for rank in others if self.board.seats[rank] >= 0], {}
+        near, far = [rank for rank in others if self.comm_log.local_ranks[rank] >= 0], {}
         poll_until(
-            lambda: all(self.board.status(rank).count(query.lane) >= number for rank in near),
+            lambda: all(self.comm_log.status(rank).count(query.lane) >= number for rank in near),
             _STRAGGLERS,
             longest_pause=0.005,
         )
@@ -176,7 +186,7 @@ class Watcher:
 
     async def _compare(self, remote: Remote, statuses: dict[int, Status]) -> None:
         """Raises the alarm if ranks on other machines have made other calls, or say so."""
-        if self.board.alarm is not None:
+        if self.comm_log.alarm is not None:
             return
         text = None
         for status in statuses.values():
@@ -196,10 +206,14 @@ class Watcher:
 
     def alarm(self) -> Error | None:
         """The fault that some rank has found, and that concerns all."""
-        rank = self.board.alarm
+        rank = self.comm_log.alarm
         if rank is None:
             return None
-        status = self.board.status(rank) if rank in self.board.local else self.board.farewell(rank)
+        status = (
+            self.comm_log.status(rank)
+            if rank in self.comm_log.local
+            else self.comm_log.farewell(rank)
+        )
         verdict = (status or Status()).verdict
         text, self._entangled = verdict.get("text"), verdict.get("entangled", [])
         if verdict.get("kind", "mismatch") != "mismatch":
@@ -226,7 +240,7 @@ class Watcher:
     def _choose_interval(self) -> float:
         """A look reads every rank of the machine, and all that wait are looking. Where many share
         a processor, or the GIL as threads, frequent looks would starve the rank they wait for."""
-        near = len(self.board.local)
+        near = len(self.comm_log.local)
         threads = sum(each.key == self.key for each in list(_watchers))
         crowd = max(1, threads, near / (os.cpu_count() or 1))
         return max(_SHORTEST_INTERVAL, _REST_PER_RANK * near * crowd)
@@ -234,7 +248,7 @@ class Watcher:
     def _survey(self, pending: Pending) -> tuple[dict[int, Status], dict[int, str]]:
         """The ranks that the launch is with, and what each of those that hold it up needs first."""
         needed: dict[int, list[tuple[int, int]]] = {}
-        for lane, (_, last) in self.board.spans(pending.after, pending.through).items():
+        for lane, (_, last) in self.comm_log.spans(pending.after, pending.through).items():
             others, query = self._parties(lane, last)
             for rank in others:
                 needed.setdefault(rank, []).append((query.lane, last))
@@ -262,7 +276,7 @@ class Watcher:
         if 0 < self._warn_after <= self._looked and not self._warned:
             self._warned = True
             text = (
-                f"{self.board.entry(self.rank, pending.through)} on {self.names.own(self.rank)} "
+                f"{self.comm_log.entry(self.rank, pending.through)} on {self.names.own(self.rank)} "
                 f"has waited for {self._warn_after:g} s, and goes on waiting.\n"
                 f"{self.awaited(pending)}\nPYNCCL_WARN_AFTER sets this time; 0 is never."
             )
@@ -340,10 +354,10 @@ class Watcher:
     def _note_wait(self, pending: Pending, late: dict[int, str]) -> None:
         before, rounds = circles.waits.get(self.name), self.remote.rounds if self.remote else -1
         beat = before["beat"] if before and before["sequence"] == pending.through else 0
-        far = any(self.board.seats[rank] < 0 for rank in late)
+        far = any(self.comm_log.local_ranks[rank] < 0 for rank in late)
         beat += not far or rounds != self._round  # old news confirms nothing
         self._round = rounds
-        later = self.board.spans(
+        later = self.comm_log.spans(
             pending.after if pending.behind else pending.through, pending.issued
         )
         on = f" on {self.names.title}" if self.names.title else ""
@@ -352,7 +366,7 @@ class Watcher:
             "beat": beat,
             "time": time.monotonic(),
             "rank": self.names.job_ranks[self.rank],
-            "call": f"{self.board.entry(self.rank, pending.through)}{on}",
+            "call": f"{self.comm_log.entry(self.rank, pending.through)}{on}",
             "awaited": name_ranks(self.names.job_ranks[rank] for rank in late) if late else "",
             "needs": pending.behind or sorted(set(late.values()))[:256],
             "needs_all": bool(pending.behind) or (pending.needs_all and len(late) > 0),
@@ -360,8 +374,8 @@ class Watcher:
         }
         note = {"time": time.monotonic(), "graph": _own_graph()}
         for watcher in list(_watchers):
-            if watcher.remote is not None or watcher.board.other_processes():
-                watcher.board.post("waits", note)
+            if watcher.remote is not None or watcher.comm_log.other_processes():
+                watcher.comm_log.post("waits", note)
 
     def _graph(self, statuses: dict[int, Status], *, everyone: bool = False) -> circles.Graph:
         """The waits that this one depends on, as far as they can be seen."""
@@ -374,7 +388,9 @@ class Watcher:
             for watcher in list(_watchers):
                 far = watcher.remote.known if watcher.remote else {}
                 # The ranks of one process all post the same note.
-                for status in watcher.statuses([*watcher.board.other_processes(), *far]).values():
+                for status in watcher.statuses(
+                    [*watcher.comm_log.other_processes(), *far]
+                ).values():
                     graph = status.note.get("waits", {}).get("graph", {}) | graph
         return graph
 
@@ -417,25 +433,25 @@ class Watcher:
         # The others in a circle must hear of it, and not just find this rank gone.
         entangled = [each for each in list(_watchers) if f"{each.key:x}" in self._entangled]
         for watcher in {self, *entangled}:
-            watcher.board.post("verdict", verdict)
-            if kind == "mismatch" and watcher.board.alarm is None:
-                watcher.board.raise_alarm(watcher.rank)
+            watcher.comm_log.post("verdict", verdict)
+            if kind == "mismatch" and watcher.comm_log.alarm is None:
+                watcher.comm_log.raise_alarm(watcher.rank)
 
     def announce(self, error: Error, *, aborted: bool, sends_garbage: bool) -> None:
         """This rank has stopped. A mismatch stops the others too, and so does garbage."""
         self._post_verdict(error)
-        if sends_garbage and self.board.alarm is None:
-            self.board.raise_alarm(self.rank)
-        self.board.set_presence(ABORTED if aborted else FAILED)
+        if sends_garbage and self.comm_log.alarm is None:
+            self.comm_log.raise_alarm(self.rank)
+        self.comm_log.set_presence(ABORTED if aborted else FAILED)
         circles.waits.pop(self.name, None)
 
     def say_farewell(self) -> Error | None:
         """Tell the other machines, and compare with them one last time."""
-        self.board.set_presence(CLOSED)
+        self.comm_log.set_presence(CLOSED)
         self._stop_comparing()
         if (remote := self.remote) is None:
             return self.alarm()
-        status = self.board.status(self.rank, Query(COLLECTIVES, 0, 32))
+        status = self.comm_log.status(self.rank, Query(COLLECTIVES, 0, 32))
         status.note.pop("waits", None)
 
         async def farewell() -> None:
@@ -447,9 +463,9 @@ class Watcher:
 
     def collect(self, topic: str) -> dict[int, Any] | None:
         """What each rank has posted on leaving. Only one gets it: the last in rank 0's process."""
-        near = self.statuses(self.board.local)
+        near = self.statuses(self.comm_log.local)
         mates = [rank for rank, status in near.items() if status.process == this_process()]
-        if 0 not in mates or self.board.count_up(_PRINTERS) < len(mates):
+        if 0 not in mates or self.comm_log.count_up(_PRINTERS) < len(mates):
             return None
         deadline = time.monotonic() + _LAST_TO_CLOSE
         while True:
@@ -466,11 +482,11 @@ class Watcher:
         _watchers.pop(self, None)
         self._stop_comparing()
         circles.waits.pop(self.name, None)
-        self.hall.leave(self.key)
-        if self.board.count_up(_LEAVERS) < len(self.board.local):
+        self.watch_file.leave(self.key)
+        if self.comm_log.count_up(_LEAVERS) < len(self.comm_log.local):
             return
         text = self._unequal_groups() if warn_of_groups else ""
-        self.board.clear()
+        self.comm_log.clear()
         if text:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
 
@@ -504,8 +520,8 @@ def _own_graph() -> circles.Graph:
 
 def _disown() -> None:
     for watcher in list(_watchers):
-        if watcher.hall.relay is not None:
-            watcher.hall.relay.disown()
+        if watcher.watch_file.relay is not None:
+            watcher.watch_file.relay.disown()
     _watchers.clear()
 
 

@@ -202,7 +202,7 @@ typedef struct {
     PyObject_HEAD
     Plan *plan;
     Staging *staging;
-    struct Member *member; /* this and the queue are set while it is recorded */
+    struct CommState *comm; /* this and the queue are set while it is recorded */
     Queue *queue;
     PyObject *site;            /* the user's line, as a struct text */
     PyObject *source, *target; /* None where this rank does not use it */
@@ -226,7 +226,7 @@ typedef struct Work {
     PyObject *tasks;
     PyObject *deliveries; /* a list of functions that complete its NumPy results */
     PyObject *claims;     /* a closer look at the memory of its calls, once one is needed */
-    PyObject *members;    /* that have it among their unfinished groups */
+    PyObject *comms;      /* that have it among their unfinished groups */
     PyObject *lock;       /* held while it is delivered */
     struct Work *outer;
     struct Scope *before, *inside; /* while its block is open */
@@ -261,20 +261,20 @@ typedef struct {
         _Atomic uint64_t fault;   /* not 0 once a rank has found one that concerns all */
         _Atomic uint64_t notices; /* how many ranks are about to abort kernels (_watch/halts.py) */
     } *alarm;                 /* shared */
-    int64_t *seats;           /* each rank's place among those of this machine, or -1 */
-    Py_ssize_t seat, seat_count, pair_length;
+    int64_t *local_ranks;     /* each rank's place among those of this machine, or -1 */
+    Py_ssize_t local_rank, local_size, pair_length;
     Py_ssize_t disputed_lane, disputed_number; /* the first call that differed, or 0 */
     char compares;                             /* the engine does not */
     char like_nccl;
-} Desk;
+} RankLog;
 
 /* One rank's state in a communicator. Its calls are numbered from 1. */
-typedef struct Member {
+typedef struct CommState {
     PyObject_HEAD
     Engine *engine;
     PyObject *queue;       /* of calls that name no stream */
     PyObject *log, *sites; /* rings of the latest calls' plans and sites */
-    Desk *desk;
+    RankLog *rank_log;
     PyObject *failure; /* once set, the calls after `good` never will be */
     PyObject *tracer;
     Buffer *scratch; /* one will do, because its tasks run one after another */
@@ -285,7 +285,7 @@ typedef struct Member {
     Py_ssize_t inside; /* how many threads are launching on it */
     char open;         /* it takes calls */
     char exchanges_checks;
-} Member;
+} CommState;
 
 /* What can stand in the way of a launch. _streams/launch.py and _comm/launch.py deal with each. */
 #define OBSTACLES(X) \
@@ -317,7 +317,7 @@ enum intent {
 enum state { NEW, NOTED, RUNNING, QUEUED, DONE };
 struct Task {
     PyObject_HEAD
-    Member *member; /* NULL for local work. The references down to `after` end when it is done. */
+    CommState *comm; /* NULL for local work. The references down to `after` end when it is done. */
     Queue *queue;
     PyObject *calls; /* a tuple. It is dropped at launch, unless it keeps borrowed memory alive. */
     Buffer *scratch, *pinned;
@@ -363,7 +363,7 @@ extern struct hooks { HOOKS(AS_FIELD) } hooks;
 
 extern PyTypeObject *FailureType, *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType,
     *LeaseType, *HandleType, *StepsType, *PlanType, *StagingType, *ProgramType, *CallType, *WorkType,
-    *ScopeType, *DeskType, *MemberType, *TaskType;
+    *ScopeType, *RankLogType, *CommStateType, *TaskType;
 
 typedef struct {
     PyObject_HEAD
@@ -440,7 +440,7 @@ bool meets_pending(PyObject *calls); /* sets no exception */
 /* launch.c */
 extern PyObject *deferred; /* a list of the launches, each a tuple of tasks, that have been put off */
 int commit(PyObject *tasks, enum intent intent); /* 1; 0 for an obstacle; -1 with an exception */
-PyObject *commit_empty(PyObject *member, PyObject *queue, PyObject *after, PyObject *job);
+PyObject *commit_empty(PyObject *comm, PyObject *queue, PyObject *after, PyObject *job);
 
 /* sharing.c */
 bool join(Task *task, PyObject *queue, bool waits_in_turn);
@@ -450,7 +450,7 @@ bool make_sharers_wait(Task *task);
 
 /* watch.c */
 enum { FUSED_BEFORE = 1, FUSED_AFTER = 2 };
-void publish_call(Desk *desk, const Call *call, Py_ssize_t sequence, int fused);
+void publish_call(RankLog *rank_log, const Call *call, Py_ssize_t sequence, int fused);
 
 /* task.c */
 bool add_task(struct tasks *list, Task *task);
@@ -458,8 +458,8 @@ bool keep_latest(struct tasks *list, Task *task);
 void drop_task(struct tasks *list, int index);
 void clear_tasks(struct tasks *list);
 PyObject *tasks_as_tuple(const struct tasks *list);
-Task *new_task(PyObject *member, PyObject *queue, PyObject *calls);
-bool is_healthy(Member *member); /* sets no exception */
+Task *new_task(PyObject *comm, PyObject *queue, PyObject *calls);
+bool is_healthy(CommState *comm); /* sets no exception */
 bool seal(Task *task);
 int poll_task(Task *task); /* whether it is done, or -1 with an exception */
 bool poll_queue(Queue *queue);

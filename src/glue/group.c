@@ -79,10 +79,10 @@ static PyObject *lone_task(PyObject *module, PyObject *calls)
     (void)module;
     Py_ssize_t count = PyList_Size(calls), done = 0;
     const Call *first = count > 0 ? (Call *)PyList_GetItem(calls, 0) : NULL;
-    bool alike = first && !first->member->exchanges_checks;
+    bool alike = first && !first->comm->exchanges_checks;
     for (Py_ssize_t i = 1; alike && i < count; i++) {
         const Call *call = (Call *)PyList_GetItem(calls, i);
-        alike = call->member == first->member && call->queue == first->queue;
+        alike = call->comm == first->comm && call->queue == first->queue;
     }
     PyObject *sorted = alike ? PyTuple_New(count) : NULL;
     if (!sorted)
@@ -91,7 +91,7 @@ static PyObject *lone_task(PyObject *module, PyObject *calls)
         for (Py_ssize_t i = 0; i < count; i++)
             if (((Call *)PyList_GetItem(calls, i))->plan->transfer == transfers)
                 PyTuple_SetItem(sorted, done++, Py_NewRef(PyList_GetItem(calls, i)));
-    Task *task = new_task((PyObject *)first->member, (PyObject *)first->queue, sorted);
+    Task *task = new_task((PyObject *)first->comm, (PyObject *)first->queue, sorted);
     Py_DECREF(sorted);
     return (PyObject *)task;
 }

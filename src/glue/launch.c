@@ -34,21 +34,21 @@ static bool has_room(const Queue *queue, Py_ssize_t cost)
 /* Adds to `task->obstacles` those that depend on the moment. */
 static bool look_for_obstacles(Task *task, bool may_run_here)
 {
-    Member *member = task->member;
+    CommState *comm = task->comm;
     Queue *queue = task->queue;
     if (task->state != NEW)
         return PyErr_Format(PyExc_ValueError, "a task is launched only once");
-    if (member && !(member->open && is_healthy(member)))
+    if (comm && !(comm->open && is_healthy(comm)))
         task->obstacles |= UNHEALTHY;
     if (task->capturing || task->obstacles & ~task->cleared & UNHEALTHY)
         return true;
     if (queue->runtime->forked)
         return check(queue->runtime, "", -1);
-    if (member && meets_pending(task->calls))
+    if (comm && meets_pending(task->calls))
         task->obstacles |= PENDING;
-    if (member && launches_until_tidy && !task->cleared && !--launches_until_tidy)
+    if (comm && launches_until_tidy && !task->cleared && !--launches_until_tidy)
         task->obstacles |= CACHE_FULL;
-    if (may_run_here && member && is_set(member->last) && poll_task(member->last) < 0)
+    if (may_run_here && comm && is_set(comm->last) && poll_task(comm->last) < 0)
         return false;
     /* Borrowed memory should go back soon. Other tasks are retired when their room is needed. */
     if (queue->oldest && (may_run_here || task->borrows) && !poll_queue(queue))
@@ -78,7 +78,7 @@ static bool must_await_turn(const Task *task)
  * order must be the same on all ranks. Of each launcher's, the latest stands for the earlier ones. */
 static bool keep_behind_deferred(Task *task)
 {
-    bool ok = true, on_nccl = task->member && task->queue->runtime->context;
+    bool ok = true, on_nccl = task->comm && task->queue->runtime->context;
     Task *other;
     for (Py_ssize_t i = LENGTH(deferred) - 1; i >= 0; i--)
         EACH_TASK(other, PyList_GetItem(deferred, i)) {
@@ -94,18 +94,18 @@ static bool keep_behind_deferred(Task *task)
 
 static bool look_ahead(Task *task, bool may_run_here)
 {
-    Member *member = task->member;
-    if (member && is_set(member->holder) && launching(member->holder) &&
-        !add_task(&task->waits, member->holder))
+    CommState *comm = task->comm;
+    if (comm && is_set(comm->holder) && launching(comm->holder) &&
+        !add_task(&task->waits, comm->holder))
         return false;
     if (!task->capturing && !find_predecessors(task))
         return false;
     if (LENGTH(task->calls) && !keep_behind_deferred(task))
         return false;
-    task->obstacles |= (member && task->failure ? GARBAGE : 0) | (innermost && must_await_turn(task) ? NESTED : 0);
+    task->obstacles |= (comm && task->failure ? GARBAGE : 0) | (innermost && must_await_turn(task) ? NESTED : 0);
     /* A call on the CPU that will be waited for skips the stream, if nothing is ahead of it. */
     task->here |= may_run_here && !task->waits.count && !task->turn.count && !task->queue->oldest &&
-                  !(member && is_set(member->last) && member->last->state != DONE);
+                  !(comm && is_set(comm->last) && comm->last->state != DONE);
     return task->here || task->capturing || take_event(task);
 }
 
@@ -129,7 +129,7 @@ static bool is_fused(Task *task, Py_ssize_t index, int direction)
         const Plan *next = CALL_OF(task, index)->plan;
         if (!next->leaf)
             return !next->transfer &&
-                   (!task->member->desk->like_nccl || (plan->steps->fusable && next->steps->fusable));
+                   (!task->comm->rank_log->like_nccl || (plan->steps->fusable && next->steps->fusable));
     }
     return false;
 }
@@ -137,31 +137,31 @@ static bool is_fused(Task *task, Py_ssize_t index, int direction)
 /* Gives a call its number, and tells history and the other ranks. */
 static void number(Task *task, Py_ssize_t index)
 {
-    Member *member = task->member;
+    CommState *comm = task->comm;
     Call *call = CALL_OF(task, index);
     Plan *plan = call->plan;
-    task->sequence = ++member->issued;
-    member->hidden += plan->hidden;
-    PyList_SetItem(member->log, task->sequence % ENTRIES, Py_NewRef((PyObject *)plan));
-    PyList_SetItem(member->sites, task->sequence % ENTRIES, Py_NewRef(call->site));
-    if (is_set(member->desk))
-        publish_call(member->desk, call, task->sequence,
+    task->sequence = ++comm->issued;
+    comm->hidden += plan->hidden;
+    PyList_SetItem(comm->log, task->sequence % ENTRIES, Py_NewRef((PyObject *)plan));
+    PyList_SetItem(comm->sites, task->sequence % ENTRIES, Py_NewRef(call->site));
+    if (is_set(comm->rank_log))
+        publish_call(comm->rank_log, call, task->sequence,
                      is_fused(task, index, -1) * FUSED_BEFORE | is_fused(task, index, 1) * FUSED_AFTER);
 }
 
 static bool note(Task *task, Py_ssize_t serial)
 {
-    Member *member = task->member;
+    CommState *comm = task->comm;
     task->state = NOTED;
     task->serial = serial;
-    if (member)
-        assign(&member->holder, task);
+    if (comm)
+        assign(&comm->holder, task);
     if (task->capturing) { /* nothing runs now, and pynccl will not hear when it does */
-        if (member && is_set(member->desk))
-            member->desk->progress->captured = true;
+        if (comm && is_set(comm->rank_log))
+            comm->rank_log->progress->captured = true;
         return true;
     }
-    for (Py_ssize_t i = 0, count = member ? LENGTH(task->calls) : 0; i < count; i++)
+    for (Py_ssize_t i = 0, count = comm ? LENGTH(task->calls) : 0; i < count; i++)
         if (!CALL_OF(task, i)->plan->leaf)
             number(task, i);
     return note_on_buffers(task);
@@ -170,14 +170,14 @@ static bool note(Task *task, Py_ssize_t serial)
 /* Whether the other ranks have nothing against the calls that have just been published. */
 static bool is_undisputed(Task *task)
 {
-    Member *member = task->member;
-    if (!member || !(task->sequence || task->capturing) || !is_set(member->desk))
+    CommState *comm = task->comm;
+    if (!comm || !(task->sequence || task->capturing) || !is_set(comm->rank_log))
         return true;
     /* A rank that halts posts a notice and then looks for calls in flight. This one has published
      * its call and now looks for notices. With a fence on each side, at least one sees the other. */
-    if (member->desk->like_nccl)
+    if (comm->rank_log->like_nccl)
         atomic_thread_fence(memory_order_seq_cst);
-    bool doubtful = member->desk->disputed_number || (member->desk->like_nccl && member->desk->alarm->notices);
+    bool doubtful = comm->rank_log->disputed_number || (comm->rank_log->like_nccl && comm->rank_log->alarm->notices);
     return !doubtful || succeeded(HOOK(verify, task));
 }
 
@@ -192,14 +192,14 @@ static bool take_turn(Task *task)
 }
 
 /* The host engine lets a stream go on by itself after a failure, so it has to be told whose results
- * a task sends. On other engines Member.fail gets there first. */
+ * a task sends. On other engines CommState.fail gets there first. */
 static void name_sources(const Task *task, const Engine *engine, Py_ssize_t search)
 {
     EACH(input, task->inputs) {
         if (input->named == search) /* many chains of copies may lead to one task */
             continue;
         input->named = search;
-        const Engine *source = input->member ? input->member->engine : NULL;
+        const Engine *source = input->comm ? input->comm->engine : NULL;
         if (!source)
             name_sources(input, engine, search); /* a copy */
         else if (source != engine && source->pyncclHostDependOn && source->comm)
@@ -209,14 +209,14 @@ static void name_sources(const Task *task, const Engine *engine, Py_ssize_t sear
 
 static bool order_stream(Task *task)
 {
-    Member *member = task->member;
+    CommState *comm = task->comm;
     if (!task->event)
         return true;
     static Py_ssize_t searches;
-    if (member && member->engine->pyncclHostDependOn && member->engine->comm)
-        name_sources(task, member->engine, ++searches);
+    if (comm && comm->engine->pyncclHostDependOn && comm->engine->comm)
+        name_sources(task, comm->engine, ++searches);
     /* A communicator runs its calls in order, also when it moves to another stream. */
-    if (member && is_set(member->last) && !wait_for(task, member->last))
+    if (comm && is_set(comm->last) && !wait_for(task, comm->last))
         return false;
     EACH(other, task->waits)
         if (other->state == QUEUED && other->queue != task->queue && !wait_for_event(task->queue, other))
@@ -291,7 +291,7 @@ static bool run(PyObject *tasks)
  * thread's calls do not count, since this one may have to be ordered with them (_engines/gpus.py). */
 static bool is_bracketed(Task *task)
 {
-    const Engine *engine = task->member->engine;
+    const Engine *engine = task->comm->engine;
     const Plan *plan = LENGTH(task->calls) == 1 ? CALL_OF(task, 0)->plan : NULL;
     PyObject *brackets = plan ? PyDict_GetItem(engine->brackets, (PyObject *)plan->steps) : NULL, *bracket;
     for (Py_ssize_t at = 0; brackets && PyDict_Next(brackets, &at, NULL, &bracket);)
@@ -305,7 +305,7 @@ static bool is_bracketed(Task *task)
 /* Whether NCCL could block in it, where no deadline reaches. */
 static bool may_block(Task *task)
 {
-    PyObject *connected = task->member ? task->member->engine->connected : NULL;
+    PyObject *connected = task->comm ? task->comm->engine->connected : NULL;
     if (!is_set(connected))
         return false;
     if (task->capturing || ended_graphs)
@@ -330,7 +330,7 @@ static bool proceed(PyObject *tasks, PyObject *job)
         return ok;
     }
     EACH_TASK(task, tasks)
-        guarded |= ok && task->member && (is_set(task->member->tracer) || may_block(task));
+        guarded |= ok && task->comm && (is_set(task->comm->tracer) || may_block(task));
     if (ok && !guarded)
         return run(tasks);
     return (ok && succeeded(HOOK(run_guarded, tasks))) || give_up(tasks, NOTED);
@@ -391,11 +391,11 @@ static int defer(PyObject *tasks)
 /* The part of a launch during which this thread counts as inside it, and inside its communicators. */
 static bool carry_out(PyObject *tasks, PyObject *job)
 {
-    Member *members[LENGTH(tasks)];
+    CommState *comms[LENGTH(tasks)];
     Task *task;
     EACH_TASK(task, tasks)
-        if ((members[i_] = (Member *)Py_XNewRef((PyObject *)task->member)))
-            members[i_]->inside++;
+        if ((comms[i_] = (CommState *)Py_XNewRef((PyObject *)task->comm)))
+            comms[i_]->inside++;
     struct frame frame = {tasks, innermost};
     innermost = &frame;
 
@@ -410,9 +410,9 @@ static bool carry_out(PyObject *tasks, PyObject *job)
 
     innermost = frame.outer;
     EACH_TASK(task, tasks)
-        if (members[i_]) {
-            members[i_]->inside--;
-            Py_DECREF(members[i_]);
+        if (comms[i_]) {
+            comms[i_]->inside--;
+            Py_DECREF(comms[i_]);
         }
     EACH_TASK(task, tasks)
         ok = ok && (later || !task->sharers || make_sharers_wait(task));
@@ -458,10 +458,10 @@ int commit(PyObject *tasks, enum intent intent)
 }
 
 /* A task without calls, for which the caller has made room. None if it would be NESTED. */
-PyObject *commit_empty(PyObject *member, PyObject *queue, PyObject *after, PyObject *job)
+PyObject *commit_empty(PyObject *comm, PyObject *queue, PyObject *after, PyObject *job)
 {
     PyObject *nothing = PyTuple_New(0);
-    Task *task = nothing ? new_task(member, queue, nothing) : NULL;
+    Task *task = nothing ? new_task(comm, queue, nothing) : NULL;
     PyObject *tasks = task ? PyTuple_Pack(1, task) : NULL;
     bool ok = tasks != NULL;
     for (Py_ssize_t i = 0; ok && after && i < LENGTH(after); i++)
@@ -480,7 +480,7 @@ PyObject *commit_empty(PyObject *member, PyObject *queue, PyObject *after, PyObj
 bool look_around(void)
 {
     Task *task = innermost ? TASK_OF(innermost->tasks, 0) : NULL;
-    return !task || !task->member || !task->sequence || succeeded(HOOK(look_around, innermost->tasks));
+    return !task || !task->comm || !task->sequence || succeeded(HOOK(look_around, innermost->tasks));
 }
 
 /* ---- What Python sees ---- */
@@ -532,20 +532,20 @@ static PyObject *py_mark(FAST_ARGUMENTS)
     return expect(n, 2) ? commit_empty(NULL, args[0], args[1], NULL) : NULL;
 }
 
-/* exclusively(member, queue, job): calls `job` while no other thread launches on the member. */
+/* exclusively(comm, queue, job): calls `job` while no other thread launches on the communicator. */
 static PyObject *py_exclusively(FAST_ARGUMENTS)
 {
     return expect(n, 3) ? commit_empty(args[0], args[1], NULL, args[2]) : NULL;
 }
 
-/* is_launching(task or member): whether this thread is in the middle of that, or of one of its. */
+/* is_launching(task or comm): whether this thread is in the middle of that, or of one of its. */
 static PyObject *py_is_launching(PyObject *module, PyObject *what)
 {
     (void)module;
     Task *task;
     for (struct frame *frame = innermost; frame; frame = frame->outer)
         EACH_TASK(task, frame->tasks)
-            if ((PyObject *)task == what || (PyObject *)task->member == what)
+            if ((PyObject *)task == what || (PyObject *)task->comm == what)
                 Py_RETURN_TRUE;
     Py_RETURN_FALSE;
 }

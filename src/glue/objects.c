@@ -3,7 +3,7 @@
 
 PyTypeObject *FailureType, *RuntimeType, *EngineType, *QueueType, *AllocationType, *BufferType,
     *LeaseType, *HandleType, *StepsType, *PlanType, *StagingType, *ProgramType, *CallType, *WorkType,
-    *ScopeType, *DeskType, *MemberType;
+    *ScopeType, *RankLogType, *CommStateType;
 
 bool succeeded(PyObject *result)
 {
@@ -299,7 +299,7 @@ TYPE(Program, results, , FIELDS(OBJECT(hash), OBJECT(objects), OBJECT(parts), OB
 
 #define SELF Call
 TYPE(Call, target, , {Py_tp_new, new_call},
-     FIELDS(OBJECT(plan), OBJECT(staging), OBJECT(member), OBJECT(queue), OBJECT(site), OBJECT(source),
+     FIELDS(OBJECT(plan), OBJECT(staging), OBJECT(comm), OBJECT(queue), OBJECT(site), OBJECT(source),
             OBJECT(target), FLAG(captured)));
 #undef SELF
 
@@ -307,7 +307,7 @@ TYPE(Call, target, , {Py_tp_new, new_call},
 BASE_TYPE(Work, inside, ,
           METHODS({"__enter__", enter_group, METH_NOARGS, NULL}, {"__exit__", FAST(exit_group), NULL}),
           FIELDS(OBJECT(calls), OBJECT(reads), OBJECT(writes), OBJECT(tasks), OBJECT(deliveries),
-                 OBJECT(claims), OBJECT(members), OBJECT(lock), OBJECT(outer), NUMBER(first), FIELD(T_INT, state), FLAG(waits)));
+                 OBJECT(claims), OBJECT(comms), OBJECT(lock), OBJECT(outer), NUMBER(first), FIELD(T_INT, state), FLAG(waits)));
 #undef SELF
 
 #define SELF Scope
@@ -318,17 +318,17 @@ TYPE(Scope, group, , FIELDS(OBJECT(queues), OBJECT(deterministic), OBJECT(group)
 BASE_TYPE(Failure, error, , FIELDS(OBJECT(error), FIELD(T_DOUBLE, acknowledged)));
 #undef SELF
 
-#define SELF Desk
-BASE_TYPE(Desk, memory, ,
+#define SELF RankLog
+BASE_TYPE(RankLog, memory, ,
           FIELDS(OBJECT(memory), ADDRESS(progress), ADDRESS(lanes), ADDRESS(entries), ADDRESS(texts),
-                 ADDRESS(slots), ADDRESS(alarm), ADDRESS(seats), NUMBER(seat), NUMBER(seat_count),
+                 ADDRESS(slots), ADDRESS(alarm), ADDRESS(local_ranks), NUMBER(local_rank), NUMBER(local_size),
                  NUMBER(pair_length), NUMBER(disputed_lane), NUMBER(disputed_number), FLAG(compares),
                  FLAG(like_nccl)));
 #undef SELF
 
-#define SELF Member
-BASE_TYPE(Member, last, ,
-          FIELDS(OBJECT(engine), OBJECT(queue), OBJECT(pinned), OBJECT(log), OBJECT(sites), OBJECT(desk),
+#define SELF CommState
+BASE_TYPE(CommState, last, ,
+          FIELDS(OBJECT(engine), OBJECT(queue), OBJECT(pinned), OBJECT(log), OBJECT(sites), OBJECT(rank_log),
                  FLAG(exchanges_checks), OBJECT(failure), OBJECT(tracer), OBJECT(scratch),
                  OBJECT(holder), OBJECT(last), NUMBER(issued), NUMBER(good), NUMBER(hidden),
                  NUMBER(inside), FLAG(open)));
@@ -341,7 +341,7 @@ bool add_objects(PyObject *module)
 #define AND_CONSTANT(name) && CONSTANT(name)
     return ADD(Failure) && ADD(Runtime) && ADD(Engine) && ADD(Queue) && ADD(Allocation) && ADD(Lease) &&
            ADD(Buffer) && ADD(Handle) && ADD(Steps) && ADD(Plan) && ADD(Staging) && ADD(Program) &&
-           ADD(Call) && ADD(Work) && ADD(Scope) && ADD(Desk) && ADD(Member) && CONSTANT(ENTRIES) && CONSTANT(TEXTS) &&
+           ADD(Call) && ADD(Work) && ADD(Scope) && ADD(RankLog) && ADD(CommState) && CONSTANT(ENTRIES) && CONSTANT(TEXTS) &&
            CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) && CONSTANT(GOES_ON) && CONSTANT(MAY_WAIT) &&
            CONSTANT(NEVER_WAITS) && CONSTANT(LAUNCHED) && CONSTANT(DROPPED) OBSTACLES(AND_CONSTANT) &&
            (deferred = PyList_New(0)) && !PyModule_AddObjectRef(module, "deferred", deferred) &&

@@ -28,7 +28,7 @@ bool wait_for(Task *task, Task *other)
 static bool depend_on(Task *task, Task *writer)
 {
     /* A communicator's calls fail from some point on, so a later one stands for an earlier one. */
-    bool implied = task->member && writer->member == task->member && !writer->inputs.count;
+    bool implied = task->comm && writer->comm == task->comm && !writer->inputs.count;
     if (!writer->failure && (writer->state == DONE || implied))
         return true;
     return add_task(&task->inputs, writer);

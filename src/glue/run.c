@@ -208,7 +208,7 @@ static void add_items(const Steps *steps, struct item like, struct item *items, 
         struct item *item = &items[*count];
         *item = like;
         item->steps = steps, item->step = step, item->index = index, item->position = (*count)++;
-        item->engine = step->kind < COPY ? like.task->member->engine : NULL;
+        item->engine = step->kind < COPY ? like.task->comm->engine : NULL;
         item->count = (size_t)(step->count * repeats), item->op = (int)step->op;
         item->stage = !in_staging ? like.stage + step->stage : step->stage == BEFORE ? -1 : PY_SSIZE_T_MAX;
         char **addresses[] = {&item->target, &item->source, &item->second};
@@ -284,8 +284,8 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
         }
         /* Another thread may have aborted a communicator, and its handle is then off limits. */
         for (struct item *item = first; item < end; item++) {
-            Member *member = item->task->member;
-            if (member && !member->open && !succeeded(HOOK(verify, item->task)))
+            CommState *comm = item->task->comm;
+            if (comm && !comm->open && !succeeded(HOOK(verify, item->task)))
                 return false;
         }
         bool ok = first->step->kind == BOXES

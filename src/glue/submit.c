@@ -30,9 +30,9 @@ static PyObject *bind_parts(PyObject *parts, PyObject *operands, bool captured)
 }
 
 /* None if there is nothing more to do. Else the task, which has obstacles or is to be waited for. */
-static PyObject *launch(PyObject *member, PyObject *queue, PyObject *calls)
+static PyObject *launch(PyObject *comm, PyObject *queue, PyObject *calls)
 {
-    Task *task = new_task(member, queue, calls);
+    Task *task = new_task(comm, queue, calls);
     PyObject *tasks = task ? PyTuple_Pack(1, task) : NULL;
     int launched = tasks ? commit(tasks, MAY_WAIT) : -1;
     bool is_over = launched > 0 && (!task->blocks || is_settled(task));
@@ -43,11 +43,11 @@ static PyObject *launch(PyObject *member, PyObject *queue, PyObject *calls)
 }
 
 /* None if they are recorded. Else the calls, at which Python must take a closer look. */
-static PyObject *record(PyObject *member, PyObject *queue, PyObject *calls, Work *group, bool captured)
+static PyObject *record(PyObject *comm, PyObject *queue, PyObject *calls, Work *group, bool captured)
 {
     Py_ssize_t count = LENGTH(calls);
     for (Py_ssize_t i = 0; i < count; i++) {
-        assign(&((Call *)PyTuple_GetItem(calls, i))->member, member);
+        assign(&((Call *)PyTuple_GetItem(calls, i))->comm, comm);
         assign(&((Call *)PyTuple_GetItem(calls, i))->queue, queue);
     }
     int claimed = is_set(group) && !captured ? claim_spans(group->reads, group->writes, calls) : 0;
@@ -56,7 +56,7 @@ static PyObject *record(PyObject *member, PyObject *queue, PyObject *calls, Work
     return claimed < 0 ? NULL : Py_NewRef(claimed ? Py_None : calls);
 }
 
-/* submit(member, queue, parts, operands, group) */
+/* submit(comm, queue, parts, operands, group) */
 static PyObject *submit(FAST_ARGUMENTS)
 {
     int capturing = expect(n, 5) ? is_capturing((Queue *)args[1]) : -1;
@@ -64,7 +64,7 @@ static PyObject *submit(FAST_ARGUMENTS)
     if (!calls)
         return NULL;
     PyObject *left = !LENGTH(calls) ? Py_NewRef(Py_None)
-                     : args[4] == Py_None && !((Member *)args[0])->exchanges_checks
+                     : args[4] == Py_None && !((CommState *)args[0])->exchanges_checks
                          ? launch(args[0], args[1], calls)
                          : record(args[0], args[1], calls, (Work *)args[4], capturing);
     Py_DECREF(calls);

@@ -118,7 +118,7 @@ static void take_staging(Task *task, Call *call)
 
 static bool take_calls(Task *task, PyObject *calls)
 {
-    bool on_nccl = task->member && task->queue->runtime->context;
+    bool on_nccl = task->comm && task->queue->runtime->context;
     if (!PyTuple_Check(calls))
         return PyErr_Format(PyExc_TypeError, "expected a tuple of calls");
     assign(&task->calls, calls);
@@ -128,8 +128,8 @@ static bool take_calls(Task *task, PyObject *calls)
     for (Py_ssize_t i = 0, count = LENGTH(calls); i < count; i++) {
         Call *call = CALL_OF(task, i);
         const Plan *plan = call->plan;
-        if (!take_stock(task, call->source, &call->in, false, is_set(call->member)) ||
-            !take_stock(task, call->target, &call->out, true, is_set(call->member)))
+        if (!take_stock(task, call->source, &call->in, false, is_set(call->comm)) ||
+            !take_stock(task, call->target, &call->out, true, is_set(call->comm)))
             return false;
         if (is_set(call->staging))
             take_staging(task, call);
@@ -149,10 +149,10 @@ static bool take_calls(Task *task, PyObject *calls)
 }
 
 /* Takes what memory the communicator has. A CUDA graph needs its own. */
-static void take_memory(Task *task, const Member *member)
+static void take_memory(Task *task, const CommState *comm)
 {
     Py_ssize_t nbytes = task->plan_bytes + task->staging_bytes;
-    Buffer *scratch = member->scratch, *pinned = member->pinned;
+    Buffer *scratch = comm->scratch, *pinned = comm->pinned;
     if (nbytes && is_set(scratch) && scratch->nbytes >= nbytes)
         assign(&task->scratch, scratch);
     if (task->pinned_bytes && is_set(pinned) && Py_REFCNT((PyObject *)pinned) == 1 && pinned->nbytes >= task->pinned_bytes)
@@ -161,36 +161,36 @@ static void take_memory(Task *task, const Member *member)
         task->obstacles |= NO_MEMORY;
 }
 
-Task *new_task(PyObject *member, PyObject *queue, PyObject *calls)
+Task *new_task(PyObject *comm, PyObject *queue, PyObject *calls)
 {
     Task *task = (Task *)PyType_GenericAlloc(TaskType, 0);
     if (!task)
         return NULL;
-    assign(&task->member, is_set(member) ? member : NULL);
+    assign(&task->comm, is_set(comm) ? comm : NULL);
     assign(&task->queue, queue);
-    int capturing = task->member ? is_capturing(task->queue) : 0;
+    int capturing = task->comm ? is_capturing(task->queue) : 0;
     task->capturing = capturing > 0;
     task->obstacles = task->capturing ? CAPTURING : 0;
     /* On a worker thread, "the thread's own stream" would mean another one. */
-    bool moved = task->member && !capturing && task->queue->stream == (void *)PER_THREAD_STREAM;
+    bool moved = task->comm && !capturing && task->queue->stream == (void *)PER_THREAD_STREAM;
     if (moved)
-        assign(&task->queue, task->member->queue);
-    task->urgent = moved || task->queue->exposed || (task->member && task->member->engine->main_only);
+        assign(&task->queue, task->comm->queue);
+    task->urgent = moved || task->queue->exposed || (task->comm && task->comm->engine->main_only);
     if (capturing < 0 || (moved && !join(task, queue, true)) || !take_calls(task, calls))
         Py_CLEAR(task);
-    else if (task->member && !capturing)
-        take_memory(task, task->member);
+    else if (task->comm && !capturing)
+        take_memory(task, task->comm);
     return task;
 }
 
 /* ---- Ending one ---- */
 
 /* Whether the library is sure that nothing has failed in the background. */
-bool is_healthy(Member *member)
+bool is_healthy(CommState *comm)
 {
-    Engine *engine = member->engine;
+    Engine *engine = comm->engine;
     int error = 0;
-    if (is_set(member->desk) && (member->desk->alarm->fault || member->desk->alarm->notices))
+    if (is_set(comm->rank_log) && (comm->rank_log->alarm->fault || comm->rank_log->alarm->notices))
         return false;
     if (engine->troubled || !engine->ncclCommGetAsyncError)
         return !engine->troubled;
@@ -214,15 +214,15 @@ static void drop_calls(Task *task)
 /* Gives the verdict, and lets go of everything that the launch needed. */
 static void finish(Task *task)
 {
-    Member *member = task->member;
+    CommState *comm = task->comm;
     Queue *queue = task->queue;
-    if (member && task->sequence > member->good) {
-        if (!is_set(member->failure))
-            member->good = task->sequence;
+    if (comm && task->sequence > comm->good) {
+        if (!is_set(comm->failure))
+            comm->good = task->sequence;
         else if (!task->failure)
-            task->failure = Py_NewRef(member->failure);
-        if (is_set(member->desk))
-            member->desk->progress->good = (uint64_t)member->good;
+            task->failure = Py_NewRef(comm->failure);
+        if (is_set(comm->rank_log))
+            comm->rank_log->progress->good = (uint64_t)comm->good;
     }
     EACH(input, task->inputs)
         if (!task->failure)
@@ -242,7 +242,7 @@ static void finish(Task *task)
     clear_tasks(&task->turn);
     if (task->failure || !task->downloads)
         drop_calls(task); /* from here on, finalizers may run */
-    Py_CLEAR(task->member);
+    Py_CLEAR(task->comm);
     Py_CLEAR(task->queue);
     Py_CLEAR(task->scratch);
     Py_CLEAR(task->after);
@@ -265,8 +265,8 @@ bool seal(Task *task)
     queue->load += task->cost;
     task->ticket = ++tickets;
     task->state = QUEUED;
-    if (task->member)
-        assign(&task->member->last, task);
+    if (task->comm)
+        assign(&task->comm->last, task);
     /* The pool may now hand its own memory on: the task is noted there, for the next user. */
     Py_CLEAR(task->scratch);
     if (!task->borrows)
@@ -287,16 +287,16 @@ static Task *first_in_flight(const struct tasks *list)
 static bool retire(Task *last)
 {
     bool ok = true;
-    Member *asked = NULL;
+    CommState *asked = NULL;
     Py_INCREF((PyObject *)last);
     while (ok && last->state == QUEUED) {
         Queue *queue = last->queue;
         Task *task = queue->oldest, *earlier = first_in_flight(&task->waits);
         if (earlier) {
             ok = retire(earlier);
-        } else if (task->member && task->member != asked && !is_set(task->member->failure)) {
+        } else if (task->comm && task->comm != asked && !is_set(task->comm->failure)) {
             /* An event also fires after a failure, so the library is asked second. */
-            assign(&asked, task->member);
+            assign(&asked, task->comm);
             ok = is_healthy(asked) || succeeded(HOOK(review, asked));
         } else {
             queue->oldest = task->next;
@@ -332,7 +332,7 @@ bool poll_queue(Queue *queue)
 
 /* ---- What Python sees ---- */
 
-/* Task(member, queue, calls) */
+/* Task(comm, queue, calls) */
 static PyObject *task_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     (void)type, (void)keywords;
@@ -425,7 +425,7 @@ static PyObject *get_is_shared(PyObject *self, void *unused)
 #define FIELD(kind, name) {#name, kind, offsetof(Task, name), READONLY, NULL}
 #define WRITABLE(kind, name) {#name, kind, offsetof(Task, name), 0, NULL}
 static PyMemberDef fields[] = {
-    FIELD(T_OBJECT, member), FIELD(T_OBJECT, queue), FIELD(T_OBJECT, calls), FIELD(T_OBJECT, sharers),
+    FIELD(T_OBJECT, comm), FIELD(T_OBJECT, queue), FIELD(T_OBJECT, calls), FIELD(T_OBJECT, sharers),
     FIELD(T_OBJECT, failure), FIELD(T_OBJECT, behind), FIELD(T_ULONGLONG, event),
     FIELD(T_PYSSIZET, serial), FIELD(T_PYSSIZET, ticket), FIELD(T_PYSSIZET, sequence),
     FIELD(T_PYSSIZET, cost), FIELD(T_ULONGLONG, kind), FIELD(T_ULONGLONG, thread),

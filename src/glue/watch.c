@@ -1,5 +1,5 @@
 /* What a rank tells the others of its machine about each call, through memory that they share.
- * _watch/board.py lays that memory out and reads it.
+ * _watch/comm_log.py lays that memory out and reads it.
  *
  * Calls go in lanes: one for the collectives, and one for each peer and direction. The n-th call in
  * a lane belongs with the n-th at the lane's other ends, so all must have the same digest of their
@@ -31,28 +31,28 @@ static bool agrees(_Atomic uint64_t *ring, size_t length, const struct lane *lan
     return seen >> 48 != lap || seen == mine;
 }
 
-static void compare(Desk *desk, size_t index)
+static void compare(RankLog *rank_log, size_t index)
 {
-    _Atomic uint64_t *ring = (_Atomic uint64_t *)desk->slots;
+    _Atomic uint64_t *ring = (_Atomic uint64_t *)rank_log->slots;
     size_t length = ENTRIES;
-    if (!desk->compares || desk->disputed_number)
+    if (!rank_log->compares || rank_log->disputed_number)
         return;
     if (index != COLLECTIVES) {
-        int64_t me = desk->seat, other = desk->seats[(index - 1) / 2];
+        int64_t me = rank_log->local_rank, other = rank_log->local_ranks[(index - 1) / 2];
         if (other < 0 || other == me) /* on another machine, or checked already */
             return;
-        length = (size_t)desk->pair_length;
-        ring += ENTRIES + (size_t)(index % 2 ? me * desk->seat_count + other : other * desk->seat_count + me) * length;
+        length = (size_t)rank_log->pair_length;
+        ring += ENTRIES + (size_t)(index % 2 ? me * rank_log->local_size + other : other * rank_log->local_size + me) * length;
     }
-    if (!agrees(ring, length, &desk->lanes[index])) {
-        desk->disputed_lane = (Py_ssize_t)index;
-        desk->disputed_number = (Py_ssize_t)desk->lanes[index].count;
+    if (!agrees(ring, length, &rank_log->lanes[index])) {
+        rank_log->disputed_lane = (Py_ssize_t)index;
+        rank_log->disputed_number = (Py_ssize_t)rank_log->lanes[index].count;
     }
 }
 
-static struct lane *advance(Desk *desk, size_t index, uint64_t hash)
+static struct lane *advance(RankLog *rank_log, size_t index, uint64_t hash)
 {
-    struct lane *lane = &desk->lanes[index];
+    struct lane *lane = &rank_log->lanes[index];
     /* A reader takes the pair as whole only if it sees the same count before and after. */
     uint64_t count = lane->count + 1;
     PUBLISH(lane->count, CHANGING);
@@ -62,9 +62,9 @@ static struct lane *advance(Desk *desk, size_t index, uint64_t hash)
 }
 
 /* Texts are copied only when they are new here. `text` has the layout of a plan's label. */
-static uint64_t show(Desk *desk, uint64_t name, PyObject *text)
+static uint64_t show(RankLog *rank_log, uint64_t name, PyObject *text)
 {
-    struct text *place = &desk->texts[name % TEXTS];
+    struct text *place = &rank_log->texts[name % TEXTS];
     if (place->name != name) {
         PUBLISH(place->name, 0);
         memcpy(place->words, PyBytes_AsString(text) + sizeof name, sizeof place->words);
@@ -81,7 +81,7 @@ static uint64_t first_word(PyObject *bytes)
 }
 
 /* `fused` says whether the call shares an NCCL group with the one before it, and the one after. */
-void publish_call(Desk *desk, const Call *call, Py_ssize_t sequence, int fused)
+void publish_call(RankLog *rank_log, const Call *call, Py_ssize_t sequence, int fused)
 {
     const Plan *plan = call->plan;
     const struct step *step = (void *)PyBytes_AsString(plan->steps->packed);
@@ -90,25 +90,25 @@ void publish_call(Desk *desk, const Call *call, Py_ssize_t sequence, int fused)
         step++;
     size_t index = plan->transfer ? lane_of(step->kind, step->peer) : COLLECTIVES;
     /* NCCL sorts the collectives of a group, so there the ranks must also group alike. */
-    struct lane *lane = advance(desk, index, first_word(plan->label) + (uint64_t)(desk->like_nccl ? fused : 0));
+    struct lane *lane = advance(rank_log, index, first_word(plan->label) + (uint64_t)(rank_log->like_nccl ? fused : 0));
     if (fused)
-        desk->progress->grouping = mix(desk->progress->grouping + lane->count, (uint64_t)fused);
+        rank_log->progress->grouping = mix(rank_log->progress->grouping + lane->count, (uint64_t)fused);
 
-    struct entry *entry = &desk->entries[sequence % ENTRIES];
+    struct entry *entry = &rank_log->entries[sequence % ENTRIES];
     PUBLISH(entry->sequence, 0);
     *entry = (struct entry){0, index, lane->count, lane->digest, (uint64_t)fused,
-                            show(desk, (uint64_t)plan->serial, plan->label),
-                            is_set(call->site) ? show(desk, first_word(call->site), call->site) : 0};
+                            show(rank_log, (uint64_t)plan->serial, plan->label),
+                            is_set(call->site) ? show(rank_log, first_word(call->site), call->site) : 0};
     PUBLISH(entry->sequence, (uint64_t)sequence);
-    PUBLISH(desk->progress->issued, (uint64_t)sequence);
-    compare(desk, index);
+    PUBLISH(rank_log->progress->issued, (uint64_t)sequence);
+    compare(rank_log, index);
 
     /* NCCL has no tags, so a plan's own sends and recvs are in the same lanes as the user's. */
-    for (; desk->like_nccl && !plan->transfer && step < end; step++)
+    for (; rank_log->like_nccl && !plan->transfer && step < end; step++)
         if (step->kind == SEND || step->kind == RECV) {
             index = lane_of(step->kind, step->peer);
-            advance(desk, index, mix((uint64_t)(step->count * plan->repeats), (uint64_t)step->type));
-            compare(desk, index);
+            advance(rank_log, index, mix((uint64_t)(step->count * plan->repeats), (uint64_t)step->type));
+            compare(rank_log, index);
         }
 }
 

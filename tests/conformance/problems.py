@@ -157,7 +157,7 @@ class Problem:
 @contextlib.contextmanager
 def smaller_scratch(comm, nbytes):
     """Makes short arrays take many chunks, in calls that have not been planned before."""
-    plans = comm._member.plans
+    plans = comm._state.plans
     before, plans.can = plans.can, dataclasses.replace(plans.can, scratch_bytes=nbytes)
     try:
         yield

@@ -47,7 +47,7 @@ def test_a_part_inherits_the_settings_and_outlives_its_parent(comm):
     with child:
         assert child.rank == 1 - comm.rank
         assert child.all_reduce(np.float16(60_000), "avg") == 60_000
-        assert child._member.deterministic
+        assert child._state.deterministic
 
 
 @pytest.mark.worlds(sizes=(2,))

@@ -195,9 +195,9 @@ def give_up(job, comm, case, launch, launched):
             comm.barrier()  # a blocking call, behind the one in flight
     else:
         if case.way == "deadline":
-            comm._member.timeout = 0.2
+            comm._state.timeout = 0.2
         with outcome(job, case):
             check(case, 0, start(), 2)
             comm.barrier()
-    comm._member.await_halt()
-    comm._member.engine.await_halt()  # by now its kernels have sent whatever they send
+    comm._state.await_halt()
+    comm._state.engine.await_halt()  # by now its kernels have sent whatever they send

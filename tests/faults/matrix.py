@@ -125,7 +125,7 @@ def is_late(job, seconds):
 def misses_the_deadline(job, seconds):
     comm = job.init(check=job.backend == "nccl")
     site, _ = here(), comm.all_reduce(1)
-    comm._member.timeout = comm._member.engine.timeout = 1  # only now: a start may take longer
+    comm._state.timeout = comm._state.engine.timeout = 1  # only now: a start may take longer
     if job.rank == 0:
         x = pynccl.ones(1)  # on a stream, where the waiter keeps the time
         with raises_within(seconds + 1, pynccl.CommTimeoutError, "ranks 1, 2") as caught:

@@ -88,7 +88,7 @@ def test_a_failure_that_nobody_waited_for_is_raised_later(job, then):
     with raises_within(3, pynccl.PeerLostError, "call 4, all_reduce"):
         comm.all_reduce(x, out=x)
         # Asking the engine tells the communicator nothing.
-        eventually(comm._member.engine.failure)
+        eventually(comm._state.engine.failure)
         if then == "repeat":
             comm.all_reduce(x, out=x)
         elif then == "another call":

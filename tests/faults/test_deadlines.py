@@ -242,8 +242,8 @@ def test_short_waits_add_up_to_the_deadline(job):
         with pynccl.group(wait=False) as work:
             comm.all_reduce(ones("numpy"))
         with raises_at_deadline("without progress"):
-            while comm._member.failure is None:
-                with contextlib.suppress(*[pynccl.CommTimeoutError] * comm._member.ready):
+            while comm._state.failure is None:
+                with contextlib.suppress(*[pynccl.CommTimeoutError] * comm._state.ready):
                     work.wait(0.1)
             work.wait()
     job.meet()

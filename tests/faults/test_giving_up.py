@@ -155,7 +155,7 @@ def test_a_rank_that_is_not_looking_passes_no_garbage_on(job, machines, onward):
             comm.send(x, 1)
             job.meet()
             aborting = soon(comm.abort, seconds=0)
-            eventually(lambda: comm._member.failure and comm._member.halting.ask_to_halt())
+            eventually(lambda: comm._state.failure and comm._state.halting.ask_to_halt())
             time.sleep(0.1)
         aborting.join()
     else:
@@ -202,7 +202,7 @@ def test_a_stopped_rank_delays_the_halt_until_the_abort_and_then_no_call_is_trus
     job.meet()
     if job.rank == 0:
         os.kill(pids[1], signal.SIGSTOP)
-        comm._member.timeout = 0.2
+        comm._state.timeout = 0.2
         with pytest.raises(pynccl.CommTimeoutError):
             result.wait()
         assert not job.gpu.calls()["ncclCommRevoke"]
@@ -224,7 +224,7 @@ def test_where_ranks_cannot_be_told_a_kernel_stays_until_the_program_aborts(job,
         with raises_at_deadline():
             comm.all_reduce(x).wait()
         time.sleep(0.1)
-        comm.abort() if end == "abort" else comm._member.leave(crashed=True)
+        comm.abort() if end == "abort" else comm._state.leave(crashed=True)
         assert job.gpu.usage().communicators == (end == "exit")
     job.meet()
 
@@ -271,9 +271,9 @@ def test_a_halt_waits_for_those_that_use_the_results_of_a_communicator_that_shar
     job.meet()
     if job.rank == 0:
         unwatched.all_reduce(second.all_reduce(x))
-        first._member.fail(pynccl.Error("it has failed."))
-        eventually(first._member.halting._is_over)
-        assert first._member.halting.is_held()
+        first._state.fail(pynccl.Error("it has failed."))
+        eventually(first._state.halting._is_over)
+        assert first._state.halting.is_held()
         time.sleep(0.1)
         calls = job.gpu.calls()
         assert not calls["ncclCommRevoke"] and not calls["ncclCommAbort"]

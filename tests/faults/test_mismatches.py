@@ -93,7 +93,7 @@ def differ(comm, kind, difference):
         (odd if last else usual)(comm, kind)
         comm.stream.wait()
         # NCCL does not wait for all ranks in a broadcast, nor in a call of no elements.
-        unchecked = comm.backend == "nccl" and not comm._member.options.check
+        unchecked = comm.backend == "nccl" and not comm._state.options.check
         if unchecked and (last or difference == "root"):
             comm.barrier()
     message = str(caught.value)

@@ -33,7 +33,7 @@ def connected(job, dtype="float32"):
 
 
 def set_deadline(comm, seconds):
-    comm._member.timeout = comm._member.engine.timeout = seconds
+    comm._state.timeout = comm._state.engine.timeout = seconds
 
 
 def start_afresh(job, comm):

@@ -123,7 +123,7 @@ def test_an_uncaught_exception_does_not_wait_for_the_work_in_flight(job):
 
 def test_a_communicator_that_is_dropped_warns():
     comm = pynccl.init(backend="host")
-    member = comm._member
+    member = comm._state
     with pytest.warns(ResourceWarning, match="was never closed"):
         del comm
         gc.collect()

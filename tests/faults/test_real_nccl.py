@@ -19,7 +19,7 @@ wheel = gpus(library="wheel")
 def test_calls_that_would_fill_the_launch_queue_meet_the_deadline(job):
     comm, x = job.init(), ones("array", 1024)
     warm_up(comm, x)
-    comm._member.timeout = SHORT
+    comm._state.timeout = SHORT
     if not job.last:
         with raises_within(5, pynccl.CommTimeoutError):
             for _ in range(2000):
@@ -42,7 +42,7 @@ def test_a_second_graph_does_not_inherit_the_mapping_of_freed_memory(job):
             stream.wait()
         assert (x == value).all()
         del x
-        eventually(lambda: not comm._member.engine.has_graphs())
+        eventually(lambda: not comm._state.engine.has_graphs())
         pynccl.empty_cache()
         job.meet()
 

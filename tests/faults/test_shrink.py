@@ -135,7 +135,7 @@ def test_the_new_communicator_keeps_the_settings(job):
     assert job.gpu.calls()["ncclCommInitRankConfig"] == 2
     assert job.gpu.last_config()["cgaClusterSize"] == "2"
     assert smaller.device == comm.device
-    assert smaller._member.deterministic
+    assert smaller._state.deterministic
 
 
 @on(gpus(3, devices=3))
@@ -174,7 +174,7 @@ def test_a_second_loss_is_reported_by_shrink_which_can_then_be_repeated(job):
 def test_a_rank_that_dies_half_way_through_a_split_is_noticed(job):
     comm = job.init()
     if job.last:
-        comm._member.engine.split = lambda *_: job.die()
+        comm._state.engine.split = lambda *_: job.die()
     with raises_within(2, pynccl.PeerLostError, f"split on rank {job.rank}: rank 2 left") as lost:
         comm.split(0, -job.rank)
     assert lost.value.ranks == [2]

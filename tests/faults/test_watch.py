@@ -34,7 +34,7 @@ from launch.support import finish, started
 
 import pynccl
 from pynccl._errors import Names, side_by_side
-from pynccl._watch import board, circles, words
+from pynccl._watch import circles, comm_log, words
 from pynccl._watch.status import PRESENT, Entry, Status
 
 slow = pytest.mark.slow
@@ -310,7 +310,7 @@ def test_with_an_idle_thread_a_circle_shows_at_the_deadline(job):
     second = first.split(0)
     threading.Thread(target=threading.Event().wait, daemon=True).start()
     warm_up(first, ones("numpy")), warm_up(second, ones("numpy"))
-    first._member.timeout = SHORT
+    first._state.timeout = SHORT
     if job.rank == 0:
         with pytest.raises(pynccl.CommTimeoutError, match="Who waits for whom") as caught:
             first.all_reduce(ones("numpy"))
@@ -330,7 +330,7 @@ def test_a_wait_that_is_over_makes_no_circle_at_a_deadline(job, then):
     time.sleep(0.5 * (job.rank == 0))  # so the other rank says that it is blocked on `first`
     first.all_reduce(x)
     if job.rank == 0:
-        second._member.timeout = 0.7
+        second._state.timeout = 0.7
         with pytest.raises(pynccl.CommTimeoutError):
             second.all_reduce(ones("array")).wait()
         job.board.post("timed out")
@@ -377,10 +377,10 @@ def test_a_job_that_cannot_watch_runs_and_says_so_once(job, obstacle):
 @on(gpus())
 def test_only_the_job_gets_an_answer_and_one_machine_listens_to_nothing(job):
     with job.init() as comm:
-        assert comm._member.watcher.hall.relay is None
+        assert comm._state.watcher.watch_file.relay is None
     job.move_to(job.rank)
     with job.init() as comm:
-        address = comm._member.watcher.hall.relay.address
+        address = comm._state.watcher.watch_file.relay.address
         assert address[0] == "127.0.0.1"
         for greeting in (b"GET / HTTP/1.0\r\n\r\n".ljust(36), b"\xff" * 36):
             with socket.create_connection(address, 5) as stranger:
@@ -430,9 +430,9 @@ def test_a_call_from_no_python_code_has_no_site():
 
 def test_a_note_that_is_posted_during_another_post_is_not_lost(monkeypatch, tmp_path):
     with open(tmp_path / "board", "w+b") as file:
-        file.truncate(board.layout(1, 1).itemsize)
-        own = board.Board(file.fileno(), 0, 0, np.zeros(1, np.int64))
-    encode = board._encode
+        file.truncate(comm_log.layout(1, 1).itemsize)
+        own = comm_log.CommLog(file.fileno(), 0, 0, np.zeros(1, np.int64))
+    encode = comm_log._encode
 
     def interrupted(note):
         data = encode(note)
@@ -440,7 +440,7 @@ def test_a_note_that_is_posted_during_another_post_is_not_lost(monkeypatch, tmp_
         own.post("verdict", "second")
         return data
 
-    monkeypatch.setattr(board, "_encode", interrupted)
+    monkeypatch.setattr(comm_log, "_encode", interrupted)
     own.post("summary", "first")
     assert own.status(0).note == {"summary": "first", "verdict": "second"}
 

@@ -135,12 +135,12 @@ def _run_test(body, options, comms):
         kernel_holds()
     try:
         body(comm)
-        if comm._member.ready:
+        if comm._state.ready:
             comm.barrier()  # work that the test left behind must succeed too
         if "STANDIN_DEVICES" in os.environ:
             import standin
 
             assert standin.Controls().take_violations() == []
     finally:
-        if not comm._member.ready:  # a test may fail or close it, on all ranks
+        if not comm._state.ready:  # a test may fail or close it, on all ranks
             comms.pop(key).abort()

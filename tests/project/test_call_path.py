@@ -105,7 +105,7 @@ def test_the_manuals_new_collective_works(comm):
     names = dict(vars(calls))
     exec(page.split("```")[1].removeprefix("text"), names)
     column = np.full((4, 2), comm.rank)[:, 0]
-    assert call(comm._member, names["SHIFT"], (1,), column).tolist() == [(comm.rank - 1) % 3] * 4
+    assert call(comm._state, names["SHIFT"], (1,), column).tolist() == [(comm.rank - 1) % 3] * 4
 
 
 def test_c_the_protocol_and_the_module_name_the_same_hooks():
@@ -141,11 +141,11 @@ def test_an_error_in_a_hook_is_raised_and_its_call_is_not_done(comm):
         return hooks.break_off(task, error) if errors[1:] else 1 / 0
 
     second, errors = comm.split(0), []
-    second._member.tracer = object()  # so that its launches are guarded
+    second._state.tracer = object()  # so that its launches are guarded
     with hooks_with(run_guarded=interrupt, break_off=fail_once):  # noqa: SIM117
         with pytest.raises(ZeroDivisionError) as caught:
             second.all_reduce(np.ones(4))
-    second._member.tracer = None
+    second._state.tracer = None
     assert isinstance(caught.value.__context__, KeyboardInterrupt)
     assert second.history()[-1].state == "failed"
     second.abort()

@@ -72,7 +72,7 @@ def assert_same(got, expected):
 @contextlib.contextmanager
 def scratch_of(comm, nbytes):
     """None leaves it as it is."""
-    member, before = comm._member, comm._member.engine.capabilities
+    member, before = comm._state, comm._state.engine.capabilities
     settings = {"check": member.options.check, "deterministic": member.deterministic}
     try:
         smaller = dataclasses.replace(before, scratch_bytes=nbytes or before.scratch_bytes)
@@ -93,7 +93,7 @@ def cases(comm, count):
 
 @contextlib.contextmanager
 def nothing_sent(comm):
-    before = comm._member.issued
+    before = comm._state.issued
     yield
-    assert comm._member.issued == before
+    assert comm._state.issued == before
     assert comm.all_reduce(1) == comm.size

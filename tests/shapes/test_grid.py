@@ -199,7 +199,7 @@ def test_a_skipped_exchange_is_a_mismatch(comm):
 def test_nodes_are_numbered_by_their_lowest_ranks(comm):
     assert (comm.node, comm.local_size) == (0, 4)
     with comm.split(0) as spread:
-        spread._member.facts["host"] = [90, 20, 90, 90]
+        spread._state.facts["host"] = [90, 20, 90, 90]
         assert (spread.node, spread.local_size) == ((1, 1) if comm.rank == 1 else (0, 3))
         with spread.split(spread.node) as machine:
             assert (machine.node, machine.size) == (0, spread.local_size)

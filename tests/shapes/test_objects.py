@@ -11,7 +11,7 @@ from shapes.support import nothing_sent
 
 from pynccl._comm import objects
 
-# Of an array, and of text. They lie round the room in an envelope, a long stream, and a window.
+# Of an array, and of text. They lie round the room in a size message, a long stream, and a window.
 LENGTHS = [
     (0, 0),
     (10, 950),

@@ -63,13 +63,13 @@ def test_a_prepared_call_asks_once_and_can_be_in_a_group(comm):
     have, want = np.s_[[0, 1, 3][r] : [1, 3, 5][r]], np.s_[..., -7 + 2 * r :]
     x = whole[have].copy()
     move = comm.prepare("redistribute", x, whole.shape, have=have, want=want)
-    issued = comm._member.issued
+    issued = comm._state.issued
     assert_same(move(), whole[want])
     x *= 2
     with pynccl.group():
         got, total = move(), comm.all_reduce(np.ones(1))
     assert_same(got, 2 * whole[want])
-    assert (total[0], comm._member.issued) == (3, issued + 3)
+    assert (total[0], comm._state.issued) == (3, issued + 3)
     assert [call.name for call in comm.history()[-2:]] == ["redistribute", "all_reduce"]
 
 

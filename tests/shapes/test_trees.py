@@ -105,7 +105,7 @@ def test_the_same_with_other_numbers_of_ranks(comm, name):
 @pytest.mark.worlds(sizes=(1, 3))
 def test_trees_pass_round_a_ring(comm, check):
     right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
-    comm._member.configure(check=check, deterministic=False)
+    comm._state.configure(check=check, deterministic=False)
     for seed in range(5):
         own = np.random.default_rng([seed, comm.rank])
         tree = model(np.random.default_rng(seed), comm.size, DTYPES)
@@ -117,7 +117,7 @@ def test_trees_pass_round_a_ring(comm, check):
             assert comm.send(x, right) is None
         assert_same_tree(out, mapped(lambda x: x[left, ...], tree))
         assert total["b"] == comm.size
-    comm._member.configure(check=False, deterministic=False)
+    comm._state.configure(check=False, deterministic=False)
 
 
 @pytest.mark.parametrize("op", ["avg", np.maximum, pynccl.premul_sum(0.3)], ids=str)
@@ -164,9 +164,9 @@ def test_containers_and_scalars_keep_their_kind(comm):
 def test_many_small_leaves_are_one_call_in_history_and_few_of_the_engine(comm):
     x = {n: pynccl.ones(10, ["f4", "i8"][n % 2]) for n in range(3000)}
     comm.barrier()
-    number, issued = comm.history()[-1].sequence, comm._member.issued
+    number, issued = comm.history()[-1].sequence, comm._state.issued
     comm.all_reduce(x, out=x)
-    assert comm._member.issued == issued + 2
+    assert comm._state.issued == issued + 2
     assert comm.history()[-1][:2] == (number + 1, "all_reduce")
     assert x[0].tolist() == x[2999].tolist() == [2] * 10
 

@@ -38,7 +38,7 @@ def interrupt(call, seconds):
 
 def assert_interruptible(comm, second, call, seconds=0.15):
     """Rank 1 comes to the call on `second` only after rank 0 has got out of its own."""
-    member = second._member
+    member = second._state
     with pynccl.init(backend="host") as beside:  # its calls cannot queue behind NCCL's
         set_default_device(comm.device)
         if comm.rank == 0:

@@ -161,7 +161,7 @@ def test_a_reader_does_not_vouch_for_a_call_that_fails_after_its_wait_began(comm
             time.sleep(0.02)
             doomed.all_reduce(x[1], out=x[1])
         time.sleep(0.02)
-        doomed._member.fail(pynccl.PeerLostError("a rank was lost."))
+        doomed._state.fail(pynccl.PeerLostError("a rank was lost."))
     reader.join()
     with pytest.raises(pynccl.PeerLostError):
         x[1].numpy()

@@ -21,7 +21,7 @@ def test_garbage_raises_wherever_it_went_until_it_is_overwritten(comm, repeat):
         copy = out.copy()
         comm.all_reduce(out, out=passed_on)
         event = doomed.stream.record()
-        doomed._member.fail(pynccl.Error("it was aborted."))
+        doomed._state.fail(pynccl.Error("it was aborted."))
     doomed.abort()
 
     uses = [out.numpy, out.wait, out[1:].copy, out.__dlpack__, copy.tolist, passed_on.numpy]
@@ -65,7 +65,7 @@ def test_a_deadline_ends_a_call_that_is_running_on_the_gpu(comm):
         other.all_reduce(x, out=x)
     x.wait()
     meet(beside)
-    other._member.timeout = 0.5  # only now, because connecting may take longer
+    other._state.timeout = 0.5  # only now, because connecting may take longer
     if comm.rank == 0:
         other.all_reduce(x, out=x)
         with pytest.raises(pynccl.CommTimeoutError, match="call 4, all_reduce"):

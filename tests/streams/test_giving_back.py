@@ -231,7 +231,7 @@ def test_a_destroyed_graphs_memory_is_held_until_nccl_has_dropped_its_registrati
             stream.wait()
         before = allocations()
         del x
-        eventually(lambda: not own._member.engine.has_graphs())
+        eventually(lambda: not own._state.engine.has_graphs())
         for _ in range(20):  # NCCL does not count these
             own.all_reduce(nothing, out=nothing)
         for _ in range(11):

@@ -210,7 +210,7 @@ def test_an_export_makes_the_consumers_stream_wait_and_not_the_host(comm, way):
         with held(comm.stream):
             comm.all_reduce(x, out=x)
             address, stream = export(x[2:], way, stream)
-            assert not comm._member.runtime.idle(stream)
+            assert not comm._state.runtime.idle(stream)
         assert peek(address, 4, stream).tolist() == [total(comm)] * 4
 
 

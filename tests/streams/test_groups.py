@@ -61,7 +61,7 @@ def test_buffers_live_until_the_work_is_over_and_no_longer(comm):
         assert alive() is not None
     comm.barrier()
     comm.barrier()
-    assert (out == total(comm)).all() and alive() is None and not comm._member.unfinished
+    assert (out == total(comm)).all() and alive() is None and not comm._state.unfinished
 
 
 @holdable(sizes=(2,))

@@ -58,7 +58,7 @@ def test_the_arrays_of_a_graph_are_let_go_when_it_is_destroyed(comm):
     with graph.replays():
         pynccl.empty_cache()
         assert alive() is not None
-    eventually(lambda: not comm._member.engine.has_graphs())
+    eventually(lambda: not comm._state.engine.has_graphs())
     for _ in range(12):  # by then NCCL has dropped its registration
         comm.barrier()
     eventually(lambda: (pynccl.empty_cache(), alive())[1] is None)

@@ -107,7 +107,7 @@ def test_a_group_longer_than_the_launch_queue_keeps_its_deadline(comm):
         flags[-1].wait()
 
     step()
-    second._member.timeout = 0.5  # only now, because connecting may take longer
+    second._state.timeout = 0.5  # only now, because connecting may take longer
     if comm.rank == 0:
         with pytest.raises(pynccl.CommTimeoutError):
             step()
@@ -136,7 +136,7 @@ def test_the_buffers_of_a_first_call_that_timed_out_are_freed_once_the_peer_come
     second, x = comm.split(0), pynccl.ones(MIB, "u1").wait()
     allocation = x._buffer.allocation
     if comm.rank == 0:
-        second._member.timeout = second._member.engine.timeout = 0.3
+        second._state.timeout = second._state.engine.timeout = 0.3
         with pytest.raises(pynccl.CommTimeoutError):
             second.all_reduce(x, out=x)
     meet(comm)
@@ -145,7 +145,7 @@ def test_the_buffers_of_a_first_call_that_timed_out_are_freed_once_the_peer_come
             second.all_reduce(x, out=x).wait()
     second.abort()
     del x
-    pool = pools.pool_of(comm._member.runtime)
+    pool = pools.pool_of(comm._state.runtime)
     while not (allocation in pool.shelved() and allocation.free_for(None)):
         gc.collect()
         time.sleep(0.01)
@@ -185,7 +185,7 @@ def test_a_prepared_call_connects_again_after_register_however_many_plans_came_b
     prepared()
     for count in range(1100):
         comm.prepare("all_reduce", many[:count], out=many[:count])
-    worker = comm._member.engine._worker
+    worker = comm._state.engine._worker
     with comm.register(x), pytest.MonkeyPatch.context() as patch:
         run, jobs = worker.run, []
         patch.setattr(worker, "run", lambda *arguments: (jobs.append(1), run(*arguments)))

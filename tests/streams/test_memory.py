@@ -96,7 +96,7 @@ def test_memory_stays_flat_over_a_million_calls(comm, kind, count):
 
 @pytest.mark.worlds("host", sizes=(1,))
 def test_allocating_lets_the_streams_catch_up_when_much_is_held(comm):
-    x, pool, most = pynccl.ones(MIB, "u1"), pools.pool_of(comm._member.runtime), 0
+    x, pool, most = pynccl.ones(MIB, "u1"), pools.pool_of(comm._state.runtime), 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pools, "BACKLOG_BYTES", 4 * MIB)
         delay(comm.stream, 40)
@@ -156,7 +156,7 @@ def test_streams_and_events_are_given_back(comm):
     with comm.split(0) as second:
         for _ in range(40):
             second.all_reduce(x, out=x, stream=pynccl.Stream())
-    member = weakref.ref(second._member)
+    member = weakref.ref(second._state)
     del second
     x.wait()
     eventually(lambda: count() < before + 30)

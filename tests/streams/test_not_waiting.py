@@ -77,11 +77,11 @@ def test_what_follows_a_deferred_launch_comes_after_it(job, then):
 @pytest.mark.parametrize("end", ["wait", "close"])
 def test_a_deferred_launch_keeps_the_deadline_and_its_failure_is_raised(job, end):
     comm, x = job.init(), pynccl.ones(4).wait()
-    comm._member.timeout = comm._member.engine.timeout = SHORT
+    comm._state.timeout = comm._state.engine.timeout = SHORT
     if not job.last:
         with pynccl.group(wait=False) as work:
             comm.all_reduce(x, out=x)
-        eventually(lambda: comm._member.failure)
+        eventually(lambda: comm._state.failure)
         with pytest.raises(pynccl.CommTimeoutError):
             work.wait() if end == "wait" else comm.close()
         with pytest.raises(pynccl.CommTimeoutError):
@@ -125,7 +125,7 @@ def test_groups_that_nobody_waits_for_do_not_pile_up(comm):
         with pynccl.group(wait=False):
             comm.all_reduce(np.ones(4))
         comm.stream.wait()
-    assert len(comm._member.unfinished) == 1
+    assert len(comm._state.unfinished) == 1
 
 
 @pytest.mark.worlds("standin", sizes=(1,))
@@ -178,7 +178,7 @@ def test_a_failed_group_concerns_only_calls_that_read_its_result(comm, reads):
     with held(doomed.stream):
         with pynccl.group(wait=False):
             doomed.all_reduce(x, out=y)
-        doomed._member.fail(pynccl.Error("it was aborted."))
+        doomed._state.fail(pynccl.Error("it was aborted."))
     with pytest.raises(pynccl.Error) if reads else contextlib.nullcontext():
         with pynccl.group(wait=False) as work:
             comm.all_reduce(y if reads else x, out=y)

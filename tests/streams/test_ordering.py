@@ -144,7 +144,7 @@ def test_two_threads_write_to_two_views_at_the_same_moment(comm):
 
     with held(pynccl.Stream()) as slow:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(comm._member, "tracer", Pause())
+            patch.setattr(comm._state, "tracer", Pause())
             in_threads(lambda: comm.all_reduce(ones, out=x[0], stream=slow), fill)
         copy = x.copy()
         assert all(map(still_pending, copy._buffer.allocation.writers))

@@ -74,7 +74,7 @@ def test_what_cannot_be_registered_is_refused(comm):
     controls().plan(Fault("ncclCommRegister", code=4))
     with pytest.raises(pynccl.NcclError):
         comm.register(x)
-    assert not comm._member.engine._connections.registered
+    assert not comm._state.engine._connections.registered
 
 
 @pytest.mark.slow

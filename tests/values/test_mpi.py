@@ -88,7 +88,7 @@ def test_long_messages_go_in_pieces(comm, call):
         patch.setattr(mpi_requests, "TRANSFER_PIECE_BYTES", 64)
         patch.setattr(mpi_requests, "COLLECTIVE_PIECE_BYTES", 64)
         patch.setattr(mpi, "WINDOW_BYTES", 200)
-        patch.setattr(comm._member.engine._requests, "_known", {})  # cut at the usual sizes
+        patch.setattr(comm._state.engine._requests, "_known", {})  # cut at the usual sizes
         for length in (16, 32, 101):
             problem = Problem(comm, call, "int32", (length,))
             problem.check(problem.run(problem.x))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..._arrays.array import Array
 from ..._plans.ops import NativeOp
-from ..member import Member
+from ..state import CommState
 
 
 class _Dataclass(Protocol):
@@ -35,4 +35,4 @@ Slices: TypeAlias = slice | EllipsisType | tuple[slice | EllipsisType, ...]
 
 
 class Methods:
-    _member: Member
+    _state: CommState

@@ -38,9 +38,9 @@ class Movements(Methods):
             comm.broadcast(np.array([7, comm.rank]), root=1)  # [7, 1] on every rank
             comm.broadcast(weights, out=weights)              # a dict of arrays, in place
         """
-        if x is None and root != self._member.rank:
+        if x is None and root != self._state.rank:
             x = out
-        return call(self._member, BROADCAST, (root,), x, out, stream)
+        return call(self._state, BROADCAST, (root,), x, out, stream)
 
     @overload
     def all_gather(
@@ -75,7 +75,7 @@ class Movements(Methods):
             comm.all_gather(comm.rank)                            # [0, 1] on both of 2 ranks
             comm.all_gather(np.ones((3, 4)), axis=1, tiled=True)  # shape (3, 8)
         """
-        return call(self._member, ALL_GATHER, (None, axis, tiled), x, out, stream)
+        return call(self._state, ALL_GATHER, (None, axis, tiled), x, out, stream)
 
     @overload
     def gather(
@@ -138,7 +138,7 @@ class Movements(Methods):
 
             comm.gather(comm.rank)  # of 2 ranks: [0, 1] on rank 0, None on rank 1
         """
-        return call(self._member, GATHER, (root, axis, tiled), x, out, stream)
+        return call(self._state, GATHER, (root, axis, tiled), x, out, stream)
 
     @overload
     def scatter(
@@ -201,7 +201,7 @@ class Movements(Methods):
 
             comm.scatter(np.arange(4), tiled=True)  # of 2 ranks: [0, 1] on rank 0, [2, 3] on rank 1
         """
-        return call(self._member, SCATTER, (root, axis, tiled), x, out, stream)
+        return call(self._state, SCATTER, (root, axis, tiled), x, out, stream)
 
     @overload
     def all_to_all(
@@ -254,7 +254,7 @@ class Movements(Methods):
             rows = np.ones((4, 8))                              # of an 8 x 8 matrix on 2 ranks
             comm.all_to_all(rows, split_axis=1, concat_axis=0)  # its columns: shape (8, 4)
         """
-        return call(self._member, ALL_TO_ALL, (split_axis, concat_axis), x, out, stream)
+        return call(self._state, ALL_TO_ALL, (split_axis, concat_axis), x, out, stream)
 
     @overload
     def redistribute(
@@ -319,4 +319,4 @@ class Movements(Methods):
             rows, columns = np.s_[4 * r : 4 * r + 4], np.s_[:, 3 * r : 3 * r + 3]  # r = comm.rank
             comm.redistribute(np.ones((4, 6)), (8, 6), have=rows, want=columns)    # shape (8, 3)
         """
-        return redistribute(self._member, x, shape, have, want, out, stream)
+        return redistribute(self._state, x, shape, have, want, out, stream)

@@ -17,7 +17,7 @@ class Pickled(Methods):
 
             config = comm.broadcast_object({"steps": 10} if comm.rank == 0 else None)
         """
-        return objects.collect(self._member, "broadcast_object", "broadcast", root, obj)[0]
+        return objects.collect(self._state, "broadcast_object", "broadcast", root, obj)[0]
 
     def all_gather_object(self, obj: Out) -> list[Out]:
         """Give every rank a list with a copy of each rank's object, by pickle. Blocks.
@@ -26,7 +26,7 @@ class Pickled(Methods):
 
             comm.all_gather_object(f"rank {comm.rank}")  # ["rank 0", "rank 1"] on both of 2 ranks
         """
-        return objects.collect(self._member, "all_gather_object", "all_gather_v", None, obj)
+        return objects.collect(self._state, "all_gather_object", "all_gather_v", None, obj)
 
     def gather_object(self, obj: Out, *, root: int = 0) -> list[Out] | None:
         """As `all_gather_object` on `root`. The other ranks get None. Blocks.
@@ -35,7 +35,7 @@ class Pickled(Methods):
 
             reports = comm.gather_object({"rank": comm.rank})
         """
-        return objects.collect(self._member, "gather_object", "gather_v", root, obj) or None
+        return objects.collect(self._state, "gather_object", "gather_v", root, obj) or None
 
     def scatter_object(self, objs: Sequence[Out] | None, *, root: int = 0) -> Out:
         """Give rank r a copy of the root's `objs[r]`, by pickle. The others pass None. Blocks.
@@ -44,7 +44,7 @@ class Pickled(Methods):
 
             comm.scatter_object(["a", "b"] if comm.rank == 0 else None)  # "b" on rank 1 of 2
         """
-        mine: Out = objects.scatter(self._member, objs, root)
+        mine: Out = objects.scatter(self._state, objs, root)
         return mine
 
     def send_object(self, obj: Any, peer: int | None) -> None:
@@ -57,7 +57,7 @@ class Pickled(Methods):
             elif comm.rank == 1:
                 state = comm.recv_object(0)
         """
-        objects.send(self._member, obj, peer)
+        objects.send(self._state, obj, peer)
 
     def recv_object(self, peer: int | None) -> Any:
         """The object of the next `send_object` from `peer`; None for a `peer` of None. Blocks.
@@ -69,4 +69,4 @@ class Pickled(Methods):
             elif comm.rank == 1:
                 comm.recv_object(0)  # "ready"
         """
-        return objects.recv(self._member, peer)
+        return objects.recv(self._state, peer)

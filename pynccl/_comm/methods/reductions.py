@@ -47,7 +47,7 @@ class Reductions(Methods):
             comm.all_reduce(np.array([1, comm.rank]))  # [2, 1] on both of 2 ranks
             comm.all_reduce(grads, "avg", out=grads)   # a dict of arrays, in place
         """
-        return call(self._member, ALL_REDUCE, (op,), x, out, stream)
+        return call(self._state, ALL_REDUCE, (op,), x, out, stream)
 
     @overload
     def reduce(
@@ -97,7 +97,7 @@ class Reductions(Methods):
 
             comm.reduce(np.array([1, comm.rank]))  # of 2 ranks: [2, 1] on rank 0, None on rank 1
         """
-        return call(self._member, REDUCE, (op, root), x, out, stream)
+        return call(self._state, REDUCE, (op, root), x, out, stream)
 
     @overload
     def reduce_scatter(
@@ -162,7 +162,7 @@ class Reductions(Methods):
 
             comm.reduce_scatter(np.ones((3, 8)), axis=1, tiled=True)  # (3, 4) on each of 2 ranks
         """
-        return call(self._member, REDUCE_SCATTER, (op, axis, tiled), x, out, stream)
+        return call(self._state, REDUCE_SCATTER, (op, axis, tiled), x, out, stream)
 
     @overload
     def scan(
@@ -209,11 +209,11 @@ class Reductions(Methods):
 
             offset = comm.scan(len(rows), exclusive=True)  # how many rows the lower ranks have
         """
-        return call(self._member, SCAN, (op, exclusive), x, out, stream)
+        return call(self._state, SCAN, (op, exclusive), x, out, stream)
 
     def barrier(self) -> None:
         """Block until every rank has arrived, and this communicator's earlier calls are over."""
-        member = self._member
-        call(member, BARRIER, (), None)
-        if member.unfinished:
-            finish_all(member.unfinished)
+        state = self._state
+        call(state, BARRIER, (), None)
+        if state.unfinished:
+            finish_all(state.unfinished)

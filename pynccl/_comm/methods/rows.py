@@ -42,7 +42,7 @@ class Rows(Methods):
 
             comm.all_gather_v(np.arange(comm.rank + 1))  # ([0, 0, 1], [1, 2]) on both of 2 ranks
         """
-        return gather_rows(self._member, ALL_GATHER_V, None, x, None, recv_counts, out, stream)
+        return gather_rows(self._state, ALL_GATHER_V, None, x, None, recv_counts, out, stream)
 
     @overload
     def gather_v(
@@ -87,7 +87,7 @@ class Rows(Methods):
 
             rows, counts = comm.gather_v(np.arange(comm.rank + 1))
         """
-        return gather_rows(self._member, GATHER_V, root, x, None, recv_counts, out, stream)
+        return gather_rows(self._state, GATHER_V, root, x, None, recv_counts, out, stream)
 
     @overload
     def all_to_all_v(
@@ -127,7 +127,7 @@ class Rows(Methods):
 
             rows, counts = comm.all_to_all_v(np.arange(3), [1, 2])  # rank 1 of 2 gets [1, 2, 1, 2]
         """
-        return gather_rows(self._member, ALL_TO_ALL_V, None, x, counts, recv_counts, out, stream)
+        return gather_rows(self._state, ALL_TO_ALL_V, None, x, counts, recv_counts, out, stream)
 
     @overload
     def scatter_v(
@@ -161,7 +161,7 @@ class Rows(Methods):
 
             comm.scatter_v(np.arange(3), [1, 2])  # [0] on rank 0, [1, 2] on rank 1
         """
-        return call(self._member, SCATTER_V, (root, counts), x, out, stream)
+        return call(self._state, SCATTER_V, (root, counts), x, out, stream)
 
     @overload
     def reduce_scatter_v(
@@ -196,4 +196,4 @@ class Rows(Methods):
 
             comm.reduce_scatter_v(np.arange(3), [1, 2])  # [0] on rank 0, [2, 4] on rank 1
         """
-        return call(self._member, REDUCE_SCATTER_V, (op, counts), x, out, stream)
+        return call(self._state, REDUCE_SCATTER_V, (op, counts), x, out, stream)

@@ -23,8 +23,8 @@ class Transfers(Methods):
                 comm.recv(np.empty(3, int), 0)
         """
         if peer is None:
-            return self._member.ensure_ready("send")
-        call(self._member, SEND, (peer,), x, None, stream)
+            return self._state.ensure_ready("send")
+        call(self._state, SEND, (peer,), x, None, stream)
 
     @overload
     def recv(self, out: Tree[Out], peer: int | None, *, stream: Any = None) -> Out: ...
@@ -42,9 +42,9 @@ class Transfers(Methods):
                 comm.recv({"w": np.empty(3)}, 0)
         """
         if peer is None:
-            self._member.ensure_ready("recv")
+            self._state.ensure_ready("recv")
             return unmarked(out)
-        return call(self._member, RECV, (peer,), out, out, stream)
+        return call(self._state, RECV, (peer,), out, out, stream)
 
     @overload
     def send_recv(
@@ -68,5 +68,5 @@ class Transfers(Methods):
             right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
             comm.send_recv(np.array([comm.rank]), dest=right, source=left)  # [left]
         """
-        result = call(self._member, SEND_RECV, (dest, source), x, out, stream)
+        result = call(self._state, SEND_RECV, (dest, source), x, out, stream)
         return result if out is None else out

@@ -5,20 +5,20 @@ from __future__ import annotations
 import fcntl
 import os
 
-from ..member import Member
+from ..state import CommState
 from .summary import Summary
 from .timeline import OPENING, Timeline
 from .tracer import Printer, Tracer
 
 
-def tracer_from_environment(member: Member, job: str) -> Tracer | None:
+def tracer_from_environment(state: CommState, job: str) -> Tracer | None:
     """The tracer that PYNCCL_TRACE asks for. `job` is the same on ranks that share a timeline."""
     setting = wanted()
     if setting is None:
         return None
     if setting == "summary":
-        return Summary(member)
-    return Timeline(member, setting, job) if setting else Printer(member)
+        return Summary(state)
+    return Timeline(state, setting, job) if setting else Printer(state)
 
 
 def wanted() -> str | None:

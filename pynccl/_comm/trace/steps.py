@@ -107,9 +107,9 @@ def titled(task: Task) -> list[tuple[str, Call]]:
     calls = [call for call in task.calls if not call.plan.leaf]
     if task.capturing:
         return [("captured", call) for call in calls]
-    member, first = task.member, task.sequence - len(calls)
-    later = history.numbered(member, member.issued - task.sequence)  # other threads' calls
-    number = task.sequence - member.hidden + sum(s.internal or s.continues for _, _, s in later)
+    state, first = task.comm, task.sequence - len(calls)
+    later = history.numbered(state, state.issued - task.sequence)  # other threads' calls
+    number = task.sequence - state.hidden + sum(s.internal or s.continues for _, _, s in later)
     number -= task.sequence - first - sum(call.plan.hidden for call in calls)
     titles = []
     for call in calls:

@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from ..._glue import Task
-from ..member import Member
 from ..sites import site_text
+from ..state import CommState
 from .tracer import TimingTracer
 
 _MOST_SITES = 40  # of each rank: those that took longest
@@ -17,9 +17,9 @@ _NOTABLE = 0.25  # of a site's time; a rank that differs from the rest by less i
 
 
 class Summary(TimingTracer):
-    def __init__(self, member: Member) -> None:
-        super().__init__(member)
-        self._size = member.size
+    def __init__(self, state: CommState) -> None:
+        super().__init__(state)
+        self._size = state.size
         # By site and name: calls, bytes, seconds, and the peer of a send or recv.
         self._totals: dict[tuple[str, str], list[Any]] = defaultdict(lambda: [0, 0, 0.0, None])
 

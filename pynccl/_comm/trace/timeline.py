@@ -9,8 +9,8 @@ import time
 from typing import Any
 
 from ..._glue import Task
-from ..member import Member
 from ..sites import site_text
+from ..state import CommState
 from .steps import steps_of, titled
 from .tracer import TimingTracer
 
@@ -62,9 +62,9 @@ _files: dict[str, _File] = {}
 
 
 class Timeline(TimingTracer):
-    def __init__(self, member: Member, path: str, job: str) -> None:
+    def __init__(self, state: CommState, path: str, job: str) -> None:
         """`job` is the same on the ranks that share the file."""
-        super().__init__(member)
+        super().__init__(state)
         self._file = _files.get(path) or _files.setdefault(path, _File(path))
         self._file.jobs.add(job)
         self._tracks: set[int] = set()

@@ -9,13 +9,13 @@ from typing import Any
 
 from ..._glue import Task
 from ..._streams.task import wait
-from ..member import Member
+from ..state import CommState
 from .steps import steps_of, titled, where_from
 
 
 class Tracer:
-    def __init__(self, member: Member) -> None:
-        self.rank, self.names = member.names.job_ranks[member.rank], member.names
+    def __init__(self, state: CommState) -> None:
+        self.rank, self.names = state.names.job_ranks[state.rank], state.names
 
     def begin(self, task: Task) -> Callable[[], None]:
         """The task's steps are about to be issued. Call the result when they have been."""
@@ -68,9 +68,9 @@ class TimingTracer(Tracer):
 
     THREAD = 0  # the track of waits and of calls that run on the caller's thread
 
-    def __init__(self, member: Member) -> None:
-        super().__init__(member)
-        self._runtime, home = member.runtime, member.queue
+    def __init__(self, state: CommState) -> None:
+        super().__init__(state)
+        self._runtime, home = state.runtime, state.queue
         self._open: list[tuple[Any, int, Task, int, int]] = []
         # A stamp ties the device's clock to ours. Of a few tries, the quickest is the truest.
         tries = []

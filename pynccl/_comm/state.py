@@ -30,7 +30,7 @@ from .options import Options
 from .work import Work, abandon
 
 
-class Member(_glue.Member):
+class CommState(_glue.CommState):
     """What a `Communicator` stands for. Any thread may ask it anything.
 
     The fields that C needs are in src/glue/core.h.
@@ -60,7 +60,7 @@ class Member(_glue.Member):
         self.halting = Halting(sends_garbage=engine.backend == "nccl" and engine.size > 1)
         self.exiting = False
         self.blocked = 0  # how many threads are waiting for the end of a blocking call
-        self.half_done: Any = None  # an uneven call that must be made again; see envelopes.py
+        self.half_done: Any = None  # an uneven call that must be made again; see sizes.py
         self.suspended = False
         self.unfinished: dict[Work, None] = {}  # groups that nobody has waited for, oldest first
         # membership.py fills these in.
@@ -69,7 +69,7 @@ class Member(_glue.Member):
         self.facts: NDArray
         self.lineage: tuple[object, ...] = ()  # the splits and shrinks that made it
         self.children: Counter[object] = Counter()
-        self.family: dict[Member, None] = {self: None}  # an ordered set, shared by its relatives
+        self.family: dict[CommState, None] = {self: None}  # an ordered set, shared by its relatives
         _process.residents[self] = None
 
     def configure(self, *, check: bool, deterministic: bool) -> None:
@@ -83,7 +83,7 @@ class Member(_glue.Member):
     def keep_watch(self, watcher: Watcher) -> None:
         engine, self.watcher = self.engine, watcher
         engine.site_of = watcher.site_of
-        self.desk = watcher.board.desk(
+        self.rank_log = watcher.comm_log.rank_log(
             compares=not engine.capabilities.compares_calls, like_nccl=engine.backend == "nccl"
         )
         self.halting.listen(self, watcher)
@@ -140,8 +140,8 @@ class Member(_glue.Member):
 
     def dispute(self) -> NoReturn:
         """Another rank has made another call than the one that is being launched."""
-        assert self.watcher is not None and self.desk is not None
-        lane, number = self.desk.disputed_lane, self.desk.disputed_number
+        assert self.watcher is not None and self.rank_log is not None
+        lane, number = self.rank_log.disputed_lane, self.rank_log.disputed_number
         error = self.watcher.alarm() or self.watcher.dispute(lane, number)
         self.fail(error, call=history.describe(self, self.watcher.sequence_of(lane, number)))
         raise self.failure.exception()
@@ -179,7 +179,7 @@ class Member(_glue.Member):
         # An engine that compares calls has seen the same, and knows which were good before it.
         if alarm and not (report and isinstance(report.error, MismatchError)):
             self.fail(alarm, report and report.sequence)
-        elif (watcher := self.watcher) is not None and watcher.board.notice_count:
+        elif (watcher := self.watcher) is not None and watcher.comm_log.notice_count:
             self._read_halt_notices(watcher)
         if report is not None:
             self.fail(report.error, report.sequence)
@@ -188,9 +188,9 @@ class Member(_glue.Member):
         """Fail if another rank may abort a kernel that one of this rank's calls depends on."""
         # In this order: what had ended before the notices were read can only be spoilt by those.
         ended, issued = self._last_ended(), self.issued
-        found = halts.first_bad_call(watcher.board, self.good, issued)
+        found = halts.first_bad_call(watcher.comm_log, self.good, issued)
         if found is None and self.engine.has_graphs():  # any call may be replayed at any time
-            found = issued + 1, watcher.board.halt_notices()
+            found = issued + 1, watcher.comm_log.halt_notices()
         if found is not None and found[1]:
             first_bad, notices = found
             sure = self.engine.failure() is None
@@ -200,7 +200,7 @@ class Member(_glue.Member):
     def _in_flight(self) -> list[Task]:
         """Its tasks that have calls and are not done, oldest first."""
         tasks = upstream([self.holder] if self.holder else [])
-        return [task for task in tasks if task.member is self and task.sequence]
+        return [task for task in tasks if task.comm is self and task.sequence]
 
     def _last_ended(self) -> int:
         """The sequence of the last call that its stream has passed, for better or worse."""
@@ -226,7 +226,7 @@ class Member(_glue.Member):
 
     def _pending(self, task: Task) -> Pending:
         plans = [self.log[each % history.LOG] for each in range(self.good + 1, task.sequence + 1)]
-        ahead = {each.member for each in upstream([task]) if each.serial != task.serial}
+        ahead = {each.comm for each in upstream([task]) if each.serial != task.serial}
         behind = sorted(each.watcher.name for each in ahead if each and each.watcher)
         return Pending(self.good, task.sequence, self.issued, all(map(_needs_all, plans)), behind)
 
@@ -249,7 +249,7 @@ class Member(_glue.Member):
         return not self._deferred() and (self.last is None or self.last.poll())
 
     def _deferred(self) -> list[Task]:
-        return [task for task in deferred_tasks() if task.member is self]
+        return [task for task in deferred_tasks() if task.comm is self]
 
     def await_deferred(self) -> None:
         """Wait until no other thread is making launches that its caller did not wait for."""
@@ -316,7 +316,7 @@ class Member(_glue.Member):
         if self.failure is not None:
             return
         self.failure, self.open = failure, False
-        dependents: list[Member] = []
+        dependents: list[CommState] = []
         try:
             if self.watcher is not None:
                 aborted = self.engine.cancelled
@@ -402,7 +402,7 @@ class Member(_glue.Member):
         self.halting.leave()
         summary = self.tracer and self.tracer.summary()
         if watcher is not None:
-            watcher.board.post("summary", summary)
+            watcher.comm_log.post("summary", summary)
             if (mismatch := watcher.say_farewell()) is not None:
                 self.fail(mismatch, halt=False)
         if not clean:
@@ -423,7 +423,7 @@ class Member(_glue.Member):
             pool_of(self.runtime).trim()
         else:
             pool_of(self.runtime).sweep()
-        self.watcher, self.desk, self.engine.site_of = None, None, nowhere
+        self.watcher, self.rank_log, self.engine.site_of = None, None, nowhere
         try:
             if summary is not None:
                 alone = {self.rank: summary}

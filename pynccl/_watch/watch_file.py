@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _glue
 from .._plans.dtypes import NDArray
-from .board import Board, layout
+from .comm_log import CommLog, layout
 from .status import Query, Status
 
 if TYPE_CHECKING:
@@ -30,12 +30,12 @@ def new_file() -> int:
     return descriptor
 
 
-class Hall:
-    def __init__(self, pid: int, descriptor: int, size: int, seats: int) -> None:
-        """Opens that process's file, for `size` ranks of which `seats` are on this machine."""
+class WatchFile:
+    def __init__(self, pid: int, descriptor: int, size: int, local_size: int) -> None:
+        """Opens that process's file, for `size` ranks of which `local_size` are on this machine."""
         self._descriptor = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR)
-        self._stride = 1 << (layout(size, seats).itemsize + (1 << 20)).bit_length()
-        self.boards: dict[int, Board] = {}
+        self._stride = 1 << (layout(size, local_size).itemsize + (1 << 20)).bit_length()
+        self.comm_logs: dict[int, CommLog] = {}
         self.relay: Relay | None = None  # if the job has other machines
         self.addresses: list[Address] = []  # of each rank of the job
 
@@ -46,17 +46,17 @@ class Hall:
         self.relay = relay.Relay(host, key, self._answer)
         return self.relay.address
 
-    def enter(self, key: int, rank: int, seats: NDArray) -> Board:
+    def enter(self, key: int, rank: int, local_ranks: NDArray) -> CommLog:
         offset = key % (_FILE_BYTES // self._stride) * self._stride
-        board = self.boards[key] = Board(self._descriptor, offset, rank, seats)
-        return board
+        comm_log = self.comm_logs[key] = CommLog(self._descriptor, offset, rank, local_ranks)
+        return comm_log
 
     def leave(self, key: int | None = None) -> None:
         """The last communicator to leave closes it."""
         if key is not None:
-            self.boards.pop(key, None)
+            self.comm_logs.pop(key, None)
         descriptor = self._descriptor
-        if not self.boards and descriptor >= 0:
+        if not self.comm_logs and descriptor >= 0:
             self._descriptor = -1
             os.close(descriptor)
             self.stop_listening()
@@ -68,18 +68,18 @@ class Hall:
 
     def _answer(self, question: Message) -> Message:
         """The statuses of this machine's ranks, or of one; none if this rank cannot see them."""
-        board = self.boards.get(question["key"])
-        if board is None:
+        comm_log = self.comm_logs.get(question["key"])
+        if comm_log is None:
             return {}
         if farewell := question.get("farewell"):
             status = Status.from_json(farewell)
-            board.keep_farewell(question["from"], status)
+            comm_log.keep_farewell(question["from"], status)
             if status.verdict.get("kind") == "mismatch":
-                board.raise_alarm(question["from"])
+                comm_log.raise_alarm(question["from"])
         if question.get("spoils_all"):
-            board.spoil_all()
+            comm_log.spoil_all()
         if notice := question.get("notice"):
-            board.post_halt_notice(question["from"], Status.from_json(notice))
+            comm_log.post_halt_notice(question["from"], Status.from_json(notice))
         query = question.get("query") and Query(*question["query"])
-        ranks: Any = question.get("ranks") or board.local
-        return {"statuses": [(rank, board.status(rank, query).to_json()) for rank in ranks]}
+        ranks: Any = question.get("ranks") or comm_log.local
+        return {"statuses": [(rank, comm_log.status(rank, query).to_json()) for rank in ranks]}

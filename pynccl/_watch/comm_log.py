@@ -1,6 +1,6 @@
-"""The memory that a communicator's ranks share on one machine: a desk for each, and the slots.
+"""The memory that a communicator's ranks share on one machine: a log for each, and the slots.
 
-src/glue/watch.c writes each call to the rank's desk. This lays the memory out, and reads it. A desk
+src/glue/watch.c writes each call to the rank's log. This lays the memory out, and reads it. A log
 outlives its rank, so the last calls of one that was killed can still be read.
 """
 
@@ -41,16 +41,17 @@ def this_process() -> int:
     return _this_process + os.getpid()  # so a forked child has its own
 
 
-def _pair_length(seats: int) -> int:
+def _pair_length(local_size: int) -> int:
     """The slots for one rank's sends to another: a power of two, and 16 MiB for all pairs."""
     return max(
-        16, min(_glue.ENTRIES, 1 << 21 - 2 * (seats - 1).bit_length() if seats < 1024 else 0)
+        16,
+        min(_glue.ENTRIES, 1 << 21 - 2 * (local_size - 1).bit_length() if local_size < 1024 else 0),
     )
 
 
-def layout(size: int, seats: int) -> DType:
+def layout(size: int, local_size: int) -> DType:
     """Most of it is never touched, and so takes no memory."""
-    desk = [
+    rank_log = [
         ("progress", "u8", 16),
         ("who", _WHO),
         ("note", "u1", NOTE_BYTES),
@@ -63,9 +64,13 @@ def layout(size: int, seats: int) -> DType:
         [
             ("alarm", "u8", 16),
             ("counters", "i8", 16),
-            ("slots", "u8", _glue.ENTRIES + seats * seats * _pair_length(seats)),
-            ("desks", desk, seats),
-            ("farewells", "u1", (size * (seats < size), NOTE_BYTES)),  # of other machines' ranks
+            ("slots", "u8", _glue.ENTRIES + local_size * local_size * _pair_length(local_size)),
+            ("rank_logs", rank_log, local_size),
+            (
+                "farewells",
+                "u1",
+                (size * (local_size < size), NOTE_BYTES),
+            ),  # of other machines' ranks
             ("notices", "u1", (size, NOTE_BYTES)),  # see halts.py
             ("has_notice", "?", size),
         ]
@@ -103,16 +108,16 @@ def _has_ended(state: str, since: int, started: int) -> bool:
     return state in ("Z", "X") or 0 < started != since
 
 
-class Board:
-    def __init__(self, descriptor: int, offset: int, rank: int, seats: NDArray) -> None:
-        """`seats` has each rank's place among those of this machine, or -1."""
-        self.rank, self.seats = rank, seats
-        self.local: list[int] = np.flatnonzero(seats >= 0).tolist()
-        form = layout(len(seats), len(self.local))
+class CommLog:
+    def __init__(self, descriptor: int, offset: int, rank: int, local_ranks: NDArray) -> None:
+        """`local_ranks` has each rank's place among those of this machine, or -1."""
+        self.rank, self.local_ranks = rank, local_ranks
+        self.local: list[int] = np.flatnonzero(local_ranks >= 0).tolist()
+        form = layout(len(local_ranks), len(self.local))
         self._memory = mmap.mmap(descriptor, form.itemsize, offset=offset)
         self._shared = np.frombuffer(self._memory, form)[0]
-        self._desks = self._shared["desks"]
-        self._own = self._desks[seats[rank]]
+        self._rank_logs = self._shared["rank_logs"]
+        self._own = self._rank_logs[local_ranks[rank]]
         self._alarm = self._shared["alarm"]
         self._note: dict[str, Any] = {}
         self._notices: dict[int, Status] = {}  # those that have been read; they never change
@@ -120,16 +125,25 @@ class Board:
         self._own["who"] = 0, os.getpid(), _process_state(os.getpid())[1], this_process()
         self.set_presence(PRESENT)
 
-    def desk(self, *, compares: bool, like_nccl: bool) -> _glue.Desk:
+    def rank_log(self, *, compares: bool, like_nccl: bool) -> _glue.RankLog:
         """What the C writes through."""
-        desk = _glue.Desk()
-        desk.memory, desk.compares, desk.like_nccl = (self._memory, self.seats), compares, like_nccl
+        rank_log = _glue.RankLog()
+        rank_log.memory, rank_log.compares, rank_log.like_nccl = (
+            (self._memory, self.local_ranks),
+            compares,
+            like_nccl,
+        )
         for name in ("progress", "lanes", "entries", "texts"):
-            setattr(desk, name, self._own[name].ctypes.data)
-        desk.slots, desk.alarm = (self._shared[name].ctypes.data for name in ("slots", "alarm"))
-        desk.seats, desk.seat = self.seats.ctypes.data, int(self.seats[self.rank])
-        desk.seat_count, desk.pair_length = len(self.local), _pair_length(len(self.local))
-        return desk
+            setattr(rank_log, name, self._own[name].ctypes.data)
+        rank_log.slots, rank_log.alarm = (
+            self._shared[name].ctypes.data for name in ("slots", "alarm")
+        )
+        rank_log.local_ranks, rank_log.local_rank = (
+            self.local_ranks.ctypes.data,
+            int(self.local_ranks[self.rank]),
+        )
+        rank_log.local_size, rank_log.pair_length = len(self.local), _pair_length(len(self.local))
+        return rank_log
 
     # Writing
 
@@ -222,7 +236,7 @@ class Board:
 
     def other_processes(self) -> list[int]:
         """One rank of each of the machine's other processes, if possible one that has not left."""
-        who = self._desks["who"].tolist()
+        who = self._rank_logs["who"].tolist()
         ranks: dict[int, int] = {}
         for rank, (presence, *_, process) in zip(self.local, who, strict=True):
             if presence == PRESENT or process not in ranks:
@@ -235,17 +249,17 @@ class Board:
         return Status.from_json(fields) if fields else None
 
     def status(self, rank: int, query: Query | None = None) -> Status:
-        desk = self._desks[self.seats[rank]]
+        rank_log = self._rank_logs[self.local_ranks[rank]]
         # In this order, so that a rank which did its part and then left is seen to have done it.
-        presence, pid, started, process = desk["who"].tolist()
+        presence, pid, started, process = rank_log["who"].tolist()
         state, since = _process_state(pid, started) if presence == PRESENT else ("", started)
         if _has_ended(state, since, started):
-            presence = desk["who"].tolist()[0]
+            presence = rank_log["who"].tolist()[0]
             presence = DEAD if presence == PRESENT else presence
         notices = self.notice_count
-        issued, good, grouping, captured = desk["progress"][:4].tolist()
+        issued, good, grouping, captured = rank_log["progress"][:4].tolist()
         status = Status(presence, pid, process, state in ("T", "t"), issued, good, grouping)
-        status.lanes, status.note = self._lanes(desk["lanes"]), _read(desk["note"])
+        status.lanes, status.note = self._lanes(rank_log["lanes"]), _read(rank_log["note"])
         if time.monotonic() - status.note.get("waits", {}).get("time", 0) > _STALE_SECONDS:
             status.note.pop("waits", None)
         status.notices = notices
@@ -268,12 +282,12 @@ class Board:
         return dict(zip(used.tolist(), pairs, strict=True))
 
     def entry(self, rank: int, sequence: int) -> Entry | None:
-        desk = self._desks[self.seats[rank]]
-        place = desk["entries"][sequence % _glue.ENTRIES]
+        rank_log = self._rank_logs[self.local_ranks[rank]]
+        place = rank_log["entries"][sequence % _glue.ENTRIES]
         *numbers, call, site = place.tolist()
         if not sequence or numbers[0] != sequence or place["sequence"] != sequence:
             return None  # it has been overwritten
-        texts = [desk["texts"][name % _glue.TEXTS].tolist() for name in (call, site)]
+        texts = [rank_log["texts"][name % _glue.TEXTS].tolist() for name in (call, site)]
         words = [
             words.partition(b"\0")[0].decode(errors="replace") if found == name else ""
             for name, (found, words) in zip((call, site), texts, strict=True)
@@ -282,7 +296,7 @@ class Board:
         return Entry(sequence, lane, number, digest, fused, words[0] or "an earlier call", words[1])
 
     def entries(self, rank: int, query: Query) -> list[Entry]:
-        ring = self._desks[self.seats[rank]]["entries"]
+        ring = self._rank_logs[self.local_ranks[rank]]["entries"]
         wanted = (ring["lane"] == query.lane) & (ring["sequence"] > 0)
         if query.number:
             wanted &= (ring["number"] <= query.number) & (

@@ -1,8 +1,8 @@
 """The first exchange of a call whose sizes the receivers do not know.
 
-Each rank sends an envelope with its counts, and with its data too if that is short and in CPU
-memory. If every envelope holds its data, the call is over. Otherwise all ranks go on to a second
-exchange, of the whole data. src/glue/envelopes.c has an envelope's layout.
+Each rank sends a size message with its counts, and with its data too if that is short and in
+CPU memory. If every message holds its data, the call is over. Otherwise all ranks go on to a second
+exchange, of the whole data. src/glue/sizes.c has a message's layout.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from .._plans.calls import Collective
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
 from .call import call
-from .member import Member
+from .state import CommState
 
 _HEADER_WORDS = 4
 _ROOM_BYTES = 1216  # a kilobyte, and what a pickle adds to it
-_ALL_ROOM_BYTES = 64 << 10  # of all the envelopes that one rank receives
+_ALL_ROOM_BYTES = 64 << 10  # of all the size messages that one rank receives
 _WORD = np.dtype(np.int64)
 
 
@@ -35,11 +35,11 @@ class HalfDone(NamedTuple):
     source: Any  # what the others have said that an empty list stands for
 
 
-class Envelopes:
+class SizeExchange:
     """The first exchange of one kind of call."""
 
     def __init__(
-        self, member: Member, collective: str, root: int | None, shown: Signature, rows: int = 0
+        self, state: CommState, collective: str, root: int | None, shown: Signature, rows: int = 0
     ) -> None:
         """`collective` is "all_gather", "all_to_all" or "broadcast".
 
@@ -47,44 +47,44 @@ class Envelopes:
         """
         personal = collective == "all_to_all"
         self.name, self.digest, self.rows = shown.name, shown.digest(), rows
-        self.senders = 1 if collective == "broadcast" else member.size
-        # An envelope has a count for each receiver, or one for all. `column` is this rank's.
-        self.columns, self.column = (member.size, member.rank) if personal else (1, 0)
+        self.senders = 1 if collective == "broadcast" else state.size
+        # A size message has a count for each receiver, or one for all. `column` is this rank's.
+        self.columns, self.column = (state.size, state.rank) if personal else (1, 0)
         words = (
             _HEADER_WORDS + self.columns + min(_ROOM_BYTES, _ALL_ROOM_BYTES // self.senders) // 8
         )
         self.shape = self.columns, words
         self._outbox: NDArray | None = None
         self.shown, tiled = shown, collective == "all_gather"
-        plan = member.plans.fixed(collective, None, root, tiled, self.shape, _WORD, shown=shown)
+        plan = state.plans.fixed(collective, None, root, tiled, self.shape, _WORD, shown=shown)
         self._collective, self._inbox_shape = Collective(shown.name, lambda _: plan), plan.out_shape
 
     def exchange(
         self,
-        member: Member,
+        state: CommState,
         stream: Any,
         counts: list[int],
         row_bytes: int,
         data: Any,
         room: int = -1,
     ) -> tuple[NDArray, list[int], bool, bool]:
-        """Returns (envelopes, counts, all data is enclosed, all `rows` are equal).
+        """Returns (size messages, counts, all data is enclosed, all `rows` are equal).
 
         `data` is contiguous CPU memory, or None. `room` is the rows of this rank's `out`, if any.
         """
-        if member.half_done is None:
+        if state.half_done is None:
             # Zeros, so that no leftovers of this process's memory go to other ranks.
             outbox, self._outbox = self._outbox, None  # another thread makes its own meanwhile
             outbox = np.zeros(self.shape, _WORD) if outbox is None else outbox
             inbox = np.empty(self._inbox_shape, _WORD)
-            _glue.fill_envelopes(outbox, self.digest, room, counts, row_bytes, data, self.rows)
-            call(member, self._collective, (), outbox, inbox, stream)
+            _glue.write_sizes(outbox, self.digest, room, counts, row_bytes, data, self.rows)
+            call(state, self._collective, (), outbox, inbox, stream)
             self._outbox = outbox
         else:
-            inbox = self._resume(member, counts)
-        found = _glue.read_envelopes(inbox, self.digest, self.column)
+            inbox = self._resume(state, counts)
+        found = _glue.read_sizes(inbox, self.digest, self.column)
         if found is None:
-            self._refuse_strangers(member, inbox)
+            self._refuse_strangers(state, inbox)
         received, enclosed, rooms, alike = found
         if rooms:
             self._refuse_misfits(inbox)
@@ -92,11 +92,11 @@ class Envelopes:
 
     def open(self, inbox: NDArray, row_bytes: int, out: Any) -> None:
         """Join the enclosed data in `out`."""
-        _glue.empty_envelopes(inbox, self.columns, self.column, row_bytes, out)
+        _glue.join_enclosed(inbox, self.columns, self.column, row_bytes, out)
 
     def break_off(
         self,
-        member: Member,
+        state: CommState,
         error: BaseException,
         counts: list[int],
         inbox: NDArray,
@@ -107,26 +107,26 @@ class Envelopes:
         no_memory = isinstance(error, MemoryError) or (
             isinstance(error, CudaError) and error.code == 2
         )
-        if no_memory and member.issued == issued and member.ready:
+        if no_memory and state.issued == issued and state.ready:
             half = HalfDone(self.name, (self.digest, self.rows), counts, inbox, source)
-            member.half_done, member.open = half, False
+            state.half_done, state.open = half, False
         else:
-            member.give_up(error)
+            state.give_up(error)
 
-    def _resume(self, member: Member, counts: list[int]) -> NDArray:
-        half: HalfDone = member.half_done
-        if not member.ready or (half.digests, half.counts) != ((self.digest, self.rows), counts):
-            member.ensure_ready(self.name)
-        member.half_done, member.open = None, True
-        if not member.ready:  # another thread has just stopped it
-            member.open = False
+    def _resume(self, state: CommState, counts: list[int]) -> NDArray:
+        half: HalfDone = state.half_done
+        if not state.ready or (half.digests, half.counts) != ((self.digest, self.rows), counts):
+            state.ensure_ready(self.name)
+        state.half_done, state.open = None, True
+        if not state.ready:  # another thread has just stopped it
+            state.open = False
         return half.inbox
 
-    def _refuse_strangers(self, member: Member, inbox: NDArray) -> NoReturn:
+    def _refuse_strangers(self, state: CommState, inbox: NDArray) -> NoReturn:
         others = np.flatnonzero(inbox[:, 0] != self.digest).tolist()
-        who = "the root" if self.senders == 1 else member.names(others)
+        who = "the root" if self.senders == 1 else state.names(others)
         text = f"the ranks made different calls: {who} made another one."
-        member.raise_mismatch(text, str(self.shown))
+        state.raise_mismatch(text, str(self.shown))
 
     def _refuse_misfits(self, inbox: NDArray) -> None:
         """Every rank learns if another's `out` does not fit, so that all raise together."""

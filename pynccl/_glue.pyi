@@ -179,6 +179,7 @@ class Staging:
 class Program:
     hash: int | None
     objects: tuple[object, ...]
+    collective: object
     parts: Any
     returns: bool
     results: tuple[Any, ...]
@@ -235,6 +236,7 @@ class RankLog:
 class CommState:
     engine: Any
     queue: Any
+    programs: dict[object, Any]
     log: list[Any]
     sites: list[bytes | None]
     rank_log: RankLog | None
@@ -301,20 +303,20 @@ class Spans:
 
 def set_hooks(hooks: Hooks, /) -> None: ...
 def find_program(
-    programs: dict[object, Any],
+    state: CommState,
+    scope: Scope,
     collective: object,
     structure: object,
     arguments: tuple[Any, ...],
-    deterministic: bool | None,
     operands: tuple[Any, ...],
     /,
 ) -> Program: ...
 def submit(
-    comm: CommState,
+    state: CommState,
+    scope: Scope,
     queue: Queue,
     parts: tuple[Any, ...],
-    operands: tuple[Any, ...],
-    group: Work | None,
+    operands: tuple[Any, ...] | None,
     /,
 ) -> Task | tuple[Call, ...] | None:
     """Launch a program, or record it. Returns a task or calls if they are not done with."""

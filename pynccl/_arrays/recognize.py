@@ -98,7 +98,7 @@ def in_cpu_memory(value: Any, *, writing: bool) -> NDArray:
     )
 
 
-def borrow(value: Any, queue: Queue, *, writing: bool, lasting: bool = False) -> Buffer | None:
+def borrow(value: Any, queue: Queue, writing: bool, lasting: bool = False) -> Buffer | None:
     """Another library's GPU array as a buffer for work on `queue`; None if it is no such thing."""
     runtime = queue.runtime
     if hasattr(value, "__dlpack_device__"):

@@ -40,37 +40,39 @@ def call(
             queue = queue_for(state, collective.name, stream)
 
         if type(x) in READY and type(out) in READY:
-            structure, leaves, operands = None, None, (x, out)
+            structure = leaves = None
+            operands = x, out
         else:
             structure, leaves, operands = take_apart(
                 state, collective, arguments, x, out, queue, stream
             )
 
-        mode, group = scope.deterministic, scope.group
-        program = find_program(state.programs, collective, structure, arguments, mode, operands)
+        program = find_program(state, scope, collective, structure, arguments, operands)
         if program.parts is None:
-            resolve(program, state, collective, structure, arguments, mode, operands)
+            resolve(program, state, scope, collective, structure, arguments, operands)
 
-        if out is None and structure is not None:
-            operands, rebuild = new_tree(program, x, structure, leaves, operands, queue, group)
-        elif out is None and program.results:
-            target, result = new_result(program.results[0], x, operands[0], queue, group)
-            operands = operands[0], target
+        if out is None:
+            group = scope.group
+            if structure is not None:
+                operands, rebuild = new_tree(program, x, structure, leaves, operands, queue, group)
+            elif program.results:
+                target, result = new_result(program.results[0], x, operands[0], queue, group)
+                operands = operands[0], target
 
-        if (left := submit(state, queue, program.parts, operands, group)) is not None:
-            complete(left, group)
+        if (left := submit(state, scope, queue, program.parts, operands)) is not None:
+            complete(left, scope.group)
     except (TypeError, ValueError) as error:
         blame(error, collective.name, state)
         raise
 
-    if structure is not None:
-        result = rebuild() if out is None else unmarked(out)
-        return result if program.returns else None
-    if not program.returns:
-        return None
-    if out is not None:
-        return out
-    return result if leaves is None else as_given(result, x, group, program.results[0])
+    if structure is None:
+        if not program.returns:
+            return None
+        if out is not None:
+            return out
+        return result if leaves is None else as_given(result, x, group, program.results[0])
+    result = rebuild() if out is None else unmarked(out)
+    return result if program.returns else None
 
 
 def queue_for(state: CommState, name: str, stream: Any, *, resuming: bool = False) -> Queue:

@@ -13,7 +13,6 @@ from .._glue import Call, Task
 from .._plans.dtypes import Type
 from .._plans.signature import Signature
 from .._streams import cache
-from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.task import wait
 from . import graphs
@@ -31,8 +30,8 @@ def prepare(task: Task, obstacles: int) -> None:
         state.admit(task)
     if obstacles & _glue.CHANGED:
         raise ValueError(
-            "the shape, dtype or flags of an array have changed since its call was put in the "
-            "group; leave the array alone until the `with` block ends"
+            "the shape, dtype or flags of an array have changed since the call was prepared or put "
+            "in its group; make the call anew"
         )
     if obstacles & _glue.TO_SELF:
         refuse_lone_halves(task.calls)
@@ -53,7 +52,7 @@ def prepare(task: Task, obstacles: int) -> None:
 
 
 def _find_memory(state: CommState, task: Task) -> None:
-    pool, nbytes = pool_of(state.runtime), task.plan_bytes + task.staging_bytes
+    pool, nbytes = state.pool, task.plan_bytes + task.staging_bytes
     if task.scratch is None and task.staging_bytes > _KEPT_BYTES:
         task.scratch = pool.allocate((nbytes,), _BYTE, task.queue)
     elif task.scratch is None and nbytes:
@@ -132,6 +131,6 @@ def await_call(tasks: Sequence[Task]) -> None:
     if state is not None:
         if state.unfinished:
             finish_oldest(state.unfinished)
-        pool_of(state.runtime).sweep()
+        state.pool.sweep()
         if state.tracer is not None:
             state.tracer.waited(began)

@@ -39,6 +39,7 @@ READY = frozenset({np.ndarray, Array, Buffer, type(None)})  # C takes these as t
 
 _NEVER_LAUNCHED = Failure(Error("the group that was to write this array has not been launched"))
 _NUMBERS = frozenset({bool, float, np.bool_, np.int32, np.int64, np.float32, np.float64})
+_ON_GPUS: set[type] = set()  # other libraries' types of array that have been met
 _PYTHON_NUMBERS = (bool, int, float, complex)
 
 
@@ -56,9 +57,10 @@ def convert(value: Any, queue: Queue, stream: Any, writing: bool) -> Operand:
             + "; np.array(x) makes one array of it"
             * isinstance(value, tuple)
         )
-    if not issubclass(kind, recognize.PLAIN):
-        buffer = recognize.borrow(value, queue, writing=writing)
+    if kind in _ON_GPUS or not issubclass(kind, recognize.PLAIN):
+        buffer = recognize.borrow(value, queue, writing)
         if buffer is not None:
+            _ON_GPUS.add(kind)
             # Whoever names a stream orders the array's other uses after it themselves.
             buffer.blocks = stream is None and not queue.capturing()
             return buffer

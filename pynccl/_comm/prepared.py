@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 
 from .._arrays.recognize import SCALARS
 from .._arrays.trees import flatten, is_tree
-from .._glue import current_scope, unguard
+from .._glue import Call, current_scope, submit, unguard
 from .._streams.scope import deterministic
-from .group import group
+from .call import blame, queue_for
+from .group import complete, group
+from .operands import READY
 
 PREPARABLE = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "gather", "reduce_scatter", "scatter"),
@@ -26,28 +29,61 @@ class _Checked(Exception):
     """Ends a group, so that it launches nothing."""
 
 
+def _record(make: Callable[[], Any]) -> tuple[Any, tuple[Call, ...]]:
+    """Check a call. Returns its result, and its bound calls."""
+    with contextlib.suppress(_Checked), group() as work:
+        made = make(), tuple(work.calls)
+        raise _Checked
+    return made
+
+
 def prepare(
     method: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> Callable[[], Any]:
     if current_scope().group is not None:
         raise ValueError("prepare: call it before the group; what it returns can be used in one")
-    with contextlib.suppress(_Checked), group():
-        made = method(*arguments, **options)
-        raise _Checked
+    name, mode = method.__name__, current_scope().deterministic
+    remake = functools.partial(method, *arguments, **options)
+    result, calls = _record(remake)
 
-    first = arguments[0] if arguments else options.get("x")
-    on_trees = is_tree(first)
-    made = made[0] if isinstance(made, tuple) and not on_trees else made
+    first = arguments[0] if arguments else options.get("x", options.get("u", options.get("out")))
+    on_trees = is_tree(first) or is_tree(options.get("out"))
+    made = result[0] if isinstance(result, tuple) and not on_trees else result
     # A scalar cannot be written again, so each repeat makes a new result.
-    scalars = any(
-        isinstance(each, SCALARS) for each in (flatten(first)[1] if on_trees else [first])
-    )
+    leaves = flatten(first)[1] if on_trees else [first]
+    scalars = any(isinstance(each, SCALARS) for each in leaves)
     scalars = scalars and (on_trees or not getattr(made, "shape", ()))
-    if not (made is None or scalars) and options.get("out") is None and method.__name__ != "recv":
+    if not (made is None or scalars) and options.get("out") is None and name != "recv":
         for each in flatten(made)[1]:  # the new result is the `out` of every repeat
             unguard(each)
         options = {**options, "out": np.asarray(made) if isinstance(made, np.ndarray) else made}
+        remake = functools.partial(method, *arguments, **options)
+        result, calls = _record(remake)
 
-    repeat = functools.partial(method, *arguments, **options)
-    mode = current_scope().deterministic
-    return repeat if mode is None else deterministic(mode)(repeat)
+    trees = [first] if options.get("out", first) is first else [first, options["out"]]
+    structure, arrays = flatten(trees) if on_trees else (None, trees)
+    # Lists, counts and other libraries' arrays are converted anew each time, as they may change.
+    if not (calls and READY.issuperset(map(type, arrays))) or name.endswith("_v"):
+        return remake if mode is None else deterministic(mode)(remake)
+    state, stream = calls[0].comm, options.get("stream")
+
+    def prepared() -> Any:
+        """Repeat the prepared call, and return its result."""
+        scope, queue = current_scope(), state.queue
+        if mode is None and scope.deterministic is not None:  # the plan may be another one
+            return remake()
+        if on_trees:
+            its_structure, its_arrays = flatten(trees)
+            if its_structure != structure or not all(map(operator.is_, its_arrays, arrays)):
+                return remake() if mode is None else deterministic(mode)(remake)()
+        try:
+            if stream is not None or scope.queues or not state.open:
+                queue = queue_for(state, name, stream)
+            if (left := submit(state, scope, queue, calls, None)) is not None:
+                complete(left, scope.group)
+        except (TypeError, ValueError) as error:
+            blame(error, name, state)
+            raise
+        return result
+
+    return prepared

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._arrays.claims import Claims
 from .._arrays.trees import Structure, leaf_paths, outline
-from .._glue import Call, Program, unwrap
+from .._glue import Buffer, Call, Program, Scope, unwrap
 from .._plans import staging
 from .._plans.buckets import Leaf, TreePlan
 from .._plans.calls import Collective, Request
@@ -38,14 +38,15 @@ _VALUES = str, bytes, float, int, np.generic, np.dtype, np.ufunc, PremulSum, Nat
 def resolve(
     program: Program,
     state: CommState,
+    scope: Scope,
     collective: Collective,
     structure: Structure,
     arguments: tuple[Any, ...],
-    mode: bool | None,
     given: Sequence[Any],
 ) -> None:
     """Check a call, fill in its program and remember that. `given` has each x, then each out."""
-    plans, deterministic = state.plans, state.deterministic if mode is None else mode
+    plans, mode = state.plans, scope.deterministic
+    deterministic = state.deterministic if mode is None else mode
     if structure is None:
         x, out = unwrap(given[0]), unwrap(given[1])
         planned: Any = collective.plan(
@@ -64,8 +65,9 @@ def resolve(
         request = Request(plans, collective.name, deterministic, None, None, tree)
         planned = collective.plan(request, *arguments)
         _add_tree(program, planned, [leaf.path for leaf in tree[0]], xs, outs)
-    for each in program.objects[2:]:  # after the collective and the structure
-        if not isinstance(each, _VALUES):
+    program.collective = collective
+    for each in program.objects:
+        if not isinstance(each, _VALUES) and each is not structure:
             return
     if program.hash is not None:
         remember(state, program.hash, program)
@@ -100,6 +102,8 @@ def _part(
     snapshot: bool = False,
 ) -> Part:
     snapshot |= plan.check_buffers(x, out)
+    if type(x) is Buffer and type(out) is Buffer and not (snapshot or x.strides or out.strides):
+        return plan, None, x_index, out_index
     if out is None and isinstance(x, np.ndarray) and plan.writes:
         # The new result will be like this one, which takes no memory until it is written.
         needs_staging = plan.runtime.is_gpu or not is_native(x.dtype)

@@ -51,6 +51,7 @@ class CommState(_glue.CommState):
         self.queue = queue_of(self.stream, runtime)
         self.queue.implicit = True
         self.engine, self.runtime, self.options = engine, runtime, options
+        self.pool = pool_of(runtime)
         self.rank, self.size, self.timeout = engine.rank, engine.size, engine.timeout
         self.names = engine.names = names or Names(range(self.size), options.name, derived=False)
         self.configure(check=False, deterministic=False)  # until the ranks have compared settings
@@ -77,7 +78,7 @@ class CommState(_glue.CommState):
         self.plans = Plans(can, self.rank, self.size, self.runtime)
         self.plans.only_plain = not self.options.handshake and self.size > 1
         self.deterministic = deterministic
-        self.programs: dict[object, Any] = {}  # see program.py
+        self.programs = {}  # see program.py
         self.exchanges_checks = check and not can.compares_calls
 
     def keep_watch(self, watcher: Watcher) -> None:
@@ -420,9 +421,9 @@ class CommState(_glue.CommState):
             self.tracer.flush()
         self.scratch = self.pinned = self.half_done = None
         if clean and not _process.residents:
-            pool_of(self.runtime).trim()
+            self.pool.trim()
         else:
-            pool_of(self.runtime).sweep()
+            self.pool.sweep()
         self.watcher, self.rank_log, self.engine.site_of = None, None, nowhere
         try:
             if summary is not None:

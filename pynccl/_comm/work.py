@@ -19,7 +19,6 @@ from .._errors import CommTimeoutError, Error
 from .._glue import DROPPED, LAUNCHED, Buffer, Call, bounds, pending_reads, pending_writes, unguard
 from .._plans.dtypes import DType, NDArray, Shape
 from .._plans.overlap import Operand
-from .._streams.pool import pool_of
 from .._streams.task import TICK, Deadline, raise_if_failed, review, wait
 
 _abandoned: dict[Work, None] = {}
@@ -178,11 +177,12 @@ def run_deliveries(work: Work) -> None:
 
 def _forget(work: Work) -> None:
     _glue.remove_pending(work)
-    if any(task.failure for task in work.tasks):
-        work.deliveries.clear()
+    for task in work.tasks:
+        if task.failure is not None:
+            work.deliveries.clear()
     for state in work.comms or ():
         state.unfinished.pop(work, None)
-        pool_of(state.runtime).sweep()
+        state.pool.sweep()
     work.claims = work.comms = None
 
 

@@ -21,16 +21,16 @@ def handle_of(stream: Any) -> int:
         handle = cuda_driver.handle_reader()(stream)
     else:  # PyTorch's attribute, CuPy's, or the handle itself
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if type(handle) is not int and (
-        isinstance(handle, bool) or not isinstance(handle, numbers.Integral)
-    ):
-        raise TypeError(
-            f"stream is {stream!r}; pass a pynccl.Stream, an object with __cuda_stream__, "
-            "a CuPy or PyTorch stream, or a handle"
-        )
-    if not 0 <= int(handle) < 1 << 64:
+    if type(handle) is not int:
+        if isinstance(handle, bool) or not isinstance(handle, numbers.Integral):
+            raise TypeError(
+                f"stream is {stream!r}; pass a pynccl.Stream, an object with __cuda_stream__, "
+                "a CuPy or PyTorch stream, or a handle"
+            )
+        handle = int(handle)
+    if not 0 <= handle < 1 << 64:
         raise ValueError(f"stream is {handle}, which is no CUDA stream handle")
-    return int(handle) or LEGACY_STREAM
+    return handle or LEGACY_STREAM
 
 
 def is_bare(stream: Any) -> bool:

@@ -192,6 +192,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *hash, *words, *objects; /* its key (key.c). Without a hash it cannot be cached. */
+    PyObject *collective;
     PyObject *parts;   /* for each call: its plan, its staging, and which operands are its x and out */
     PyObject *returns; /* whether this rank gets a result */
     PyObject *results; /* for each leaf, the plan that writes its result; empty if none does */
@@ -273,6 +274,7 @@ typedef struct CommState {
     PyObject_HEAD
     Engine *engine;
     PyObject *queue;       /* of calls that name no stream */
+    PyObject *programs;    /* a dict (key.c) */
     PyObject *log, *sites; /* rings of the latest calls' plans and sites */
     RankLog *rank_log;
     PyObject *failure; /* once set, the calls after `good` never will be */
@@ -419,7 +421,7 @@ PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords);
 
 /* sites.c */
 bool prepare_sites(void);
-PyObject *find_site(void);
+PyObject *find_site(long own_frames);
 
 /* scope.c */
 bool prepare_scopes(void);

@@ -240,21 +240,24 @@ static Program *look_up(PyObject *programs, struct key *key)
     return program;
 }
 
-/* find_program(programs, collective, structure, arguments, deterministic, operands): the one in that
- * dict, or a new one without parts. `operands` has each leaf's x, and then each leaf's out. */
+/* find_program(comm, scope, collective, structure, arguments, operands): the communicator's cached
+ * one, or a new one without parts. `operands` has each leaf's x, and then each leaf's out. */
 static PyObject *find_program(FAST_ARGUMENTS)
 {
     if (!expect(n, 6))
         return NULL;
     struct key key;
     start(&key.words), start(&key.objects), key.hash = 0, key.failed = false;
-    put_object(&key, args[1]);
-    put_object(&key, args[2]);
-    for (Py_ssize_t i = 0; i < Py_SIZE(args[3]); i++)
-        put_argument(&key, PyTuple_GetItem(args[3], i), 0);
-    put(&key, (intptr_t)args[4]);
+    put(&key, (intptr_t)args[2]); /* its program keeps it alive, and so its address unique */
+    put(&key, (intptr_t)((Scope *)args[1])->deterministic);
+    if (args[3] != Py_None)
+        put_object(&key, args[3]);
+    for (Py_ssize_t i = 0; i < LENGTH(args[4]); i++)
+        put_argument(&key, PyTuple_GetItem(args[4], i), 0);
     put_operands(&key, args[5]);
-    PyObject *program = key.failed ? PyErr_NoMemory() : PyErr_Occurred() ? NULL : (PyObject *)look_up(args[0], &key);
+    PyObject *programs = Py_NewRef(((CommState *)args[0])->programs);
+    PyObject *program = key.failed ? PyErr_NoMemory() : PyErr_Occurred() ? NULL : (PyObject *)look_up(programs, &key);
+    Py_DECREF(programs);
     for (Py_ssize_t i = 0; i < key.objects.count; i++)
         Py_DECREF(OBJECT_OF(&key, i));
     release(&key.words), release(&key.objects);

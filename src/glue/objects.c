@@ -294,7 +294,8 @@ BASE_TYPE(Staging, cpu_steps, ,
 #undef SELF
 
 #define SELF Program
-TYPE(Program, results, , FIELDS(OBJECT(hash), OBJECT(objects), OBJECT(parts), OBJECT(returns), OBJECT(results)));
+TYPE(Program, results, ,
+     FIELDS(OBJECT(hash), OBJECT(objects), OBJECT(collective), OBJECT(parts), OBJECT(returns), OBJECT(results)));
 #undef SELF
 
 #define SELF Call
@@ -328,7 +329,7 @@ BASE_TYPE(RankLog, memory, ,
 
 #define SELF CommState
 BASE_TYPE(CommState, last, ,
-          FIELDS(OBJECT(engine), OBJECT(queue), OBJECT(pinned), OBJECT(log), OBJECT(sites), OBJECT(rank_log),
+          FIELDS(OBJECT(engine), OBJECT(queue), OBJECT(programs), OBJECT(pinned), OBJECT(log), OBJECT(sites), OBJECT(rank_log),
                  FLAG(exchanges_checks), OBJECT(failure), OBJECT(tracer), OBJECT(scratch),
                  OBJECT(holder), OBJECT(last), NUMBER(issued), NUMBER(good), NUMBER(hidden),
                  NUMBER(inside), FLAG(open)));

@@ -6,6 +6,7 @@
 
 static PyObject *get_variable, *set_variable; /* the methods of a ContextVar */
 static Scope *plain;                          /* nothing has been chosen */
+static PyObject *ASYNCIO;
 
 static Scope *new_scope(PyObject *queues, PyObject *deterministic, void *group)
 {
@@ -27,7 +28,8 @@ bool prepare_scopes(void)
     PyObject *name = plain ? Py_BuildValue("(s)", "pynccl") : NULL;
     PyObject *options = name ? Py_BuildValue("{sO}", "default", plain) : NULL;
     PyObject *variable = options ? PyObject_Call(type, name, options) : NULL;
-    bool ok = variable && (get_variable = PyObject_GetAttrString(variable, "get")) &&
+    bool ok = variable && (ASYNCIO = PyUnicode_InternFromString("asyncio")) &&
+              (get_variable = PyObject_GetAttrString(variable, "get")) &&
               (set_variable = PyObject_GetAttrString(variable, "set"));
     PyObject *used[] = {variable, options, name, type, module, none};
     for (size_t i = 0; i < sizeof used / sizeof *used; i++)
@@ -50,7 +52,8 @@ Scope *changed_scope(Scope *old, PyObject *queues, PyObject *deterministic, void
 {
     if (!LENGTH(queues) && deterministic == Py_None && group == Py_None)
         return (Scope *)Py_NewRef((PyObject *)plain);
-    PyObject *task = PyObject_CallNoArgs(hooks.running_task);
+    bool has_asyncio = PyDict_GetItem(PyImport_GetModuleDict(), ASYNCIO);
+    PyObject *task = has_asyncio ? PyObject_CallNoArgs(hooks.running_task) : Py_NewRef(Py_None);
     Scope *scope = task ? new_scope(queues, deterministic, group) : NULL;
     if (scope && task != Py_None) {
         assign(&scope->task, task);

@@ -2,7 +2,6 @@
 #include "core.h"
 
 static PyObject *getframe, *F_BACK;
-static PyObject *DEPTH; /* the frames of `call` and of a method lie between C and the user's */
 static PyObject *F_LASTI; /* the descriptor of that attribute, which saves looking it up */
 static descrgetfunc get_lasti;
 
@@ -22,7 +21,7 @@ bool prepare_sites(void)
     Py_XDECREF(types);
     if (F_LASTI)
         get_lasti = (descrgetfunc)PyType_GetSlot(Py_TYPE(F_LASTI), Py_tp_descr_get);
-    return F_LASTI && (DEPTH = PyLong_FromLong(2)) && (F_BACK = PyUnicode_InternFromString("f_back"));
+    return F_LASTI && (F_BACK = PyUnicode_InternFromString("f_back"));
 }
 
 static PyObject *site_in(PyObject *frame)
@@ -47,10 +46,11 @@ static PyObject *site_in(PyObject *frame)
 }
 
 /* The user's line, or None. Python makes an object of each frame that is visited, so it pays to
- * skip those that are known. */
-PyObject *find_site(void)
+ * skip those that are known to be pynccl's. */
+PyObject *find_site(long own_frames)
 {
-    PyObject *frame = PyObject_CallFunctionObjArgs(getframe, DEPTH, NULL);
+    PyObject *depth = PyLong_FromLong(own_frames), *frame = PyObject_CallFunctionObjArgs(getframe, depth, NULL);
+    Py_DECREF(depth);
     if (!frame && !PyErr_ExceptionMatches(PyExc_ValueError))
         return NULL;
     if (!frame) /* C has called pynccl, as atexit does */

@@ -9,18 +9,39 @@ static PyObject *operand_of(PyObject *part, int which, PyObject *operands)
     return index == Py_None ? index : unwrapped(PyTuple_GetItem(operands, PyLong_AsSsize_t(index)));
 }
 
+static Call *bind_part(PyObject *part, PyObject *operands)
+{
+    Call *call = bind_buffers((Plan *)PyTuple_GetItem(part, PLAN), operand_of(part, X_INDEX, operands),
+                              operand_of(part, OUT_INDEX, operands));
+    if (call)
+        assign(&call->staging, PyTuple_GetItem(part, STAGING));
+    return call;
+}
+
+/* Its task will see whether the arrays are still as they were. */
+static Call *copy_recorded(const Call *old)
+{
+    Call *call = NEW_OBJECT(CallType, Call, target);
+    if (call) {
+        assign(&call->plan, old->plan), assign(&call->staging, old->staging), assign(&call->comm, old->comm);
+        assign(&call->source, old->source), assign(&call->target, old->target);
+        call->in = old->in, call->out = old->out, call->blocks = old->blocks;
+    }
+    return call;
+}
+
+/* Without `operands`, the parts are the calls that `prepare` has recorded. */
 static PyObject *bind_parts(PyObject *parts, PyObject *operands, bool captured)
 {
-    PyObject *site = find_site(), *calls = site ? PyTuple_New(LENGTH(parts)) : NULL;
+    bool prepared = operands == Py_None;
+    PyObject *site = find_site(prepared ? 1 : 2), *calls = site ? PyTuple_New(LENGTH(parts)) : NULL;
     for (Py_ssize_t i = 0; calls && i < LENGTH(parts); i++) {
         PyObject *part = PyTuple_GetItem(parts, i);
-        Call *call = bind_buffers((Plan *)PyTuple_GetItem(part, PLAN), operand_of(part, X_INDEX, operands),
-                                  operand_of(part, OUT_INDEX, operands));
+        Call *call = prepared ? copy_recorded((Call *)part) : bind_part(part, operands);
         if (!call) {
             Py_CLEAR(calls);
             break;
         }
-        assign(&call->staging, PyTuple_GetItem(part, STAGING));
         assign(&call->site, site);
         call->captured = captured;
         PyTuple_SetItem(calls, i, (PyObject *)call);
@@ -56,17 +77,18 @@ static PyObject *record(PyObject *comm, PyObject *queue, PyObject *calls, Work *
     return claimed < 0 ? NULL : Py_NewRef(claimed ? Py_None : calls);
 }
 
-/* submit(comm, queue, parts, operands, group) */
+/* submit(comm, scope, queue, parts, operands) */
 static PyObject *submit(FAST_ARGUMENTS)
 {
-    int capturing = expect(n, 5) ? is_capturing((Queue *)args[1]) : -1;
-    PyObject *calls = capturing < 0 ? NULL : bind_parts(args[2], args[3], capturing);
+    int capturing = expect(n, 5) ? is_capturing((Queue *)args[2]) : -1;
+    PyObject *calls = capturing < 0 ? NULL : bind_parts(args[3], args[4], capturing);
     if (!calls)
         return NULL;
+    Work *group = ((Scope *)args[1])->group;
     PyObject *left = !LENGTH(calls) ? Py_NewRef(Py_None)
-                     : args[4] == Py_None && !((CommState *)args[0])->exchanges_checks
-                         ? launch(args[0], args[1], calls)
-                         : record(args[0], args[1], calls, (Work *)args[4], capturing);
+                     : !is_set(group) && !((CommState *)args[0])->exchanges_checks
+                         ? launch(args[0], args[2], calls)
+                         : record(args[0], args[2], calls, group, capturing);
     Py_DECREF(calls);
     return left;
 }

@@ -27,7 +27,8 @@ def lay_out(values, layout):
     dtype = values.dtype
     if layout == "swapped" and width > 1:
         dtype = dtype.newbyteorder()
-        values = values.astype(dtype)  # before ml_dtypes 0.5.4, `byteswap` leaves its types alone
+        # Before ml_dtypes 0.5.4, `byteswap` leaves its types alone.
+        values = np.asarray(values).astype(dtype)
     array = np.ndarray(shape, dtype, arena, offset, strides)
     array.view(f"V{width}")[...] = values.view(f"V{width}")
     return array

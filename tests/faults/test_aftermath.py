@@ -174,7 +174,7 @@ def test_nobody_asks_for_errors_while_a_non_blocking_launch_is_being_set_up(job)
         job.gpu.clear_faults()
 
     soon(watch, seconds=0)
-    assert comm.all_reduce(1) == 1
+    assert comm.all_reduce(1.0) == 1
     assert job.board.read("asked") == 0
 
 

@@ -98,8 +98,9 @@ def differ(comm, kind, difference):
             comm.barrier()
     message = str(caught.value)
     for rank in range(3):
-        # Two ranks that differ do not wait long for a third.
-        early = rank != comm.rank and rank < 2 and "not here yet" in row(message, rank)
+        # Two ranks that differ do not wait long for a third, which then fails before its own call.
+        may_be_late = rank != comm.rank or message.startswith("the communicator")
+        early = may_be_late and rank < 2 and "not here yet" in row(message, rank)
         assert early or shown[rank == 2] in row(message, rank)
     with pytest.raises(pynccl.MismatchError, match="the ranks made different calls"):
         comm.barrier()

@@ -30,7 +30,7 @@ BUDGETS = {
     "comm.all_reduce(1.5)": 6,
     "comm.all_reduce(7)": 9,
     "comm.barrier()": 2,
-    "prepared()": 2,
+    "prepared()": 1,
     "comm.scatter_v(x, [4], out=y)": 2,
     "comm.all_gather_v(x, recv_counts=counts, out=y)": 3,
     "comm.all_to_all_v(x, counts)": 10,

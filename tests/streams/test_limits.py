@@ -194,25 +194,18 @@ def test_a_prepared_call_connects_again_after_register_however_many_plans_came_b
 
 
 @alone
-@pytest.mark.parametrize(
-    ("change", "error", "text"),
-    [
-        ("dtype", TypeError, "out has dtype"),
-        ("shape", ValueError, "out has shape"),
-        ("flags", ValueError, "read-only"),
-    ],
-)
-def test_a_prepared_or_recorded_call_refuses_an_array_that_has_changed(comm, change, error, text):
+@pytest.mark.parametrize("change", ["dtype", "shape", "flags"])
+def test_a_prepared_or_recorded_call_refuses_an_array_that_has_changed(comm, change):
     x, out = np.ones(4, "f4"), np.zeros(4, "f4")
     prepared = comm.prepare("all_reduce", x, out=out)
     prepared()
     with pytest.raises(ValueError, match="have changed since"), pynccl.group():
-        prepared()
+        comm.all_reduce(x, out=out)
         if change == "flags":
             out.flags.writeable = False
         else:
             setattr(x, change, "i4" if change == "dtype" else (2, 2))
-    with pytest.raises(error, match=text):
+    with pytest.raises(ValueError, match="have changed since the call was prepared"):
         prepared()
 
 

@@ -20,6 +20,7 @@ parameters. `on` and its places are in `faults.support`:
 import faulthandler
 import gc
 import os
+import secrets
 import signal
 import sys
 
@@ -31,6 +32,7 @@ DEADLINE = 60
 
 def pytest_configure(config):
     os.environ.update(worlds.LOOPBACK)
+    os.environ["PYNCCL_SECRET"] = secrets.token_hex()  # so that no test makes a file in the home
     # Child processes find the package and the tests' helpers, whether or not it is installed.
     paths = [str(worlds.ROOT), str(worlds.ROOT / "tests"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

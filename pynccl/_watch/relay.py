@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 MOST_BYTES = 16 << 20  # of one message
 PATIENCE = 2.0  # seconds for one question and its answer
 _LONGEST_JOB = 15.0
-_MOST_VISITORS = 32  # each takes a descriptor
+_MOST_CLIENTS = 32  # each takes a descriptor
 _SIGNATURE_BYTES = 32
 _SIOCGIFADDR = 0x8915
 _LAST_RESORT = ("docker", "lo", "virbr")
@@ -53,7 +53,8 @@ def own_address() -> str:
 
 class Relay:
     def __init__(self, host: str, key: bytes, answer: Callable[[Message], Message]) -> None:
-        self._key, self._answer, self._visitors = key, answer, 0
+        self._key, self._answer = key, answer
+        self._clients: dict[asyncio.StreamWriter, None] = {}  # the oldest first
         self._listener = socket.create_server((host, 0), backlog=1024)
         self.address: Address = self._listener.getsockname()
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
@@ -122,13 +123,15 @@ class Relay:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Python before 3.12 prints a traceback for a handler that ends by being cancelled.
         ends = OSError, EOFError, asyncio.CancelledError
-        self._visitors += 1
+        if len(self._clients) >= _MOST_CLIENTS:  # a rank asks at once, so the oldest is idle
+            self._clients.pop(oldest := next(iter(self._clients)))
+            oldest.close()
+        self._clients[writer] = None
         with contextlib.closing(writer), contextlib.suppress(*ends):
-            if self._visitors <= _MOST_VISITORS:
-                async with asyncio.timeout(PATIENCE):
-                    writer.write(self._encode(self._answer(await self._receive(reader))))
-                    await writer.drain()
-        self._visitors -= 1
+            async with asyncio.timeout(PATIENCE):
+                writer.write(self._encode(self._answer(await self._receive(reader))))
+                await writer.drain()
+        self._clients.pop(writer, None)
 
     async def ask(self, address: Address, question: Message, seconds: float = PATIENCE) -> Message:
         """Raises ConnectionRefusedError if nobody listens, and OSError for any other trouble."""

@@ -386,6 +386,11 @@ def test_only_the_job_gets_an_answer_and_one_machine_listens_to_nothing(job):
             with socket.create_connection(address, 5) as stranger:
                 stranger.sendall(greeting)
                 assert stranger.recv(1) == b""
+        relay = comm._state.watcher.watch_file.relay
+        with contextlib.ExitStack() as idle:
+            for _ in range(40):  # more than it serves at once
+                idle.enter_context(socket.create_connection(address, 5))
+            assert relay.run(relay.ask(address, {"key": 0}), None) == {}
         assert comm.all_reduce(1) == 2
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)

@@ -20,6 +20,7 @@ from ..._errors import Error
 from ..._launch import choice, launchers, rendezvous
 from ..._launch.launchers import Job
 from ..._launch.placement import whole_job
+from ..._launch.rendezvous import secret
 from ..._launch.settings import read_settings
 
 _SMALL_SHARED_MEMORY = 256 << 20  # a container's default is 64 MiB
@@ -63,6 +64,7 @@ def examine() -> tuple[Job, dict[str, Finding]]:
         "mpi": _mpi(job, needed=chosen == "mpi"),
         "shared_memory": _shared_memory(needed=chosen == "nccl" and gpu_count > 1),
         "settings": _settings(),
+        "secret": _secret(),
         "backend": backend,
     }
 
@@ -217,8 +219,8 @@ def _settings() -> Finding:
     variables = {
         name: value
         for name, value in sorted(os.environ.items())
-        # Reports get pasted in public, and the job's key is what admits a rank to it.
-        if name.startswith(("PYNCCL_", "NCCL_")) and name != "PYNCCL_JOB"
+        # Reports get pasted in public, and these two are what admits a rank to a job.
+        if name.startswith(("PYNCCL_", "NCCL_")) and name not in ("PYNCCL_JOB", "PYNCCL_SECRET")
     }
     summary = "\n".join(f"{name}={value}" for name, value in variables.items())
     finding = Finding("Settings", summary or "none in the environment", facts=variables)
@@ -228,6 +230,20 @@ def _settings() -> Finding:
             rendezvous.parse_address(address)
     except ValueError as error:
         return finding.flag("problem", str(error), "correct or unset that variable")
+    return finding
+
+
+def _secret() -> Finding:
+    source = secret.source()
+    finding = Finding(
+        "Secret", f"from {source}, for ranks that meet over TCP", facts={"source": source}
+    )
+    try:
+        secret.load(create=False)
+    except FileNotFoundError:
+        finding.summary = f"none yet; {source} is made when ranks first meet over TCP"
+    except Error as error:
+        return finding.flag("warning", str(error), "mend that before ranks meet over TCP")
     return finding
 
 

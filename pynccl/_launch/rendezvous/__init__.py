@@ -12,6 +12,7 @@ from typing import Any
 from ..._errors import Error
 from .. import mpi_world
 from ..launchers import LOOPBACK, Job
+from . import secret
 from .endpoints import LocalEndpoint, TcpEndpoint
 from .protocol import Participant, Rendezvous, SingleRank
 from .sockets import SocketRendezvous
@@ -33,7 +34,7 @@ def open_rendezvous(job: Job, mpi_comm: Any, timeout: float) -> Rendezvous:
     if address := job.rendezvous or os.environ.get("PYNCCL_RENDEZVOUS"):
         endpoint = parse_address(address)
         if isinstance(endpoint, TcpEndpoint):
-            return SocketRendezvous(_make_participant(job, timeout), endpoint)
+            return _over_tcp(job, timeout, endpoint)
         from .files import FileRendezvous
 
         return FileRendezvous(_make_participant(job, timeout), endpoint)
@@ -46,9 +47,7 @@ def open_rendezvous(job: Job, mpi_comm: Any, timeout: float) -> Rendezvous:
         ports = range(port, min(port + _PORTS_TO_TRY, 65536))
         # Agents on other machines know rank 0's by another name than localhost.
         everywhere = host in LOOPBACK and not job.speaks_mpi
-        return SocketRendezvous(
-            _make_participant(job, timeout), TcpEndpoint(host, ports, everywhere=everywhere)
-        )
+        return _over_tcp(job, timeout, TcpEndpoint(host, ports, everywhere=everywhere))
     remedy = "set PYNCCL_RENDEZVOUS to tcp://HOST:PORT (rank 0's host) or file:///SHARED/FOLDER"
     if job.launcher is None:
         raise ValueError(
@@ -84,12 +83,20 @@ def _make_participant(job: Job, timeout: float) -> Participant:
         _inits[job.key, job.rank, job.size] += 1
         number = _inits[job.key, job.rank, job.size]
     title = "no job name"
-    if job.key:  # which admits a rank to the job, so only a digest is shown
+    if job.key:  # which may admit a rank to the job, so only a digest is shown
         digest = hashlib.sha256(ascii(job.key).encode()).hexdigest()[:6]
         title = f"a job name from {job.launcher or 'PYNCCL_JOB'} (digest {digest})"
     return Participant(
         job.rank, job.size, timeout, f"{job.key}\n{number}", f"{title}, in init {number}"
     )
+
+
+def _over_tcp(job: Job, timeout: float, endpoint: TcpEndpoint) -> Rendezvous:
+    try:
+        endpoint.secret = secret.load()
+    except Error as error:
+        raise Error(f"init: {error}") from None
+    return SocketRendezvous(_make_participant(job, timeout), endpoint)
 
 
 def _through_mpi(job: Job, mpi_comm: Any, timeout: float) -> Rendezvous:

@@ -14,6 +14,7 @@ from typing import Protocol
 from ..._errors import Error
 from .. import notices
 from ..launchers import LOOPBACK, Job
+from .challenge import Challenge
 from .protocol import TICK, TWO_JOBS, Participant
 
 _BACKLOG = 65535  # the kernel lowers it to its own limit
@@ -27,10 +28,14 @@ class Endpoint(Protocol):
     def listen(self, participant: Participant) -> socket.socket | None:
         """A listening socket, if this rank is to be the server."""
 
-    def connections(self, participant: Participant) -> Iterator[socket.socket]:
-        """Connections to whatever listens where the server might."""
+    def connections(self, participant: Participant) -> Iterator[tuple[socket.socket, int]]:
+        """Connections to whatever listens where the server might, each with its port."""
 
-    def trusts(self, connection: socket.socket) -> bool: ...
+    def trusts(self, connection: socket.socket) -> bool:
+        """Whether the other end may be spoken to at all."""
+
+    def challenge(self, participant: Participant, port: int) -> Challenge | None:
+        """How the two ends of a connection to the server's `port` must prove themselves."""
 
     def departed(self, ranks: Iterable[int]) -> list[int]:
         """Those of `ranks` that are known to have exited."""
@@ -63,16 +68,19 @@ class LocalEndpoint:
         listener.listen(_BACKLOG)
         return listener
 
-    def connections(self, participant: Participant) -> Iterator[socket.socket]:
+    def connections(self, participant: Participant) -> Iterator[tuple[socket.socket, int]]:
         connection = socket.socket(socket.AF_UNIX)
         connection.setblocking(False)
         if connection.connect_ex(self._name(participant)) == 0 and self.trusts(connection):
-            yield connection
+            yield connection, 0
         else:
             connection.close()
 
     def trusts(self, connection: socket.socket) -> bool:
         return notices.is_our_user(connection)
+
+    def challenge(self, participant: Participant, port: int) -> None:
+        """The kernel has said who the other end is."""
 
     def departed(self, ranks: Iterable[int]) -> list[int]:
         if self._job.launcher != "pynccl run":
@@ -97,6 +105,7 @@ class TcpEndpoint:
         self._everywhere = everywhere
         self._problem = "no answer"
         self._addresses: list[str] = []
+        self.secret = b""  # it is loaded only once the endpoint is to be used
 
     def __str__(self) -> str:
         more = f"-{self.ports[-1]}" if len(self.ports) > 1 else ""
@@ -132,7 +141,7 @@ class TcpEndpoint:
         family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
         return socket.create_server((str(address), port), family=family, backlog=_BACKLOG)
 
-    def connections(self, participant: Participant) -> Iterator[socket.socket]:
+    def connections(self, participant: Participant) -> Iterator[tuple[socket.socket, int]]:
         for port in self.ports:
             for address in self._resolve(participant):
                 try:
@@ -146,7 +155,7 @@ class TcpEndpoint:
                     continue
                 self._problem = "another program or job answers there"
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                yield connection
+                yield connection, port
 
     def _resolve(self, participant: Participant) -> list[str]:
         """Asks until there is an answer, since a scheduler may register the name late."""
@@ -168,6 +177,9 @@ class TcpEndpoint:
 
     def trusts(self, connection: socket.socket) -> bool:
         return True
+
+    def challenge(self, participant: Participant, port: int) -> Challenge:
+        return Challenge(self.secret, participant.name, self.ports.index(port))
 
     def departed(self, ranks: Iterable[int]) -> list[int]:
         return []

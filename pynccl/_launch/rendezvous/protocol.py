@@ -14,6 +14,7 @@ from typing import Protocol
 
 from ..._errors import CommTimeoutError, Error, MismatchError, PeerLostError, name_ranks
 from ..._stopwatch import Stopwatch
+from .secret import REMEDY
 
 Message = dict[str, str]
 Decide = Callable[[list[Message]], Message]  # from all ranks' messages to the reply
@@ -66,6 +67,7 @@ class Participant:
         self.name = name
         self.title = title
         self.other_jobs: list[str] = []  # who else was seen at the same endpoint or folder
+        self.refused = False  # someone has come with this name, but another secret
         self._stopwatch = Stopwatch()
         self.deadline = timeout  # as `now` tells the time
 
@@ -140,6 +142,8 @@ class Participant:
         came = set(present)
         missing = set(range(self.size)) - came
         clash = f"{self.clash()} " if self.other_jobs else ""
+        if self.refused:
+            clash += f"A process of this job's name was refused, for another secret. {REMEDY} "
         return CommTimeoutError(
             f"init timed out after {self.timeout:g} s: {name_ranks(missing)} of {self.size} did "
             f"not arrive ({name_ranks(came)} did). {clash}Every rank must call init(); if they are "

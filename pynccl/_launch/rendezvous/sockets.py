@@ -1,6 +1,7 @@
 """A rendezvous over stream sockets. One rank is the server, and the others connect to it.
 
-The server speaks first, so a client sends nothing to a program that merely holds the port.
+The server speaks first, so a client sends nothing to a program that merely holds the port. Over
+TCP, neither says anything of the job before the other has passed the challenge of challenge.py.
 Each message is a four-byte length and that much JSON.
 """
 
@@ -13,6 +14,8 @@ import socket
 from ..._errors import CommTimeoutError, Error, PeerLostError, name_ranks
 from ..._stopwatch import pauses
 from ..processes import allow_descriptors
+from . import secret
+from .challenge import Challenge
 from .endpoints import Endpoint
 from .protocol import (
     GRACE,
@@ -40,6 +43,7 @@ class _Link:
     def __init__(self, connection: socket.socket, largest: int) -> None:
         self.socket = connection
         self.rank: int | None = None
+        self.challenge: Challenge | None = None  # until the other end has passed it
         self._largest = largest
         self._data = bytearray()
 
@@ -101,14 +105,20 @@ class SocketRendezvous:
         while True:
             if listener := endpoint.listen(participant):
                 return _Server(participant, endpoint, listener)
-            for connection in endpoint.connections(participant):
+            refused = False
+            for connection, port in endpoint.connections(participant):
                 link = _Link(connection, LARGEST_REPLY)
                 with contextlib.ExitStack() as cleanup, contextlib.suppress(EOFError):
                     cleanup.callback(connection.close)
-                    limit = participant.now() + endpoint.greeting_timeout
-                    greeting = link.wait(participant, min(limit, participant.deadline + GRACE))
-                    if greeting is None:
-                        continue
+                    greeting = self._await_server(link)
+                    if challenge := endpoint.challenge(participant, port):
+                        if "challenge" not in greeting:
+                            continue
+                        link.send(challenge.response(greeting))
+                        greeting = self._await_server(link)
+                        refused |= challenge.is_refusal(greeting)
+                        if not challenge.is_proof(greeting):
+                            continue
                     token, server_rank = greeting.get("token"), greeting.get("rank", "")
                     if token == participant.token(SERVER_TOKEN) and server_rank.isdecimal():
                         cleanup.pop_all()
@@ -116,9 +126,20 @@ class SocketRendezvous:
                     if "title" in greeting:  # a server, but of another job
                         link.send(participant.job_info())
                         participant.note_other_job(greeting, warn=endpoint.exclusive)
+            if refused:
+                raise Error(
+                    f"init: rank {participant.rank} was refused at {endpoint}, because its secret, "
+                    f"from {secret.source()}, is not that of rank 0. {secret.REMEDY}"
+                )
             if participant.remaining() <= 0:
                 raise participant.found_no_server(endpoint.no_server(participant))
             pause()
+
+    def _await_server(self, link: _Link) -> Message:
+        """Empty if whatever listens there stays silent."""
+        participant = self._participant
+        limit = participant.now() + self._endpoint.greeting_timeout
+        return link.wait(participant, min(limit, participant.deadline + GRACE)) or {}
 
 
 class _Client:
@@ -170,7 +191,7 @@ class _Server:
         for link in self._clients.values():
             link.send(reply)
         for link in list(self._unidentified.values()):
-            if "error" in reply:  # it may be a rank whose message is still on its way
+            if "error" in reply and not link.challenge:  # a rank whose message is on its way
                 link.send(reply)
             self._drop(link)
         return reply
@@ -218,10 +239,26 @@ class _Server:
             return
         most = self._participant.size + _MOST_UNIDENTIFIED
         if len(self._unidentified) + len(self._clients) >= most:
-            self._drop(next(iter(self._unidentified.values())))
+            # The oldest that has not passed the challenge. If that is a rank, it comes again.
+            self._drop(max(self._unidentified.values(), key=lambda link: bool(link.challenge)))
         link = self._unidentified[connection] = _Link(connection, LARGEST_MESSAGE)
         self._selector.register(connection, selectors.EVENT_READ, link)
-        link.send({"token": self._participant.token(SERVER_TOKEN)} | self._participant.job_info())
+        port = 0 if connection.family == socket.AF_UNIX else self._listener.getsockname()[1]
+        link.challenge = self._endpoint.challenge(self._participant, port)
+        link.send(link.challenge.opening() if link.challenge else self._greeting())
+
+    def _greeting(self) -> Message:
+        return {"token": self._participant.token(SERVER_TOKEN)} | self._participant.job_info()
+
+    def _judge(self, link: _Link, answer: Message | None) -> None:
+        if answer is not None and "proof" in answer:
+            link.challenge = None
+            link.send(answer | self._greeting())
+            return
+        if answer is not None:
+            self._participant.refused = True
+            link.send(answer)
+        self._drop(link)
 
     def _receive(self, link: _Link, messages: dict[int, Message]) -> None:
         try:
@@ -232,6 +269,9 @@ class _Server:
             self._drop(link)
             return
         if message is None:
+            return
+        if link.challenge is not None:
+            self._judge(link, link.challenge.judge(message))
             return
         if link.rank is None:
             rank = self._participant.identify(message)

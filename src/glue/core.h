@@ -439,8 +439,21 @@ PyObject *new_spans(void);
 int claim_spans(PyObject *reads, PyObject *writes, PyObject *calls); /* 1, 0, or -1 with an exception */
 bool meets_pending(PyObject *calls); /* sets no exception */
 
-/* launch.c */
+/* obstacles.c. Only the first sets an exception. */
+bool look_for_obstacles(Task *task, bool may_run_here);
+bool has_obstacles(PyObject *tasks);
+bool may_block(Task *task);
+
+/* deferred.c */
 extern PyObject *deferred; /* a list of the launches, each a tuple of tasks, that have been put off */
+Py_ssize_t deferred_cost(const Queue *queue);
+bool keep_behind_deferred(Task *task);
+bool should_defer(PyObject *tasks); /* sets no exception */
+int defer(PyObject *tasks);
+
+/* launch.c */
+bool must_await_turn(const Task *task); /* sets no exception */
+bool carry_out(PyObject *tasks, PyObject *job);
 int commit(PyObject *tasks, enum intent intent); /* 1; 0 for an obstacle; -1 with an exception */
 PyObject *commit_empty(PyObject *comm, PyObject *queue, PyObject *after, PyObject *job);
 

@@ -11,55 +11,7 @@ static _Thread_local struct frame {
     struct frame *outer;
 } *innermost;
 
-PyObject *deferred;
-
 /* ---- Before anything is noted, an obstacle or an error does no harm ---- */
-
-static Py_ssize_t deferred_cost(const Queue *queue)
-{
-    Py_ssize_t cost = 0;
-    Task *task;
-    for (Py_ssize_t i = 0; i < LENGTH(deferred); i++)
-        EACH_TASK(task, PyList_GetItem(deferred, i))
-            cost += launching(task) && task->queue == queue ? task->cost : 0;
-    return cost;
-}
-
-static bool has_room(const Queue *queue, Py_ssize_t cost)
-{
-    Py_ssize_t load = queue->load + deferred_cost(queue);
-    return !load || load + cost <= BUDGET;
-}
-
-/* Adds to `task->obstacles` those that depend on the moment. */
-static bool look_for_obstacles(Task *task, bool may_run_here)
-{
-    CommState *comm = task->comm;
-    Queue *queue = task->queue;
-    if (task->state != NEW)
-        return PyErr_Format(PyExc_ValueError, "a task is launched only once");
-    if (comm && !(comm->open && is_healthy(comm)))
-        task->obstacles |= UNHEALTHY;
-    if (task->capturing || task->obstacles & ~task->cleared & UNHEALTHY)
-        return true;
-    if (queue->runtime->forked)
-        return check(queue->runtime, "", -1);
-    if (comm && meets_pending(task->calls))
-        task->obstacles |= PENDING;
-    if (comm && launches_until_tidy && !task->cleared && !--launches_until_tidy)
-        task->obstacles |= CACHE_FULL;
-    if (may_run_here && comm && is_set(comm->last) && poll_task(comm->last) < 0)
-        return false;
-    /* Borrowed memory should go back soon. Other tasks are retired when their room is needed. */
-    if (queue->oldest && (may_run_here || task->borrows) && !poll_queue(queue))
-        return false;
-    bool fits = has_room(queue, task->cost);
-    PyObject *other;
-    for (Py_ssize_t at = 0; task->sharers && PyDict_Next(task->sharers, &at, &other, NULL);)
-        fits &= has_room((Queue *)other, 2 * LAUNCH_COST);
-    task->obstacles |= fits ? 0 : QUEUE_FULL;
-    return true;
-}
 
 static bool is_any_launching(const struct tasks *list)
 {
@@ -69,27 +21,9 @@ static bool is_any_launching(const struct tasks *list)
     return false;
 }
 
-static bool must_await_turn(const Task *task)
+bool must_await_turn(const Task *task)
 {
     return task->after || is_any_launching(&task->waits) || is_any_launching(&task->turn);
-}
-
-/* A deferred launch keeps its place on its stream, and among its thread's calls of NCCL, whose
- * order must be the same on all ranks. Of each launcher's, the latest stands for the earlier ones. */
-static bool keep_behind_deferred(Task *task)
-{
-    bool ok = true, on_nccl = task->comm && task->queue->runtime->context;
-    Task *other;
-    for (Py_ssize_t i = LENGTH(deferred) - 1; i >= 0; i--)
-        EACH_TASK(other, PyList_GetItem(deferred, i)) {
-            bool ahead = launching(other) &&
-                         (other->queue == task->queue ||
-                          (on_nccl && other->thread == task->thread && other->queue->runtime->context));
-            EACH(known, task->turn)
-                ahead &= known->launcher != other->launcher;
-            ok &= !ahead || add_task(&task->turn, other);
-        }
-    return ok;
 }
 
 static bool look_ahead(Task *task, bool may_run_here)
@@ -107,15 +41,6 @@ static bool look_ahead(Task *task, bool may_run_here)
     task->here |= may_run_here && !task->waits.count && !task->turn.count && !task->queue->oldest &&
                   !(comm && is_set(comm->last) && comm->last->state != DONE);
     return task->here || task->capturing || take_event(task);
-}
-
-static bool has_obstacles(PyObject *tasks)
-{
-    Task *task;
-    EACH_TASK(task, tasks)
-        if (task->obstacles & ~task->cleared)
-            return true;
-    return false;
 }
 
 /* ---- From here on the task must be sealed, come what may ---- */
@@ -287,36 +212,6 @@ static bool run(PyObject *tasks)
     return ok || give_up(tasks, RUNNING);
 }
 
-/* Whether it is one call with a new count, between two for which NCCL has connected. Another
- * thread's calls do not count, since this one may have to be ordered with them (_engines/gpus.py). */
-static bool is_bracketed(Task *task)
-{
-    const Engine *engine = task->comm->engine;
-    const Plan *plan = LENGTH(task->calls) == 1 ? CALL_OF(task, 0)->plan : NULL;
-    PyObject *brackets = plan ? PyDict_GetItem(engine->brackets, (PyObject *)plan->steps) : NULL, *bracket;
-    for (Py_ssize_t at = 0; brackets && PyDict_Next(brackets, &at, NULL, &bracket);)
-        if (PyLong_AsSsize_t(PyTuple_GetItem(bracket, 0)) <= plan->repeats &&
-            plan->repeats <= PyLong_AsSsize_t(PyTuple_GetItem(bracket, 1)) &&
-            PyLong_AsUnsignedLongLong(PyTuple_GetItem(bracket, 3)) == task->thread)
-            return PySet_Contains(engine->connected, PyTuple_GetItem(bracket, 2)) > 0;
-    return false;
-}
-
-/* Whether NCCL could block in it, where no deadline reaches. */
-static bool may_block(Task *task)
-{
-    PyObject *connected = task->comm ? task->comm->engine->connected : NULL;
-    if (!is_set(connected))
-        return false;
-    if (task->capturing || ended_graphs)
-        return true;
-    PyObject *kind = PyLong_FromUnsignedLongLong(task->kind);
-    bool known = kind && PySet_Contains(connected, kind) > 0;
-    Py_XDECREF(kind);
-    PyErr_Clear();
-    return !known && !is_bracketed(task);
-}
-
 /* Takes noted tasks to their streams. `job`, if any, runs in place of their steps. */
 static bool proceed(PyObject *tasks, PyObject *job)
 {
@@ -336,60 +231,8 @@ static bool proceed(PyObject *tasks, PyObject *job)
     return (ok && succeeded(HOOK(run_guarded, tasks))) || give_up(tasks, NOTED);
 }
 
-/* ---- Deferred launches. A launcher is a thread that makes some of them, in order. ---- */
-
-/* One thread's launches on GPUs have one launcher. On the CPU each stream has its own. */
-static uint64_t launcher_for(PyObject *tasks)
-{
-    Task *task;
-    EACH_TASK(task, tasks)
-        if (task->queue->runtime->context)
-            return task->thread;
-    return mix(TASK_OF(tasks, 0)->thread, (uintptr_t)TASK_OF(tasks, 0)->queue);
-}
-
-static PyObject *oldest_deferred(uint64_t launcher)
-{
-    for (Py_ssize_t i = 0; i < LENGTH(deferred); i++)
-        if (TASK_OF(PyList_GetItem(deferred, i), 0)->launcher == launcher)
-            return PyList_GetItem(deferred, i);
-    return NULL;
-}
-
-static void forget_deferred(PyObject *tasks)
-{
-    for (Py_ssize_t i = 0; i < LENGTH(deferred); i++)
-        if (PyList_GetItem(deferred, i) == tasks)
-            PyList_SetSlice(deferred, i, i + 1, NULL);
-}
-
-static bool should_defer(PyObject *tasks)
-{
-    Task *task;
-    EACH_TASK(task, tasks)
-        if (task->may_defer && (must_await_turn(task) || task->cost > BUDGET || may_block(task)))
-            return true;
-    return false;
-}
-
-/* 1 if it is deferred, 0 if this thread must make it after all, or -1 with an exception. */
-static int defer(PyObject *tasks)
-{
-    Task *task, *first = TASK_OF(tasks, 0);
-    uint64_t launcher = launcher_for(tasks);
-    EACH_TASK(task, tasks)
-        task->launcher = launcher;
-    bool is_running = oldest_deferred(launcher);
-    PyObject *started = PyList_Append(deferred, tasks) ? NULL : is_running ? Py_NewRef(Py_True) : HOOK(start_launcher, first);
-    int outcome = !started ? -1 : started == Py_True;
-    Py_XDECREF(started);
-    if (outcome < 1 && !first->resumed)
-        forget_deferred(tasks);
-    return outcome;
-}
-
 /* The part of a launch during which this thread counts as inside it, and inside its communicators. */
-static bool carry_out(PyObject *tasks, PyObject *job)
+bool carry_out(PyObject *tasks, PyObject *job)
 {
     CommState *comms[LENGTH(tasks)];
     Task *task;
@@ -498,28 +341,6 @@ static PyObject *py_commit(FAST_ARGUMENTS)
     return launched < 0 ? NULL : PyBool_FromLong(launched);
 }
 
-/* resume(launcher): makes its oldest deferred launch, and returns whether it has another. */
-static PyObject *py_resume(PyObject *module, PyObject *number)
-{
-    (void)module;
-    uint64_t launcher = PyLong_AsUnsignedLongLong(number);
-    PyObject *tasks = Py_XNewRef(oldest_deferred(launcher));
-    bool ours = tasks && !TASK_OF(tasks, 0)->resumed;
-    if (ours) {
-        TASK_OF(tasks, 0)->resumed = true;
-        if (!carry_out(tasks, NULL)) {
-            if (TASK_OF(tasks, 0)->failure) /* whoever waits for the task raises it */
-                PyErr_Clear();
-            else
-                PyErr_WriteUnraisable(tasks);
-        }
-        forget_deferred(tasks);
-    }
-    bool more = ours && oldest_deferred(launcher);
-    Py_XDECREF(tasks);
-    return PyBool_FromLong(more);
-}
-
 static PyObject *py_run(PyObject *module, PyObject *tasks)
 {
     (void)module;
@@ -558,7 +379,6 @@ static PyObject *py_latest_serial(PyObject *module, PyObject *unused)
 
 PyMethodDef launch_functions[] = {
     {"commit", FAST(py_commit), NULL},
-    {"resume", py_resume, METH_O, NULL},
     {"run", py_run, METH_O, NULL},
     {"mark", FAST(py_mark), NULL},
     {"exclusively", FAST(py_exclusively), NULL},

@@ -45,7 +45,7 @@ def names(module):
         if inspect.ismodule(value) or (callable(value) and not ours and name[:4] != "nccl"):
             continue
         yield path
-        made_by_pynccl = value in (pynccl.Array, pynccl.Communicator, pynccl.Work)
+        made_by_pynccl = value in (pynccl.Array, pynccl.Communicator, pynccl.Grid, pynccl.Work)
         if ours and not made_by_pynccl:
             yield from parameters(path, value)
         for member in dir(value) if inspect.isclass(value) and ours else ():

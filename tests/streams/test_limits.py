@@ -158,6 +158,7 @@ def test_a_call_that_had_no_memory_for_its_result_can_be_made_again(comm, name):
     call = getattr(comm, name)
     call(x[:4096])
     if comm.rank:
+        gc.collect()  # or earlier tests' garbage could make room during the call
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 20 * MIB, limits[1]))
         try:

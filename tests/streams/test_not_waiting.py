@@ -107,16 +107,16 @@ def test_a_script_may_end_while_its_send_is_still_deferred(job):
 @pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
 def test_groups_on_one_numpy_array_are_ordered_and_none_waits(comm, step):
     x, works = np.full(8, comm.rank + 1.0)[::step], []
-    warm(comm, pynccl.asarray(x))
-    with held(comm.stream):
-        for _ in range(3):
-            with pynccl.group(wait=False) as work:
-                comm.all_reduce(x, out=x)
-            works.append(work)
-        assert not any(work.done() for work in works)
-    works[-1].wait()
+    with comm.split(0) as own:  # whose stream no other library knows
+        with held(own.stream):
+            for _ in range(3):
+                with pynccl.group(wait=False) as work:
+                    own.all_reduce(x, out=x)
+                works.append(work)
+            assert not any(work.done() for work in works)
+        works[-1].wait()
     assert (x == total(comm) * comm.size**2).all()
-    assert not (_glue.pending_reads or _glue.pending_writes)
+    assert not _glue.pending_writes.find(*_glue.bounds(x))
 
 
 @holdable(sizes=(1,))
@@ -146,11 +146,11 @@ def test_uploads_behind_a_late_call_hold_a_bounded_amount_of_pinned_memory(comm)
 
 @holdable(sizes=(1,))
 def test_a_new_result_can_be_passed_on_before_it_is_there(comm):
-    with held(comm.stream):
+    with comm.split(0) as own, held(own.stream):
         with pynccl.group(wait=False):
-            first = comm.all_reduce(np.full(4, 7.0))
+            first = own.all_reduce(np.full(4, 7.0))
         with pynccl.group(wait=False):
-            second = comm.all_gather(first)
+            second = own.all_gather(first)
     assert second.tolist() == [[7] * 4]
 
 

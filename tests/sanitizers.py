@@ -157,7 +157,7 @@ def check(name: str, pytest_arguments: list[str]) -> bool:
     prove_armed(tree, sanitizer)
     print(f"{name}: the copy in {tree} is armed", flush=True)
     chosen = pytest_arguments or sanitizer.tests
-    pytest = ["-m", "pytest", "-q", "-rfE", "-m", "not slow"]
+    pytest = ["-m", "pytest", "-q", "-rfE", "-m", "not slow", "-n", "2", "--dist", "loadgroup"]
     done, report = run_python(tree, sanitizer, *pytest, *chosen)
     passed = not done.returncode and not report
     verdict = "no reports" if passed else "FAILED"

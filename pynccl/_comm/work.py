@@ -255,9 +255,10 @@ def await_earlier(earlier: dict[Work, bool], within: _glue.Task | None = None) -
     """Wait for those. Their failure matters only to a call that reads their results."""
     for work, reads in earlier.items():
         for task in work.tasks:
-            wait(task, within=within)
-        for task in work.tasks if reads else ():
-            raise_if_failed(task)
+            if not (reads and task.failure):  # a failed task may still be far back in its stream
+                wait(task, within=within)
+            if reads:
+                raise_if_failed(task)
         _finish(work)
 
 

@@ -80,7 +80,7 @@ def test_a_deferred_launch_keeps_the_deadline_and_its_failure_is_raised(job, end
     comm._state.timeout = comm._state.engine.timeout = SHORT
     if not job.last:
         with pynccl.group(wait=False) as work:
-            comm.all_reduce(x, out=x)
+            comm.recv(x, 1)  # NCCL may connect collectives in init, but never transfers
         eventually(lambda: comm._state.failure)
         with pytest.raises(pynccl.CommTimeoutError):
             work.wait() if end == "wait" else comm.close()

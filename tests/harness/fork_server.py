@@ -88,7 +88,8 @@ def become_forked_rank():
 
 def main():
     if len(sys.argv) > 1:
-        folder, rank = Path(sys.argv[1]), int(os.environ["OMPI_COMM_WORLD_RANK"])
+        folder = Path(sys.argv[1])
+        rank = int(os.getenv("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
         program = Board(folder).read("program")
         gc.freeze()
     else:

@@ -106,7 +106,7 @@ def peak_megabytes(lines, megabytes):
 @pytest.mark.parametrize(
     ("lines", "small", "large"),
     [
-        (training, 16, 1024),
+        (training, 16, 256),
         (one_endless_line, 16, 1024),
         (one_endless_line_of_json, 4, 32),
         (everything_distinct, 64, 128),

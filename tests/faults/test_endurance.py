@@ -134,7 +134,7 @@ def test_256_processes_fit_in_64_megabytes_and_survive_a_loss(job):
     comm = job.init(timeout=120)
     (descriptor,) = segments()
     assert os.fstat(descriptor).st_size < 64_000_000
-    assert comm.all_reduce(True).tobytes() == b"\1"
+    assert comm.all_reduce(np.True_).tobytes() == b"\1"
     assert comm.all_reduce(np.full(70_000, job.rank)).tolist() == [255 * 128] * 70_000
     assert comm.all_to_all(np.arange(256) + 256 * job.rank).tolist() == [
         job.rank + 256 * other for other in range(256)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from fractions import Fraction
 
 import ml_dtypes
@@ -13,6 +14,7 @@ import pynccl
 COLUMNS = 64
 OPS = ["sum", "avg", "prod", "premul_sum", *oracle.COMPARISONS]
 SCALE = 0.75
+COMPUTING = threading.Lock()  # else every rank that is a thread works out the same intervals
 
 
 @functools.cache
@@ -92,7 +94,8 @@ def check(result, dtype, op, n, *, rounds_once, rows=None):
         oracle.assert_same(result, expected, compare="values")
         return
     assert result.dtype == dtype
-    allowed = intervals(dtype, op, n, rows or n, rounds_once)
+    with COMPUTING:
+        allowed = intervals(dtype, op, n, rows or n, rounds_once)
     for got, (low, high, others), terms in zip(
         result.astype(float).tolist(), allowed, table.T, strict=True
     ):

@@ -96,7 +96,7 @@ def test_one_overflow_in_a_long_average_leaves_the_other_bits_alone(comm, dtype)
 
 
 @pytest.mark.slow
-@pytest.mark.worlds("standin", sizes=(5,), devices=5)
+@pytest.mark.worlds("standin", sizes=(11,), devices=11)  # 11 shares of the largest add up to inf
 def test_the_average_keeps_nccls_bits_where_it_is_halved_against_overflow(comm):
     x = np.random.default_rng(comm.rank).normal(size=1000) * np.logspace(-300, 300, 1000)
     oracle.assert_same(comm.all_reduce(x, "avg"), comm.all_reduce(x, pynccl.native("avg")))

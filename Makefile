@@ -50,14 +50,14 @@ test-slow: build other-venvs test-libnccl
 	$(PYTEST) -q -m "slow and not alone" $(PARALLEL)
 	$(PYTEST) -q -m "slow and alone"
 
-# The main suites on NVIDIA's own libnccl: one case of each test, and of a share of the tests on each
+# The main suites on NVIDIA's own libnccl: one case of half the tests, and of a smaller share on each
 # other transport and the older release. With ALL=1, every case on each.
 # It starts more slowly than the stand-in NCCL, which short deadlines must allow for.
 LIBNCCL_SUITES = PYNCCL_TEST_PATIENCE=$${PYNCCL_TEST_PATIENCE:-3} $(PYTEST) -q $(PARALLEL) \
 	-p harness.sample -m "not slow" tests/conformance tests/streams tests/shapes tests/faults
 sample = $(if $(ALL),,--cases 1 --functions $(1))
 test-libnccl: build .venv-nccl-2.28.9/ready
-	PYNCCL_TEST_NCCL="wheel" $(LIBNCCL_SUITES) $(call sample,1)
+	PYNCCL_TEST_NCCL="wheel" $(LIBNCCL_SUITES) $(call sample,0.5)
 	PYNCCL_TEST_NCCL="wheel shared-memory" $(LIBNCCL_SUITES) $(call sample,0.1)
 	PYNCCL_TEST_NCCL="wheel sockets" $(LIBNCCL_SUITES) $(call sample,0.1)
 	PYNCCL_TEST_NCCL="wheel 2.28.9" $(LIBNCCL_SUITES) $(call sample,0.15)

@@ -191,6 +191,7 @@ def test_shrink_names_a_survivor_that_does_not_come(job):
 
 
 @on(gpus(3), non_blocking(3))
+@pytest.mark.slow
 def test_across_machines_nccl_shrinks(job):
     job.move_to(job.rank)
     carry_on(job, fail(job))

@@ -42,12 +42,12 @@ lint: .venv/has-dev
 	$(BIN)/python src/fold/make_ptx.py --check
 
 test: build
-	$(PYTEST) -q -m "not slow" $(PARALLEL)
+	$(PYTEST) -q -m "not slow and not thorough" $(PARALLEL)
 
 test-all: test test-slow test-sanitizers
 
 test-slow: build other-venvs test-libnccl
-	$(PYTEST) -q -m "slow and not alone" $(PARALLEL)
+	$(PYTEST) -q -m "(slow or thorough) and not alone" $(PARALLEL)
 	$(PYTEST) -q -m "slow and alone"
 
 # The main suites on NVIDIA's own libnccl: one case of half the tests, and of a smaller share on each

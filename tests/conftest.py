@@ -90,7 +90,19 @@ def pytest_generate_tests(metafunc):
     if "comm" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("worlds")
         places = worlds.places(*marker.args, **marker.kwargs) if marker else worlds.places()
-        metafunc.parametrize("comm", places, ids=str, indirect=True)
+        cases = [
+            pytest.param(place, marks=() if is_quick(place, places) else pytest.mark.thorough)
+            for place in places
+        ]
+        metafunc.parametrize("comm", cases, ids=str, indirect=True)
+
+
+def is_quick(place, places):
+    """Of a test's sizes, `make test` runs 1 and 3, or else the least; on MPI only 2."""
+    if place.backend == "mpi":
+        return place.size == 2
+    sizes = [each.size for each in places if each.backend == place.backend and each.size > 1]
+    return place.size == 1 or place.size == (3 if 3 in sizes else min(sizes))
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ def test_overlap_is_the_time_saved_over_the_shorter_time(both, share):
     assert pair.overlap(10, 4, both) == pair.overlap(4, 10, both) == share
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_starts_its_own_ranks_and_writes_both_files(tmp_path):
     files = f"-J {tmp_path}/results.json --plot {tmp_path}/curves.svg"
     done = run([sys.executable], f"all_reduce --ranks 2 --backend host -b 8 -e 512 -f 8 {files}")

@@ -15,6 +15,8 @@ from harness.worlds import Place
 from pynccl import _cli
 from pynccl._cli.bench import variables
 
+pytestmark = pytest.mark.thorough
+
 ALONE = [sys.executable]
 SMALL = "-b 1K -e 1K -n 2"
 

@@ -69,7 +69,7 @@ def test_random_calls_pass_the_check(comm):
 
 @pytest.mark.parametrize("seed", range(20, 23))
 @pytest.mark.worlds("nccl", sizes=(3,), nccl_version=21803)
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_random_calls_on_nccl_2_18(comm, seed):
     check_random_calls(comm, seed, 50)
 

@@ -15,6 +15,8 @@ from faults.support import eventually, gpus, host, on, on_wheel, ones, segments,
 
 import pynccl
 
+pytestmark = pytest.mark.thorough
+
 COUNTS = [1, 100, 2_000, 40_000]  # for each rank; the last takes several turns of the slots
 CALLS = ["all_reduce", "all_gather", "broadcast", "reduce_scatter", "all_to_all", "ring", "split"]
 

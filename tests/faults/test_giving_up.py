@@ -135,7 +135,7 @@ def test_calls_that_had_ended_stay_good_and_the_other_ranks_go_on(job):
 @on(both(3))
 @pytest.mark.parametrize("machines", [1, 3])
 @pytest.mark.parametrize("onward", ["the same", "another"])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_rank_that_is_not_looking_passes_no_garbage_on(job, machines, onward):
     """Rank 1 has queued a recv from rank 0, and a send of its result to rank 2."""
     job.move_to(job.rank % machines)
@@ -231,7 +231,7 @@ def test_where_ranks_cannot_be_told_a_kernel_stays_until_the_program_aborts(job,
 
 
 @on(both(3))
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_ranks_of_a_machine_are_told_where_other_machines_cannot_be_reached(job):
     job.move_to(int(job.rank == 1))
     blocked = mock.patch.object(relay.Relay, "ask", side_effect=OSError("blocked"))

@@ -238,7 +238,7 @@ def test_close_returns_after_a_peer_died(job):
 
 @on(mpi())
 @either_kind
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_unwatched_mpi_meets_the_deadline_when_a_rank_has_closed_early(job, kind):
     comm, x = job.init(timeout=SHORT, watch=False), ones(kind)
     warm_up(comm, x)

@@ -32,6 +32,8 @@ from standin import Fault
 
 import pynccl
 
+pytestmark = pytest.mark.thorough
+
 UNCLOSED = """
 import pynccl
 comm = pynccl.init()
@@ -46,7 +48,6 @@ uses_all_address_space = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize("place", places(sizes=(1,)) + places("mpi", sizes=(2,)), ids=str)
-@pytest.mark.slow
 def test_a_script_that_never_closes_exits_quietly(place, tmp_path):
     if reason := place.why_not():
         pytest.skip(reason)

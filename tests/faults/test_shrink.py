@@ -25,6 +25,8 @@ from standin import Fault
 
 import pynccl
 
+pytestmark = pytest.mark.thorough
+
 
 def fail(job, path="repeat", *, watch=True):
     """A communicator that has lost its last rank, and knows it."""
@@ -191,7 +193,6 @@ def test_shrink_names_a_survivor_that_does_not_come(job):
 
 
 @on(gpus(3), non_blocking(3))
-@pytest.mark.slow
 def test_across_machines_nccl_shrinks(job):
     job.move_to(job.rank)
     carry_on(job, fail(job))

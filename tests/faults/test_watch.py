@@ -62,7 +62,7 @@ def test_on_one_machine(job, fault):
 
 
 @cases(mpi(3), quick=["differ in an empty list's sum", "closes", "wait in a circle"])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_on_one_machine_with_mpi(job, fault):
     matrix.run(job, fault, across=False)
 
@@ -74,7 +74,7 @@ def hosts(tmp_path_factory):
 
 
 @cases(gpus(3))
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_across_machines(job, fault):
     job.move_to(int(job.last))
     matrix.run(job, fault, across=True)
@@ -201,7 +201,7 @@ def test_ranks_that_are_slow_or_far_ahead_raise_no_alarm(job, steps):
         random_traffic(comm, steps, steps)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_hundreds_of_waiting_threads_do_not_starve_the_rank_that_they_wait_for():
     def work(comm):
         if comm.rank == 0:

@@ -8,6 +8,8 @@ import pytest
 import standin
 from launch.support import ROOT, finish, run, started
 
+pytestmark = pytest.mark.thorough
+
 PROGRAM = [sys.executable, Path(__file__).with_name("foreign_peer.py")]
 
 

@@ -7,6 +7,8 @@ import pytest
 import standin
 from launch.support import MPIEXEC, PYNCCL, REPORT, column, reports, run
 
+pytestmark = pytest.mark.thorough
+
 slow = pytest.mark.slow
 
 

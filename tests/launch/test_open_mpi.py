@@ -6,6 +6,8 @@ import sys
 import pytest
 from launch.support import MPIEXEC, PYNCCL, REPORT, column, reports, run
 
+pytestmark = pytest.mark.thorough
+
 slow = pytest.mark.slow
 
 

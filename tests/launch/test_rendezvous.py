@@ -18,6 +18,8 @@ from launch.support import REPORT, assert_all_raised, in_threads, started, wait_
 import pynccl
 from pynccl._launch import agreement
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(params=["local", "tcp", "file"])
 def place(request, monkeypatch, tmp_path):

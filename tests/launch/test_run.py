@@ -11,6 +11,8 @@ import pytest
 from launch import support
 from launch.support import PYNCCL, REPORT, all_gone, column, finish, reports, started, wait_until
 
+pytestmark = pytest.mark.thorough
+
 RUN = [*PYNCCL, "run"]
 HEAD = "import os, signal, subprocess, sys, time; rank = int(os.environ['PYNCCL_RANK'])\n"
 

@@ -15,6 +15,8 @@ from launch.support import all_gone, run, started, wait_until
 import pynccl
 from pynccl._launch import spawn_processes
 
+pytestmark = pytest.mark.thorough
+
 either_way = pytest.mark.parametrize("threads", [False, True], ids=["processes", "threads"])
 
 
@@ -106,7 +108,6 @@ SCRIPT = """
 
 
 @pytest.mark.parametrize("how", [["script.py"], ["-m", "script"]], ids=["script", "module"])
-@pytest.mark.slow
 def test_functions_and_classes_of_the_main_script_work(script, how):
     result = run([sys.executable, *how, "word"], cwd=script(SCRIPT).parent)
     assert result.stdout == "True\n", result.stderr
@@ -150,7 +151,6 @@ print(pynccl.spawn(work, 2) == [[Answer(0), Answer(3)]] * 2)
 
 
 @pytest.mark.parametrize("where", ["prompt", "under the main guard"])
-@pytest.mark.slow
 def test_what_no_import_can_reach_is_sent_whole(script, where):
     guarded = 'if __name__ == "__main__":' + textwrap.indent(NOTEBOOK, "    ")
     result = run([sys.executable, *(["-c", NOTEBOOK] if where == "prompt" else [script(guarded)])])
@@ -160,7 +160,6 @@ def test_what_no_import_can_reach_is_sent_whole(script, where):
 @pytest.mark.parametrize(
     ("threads", "number"), [(False, signal.SIGINT), (True, signal.SIGINT), (False, signal.SIGKILL)]
 )
-@pytest.mark.slow
 def test_no_rank_outlives_an_interrupted_or_killed_caller(script, tmp_path, threads, number):
     path = script(f"""
         import os, time, pynccl
@@ -205,7 +204,6 @@ def test_256_process_ranks():
     assert pynccl.spawn(ranks.count, 256) == [256] * 256
 
 
-@pytest.mark.slow
 def test_a_default_socket_timeout_does_not_reach_the_ranks():
     large = np.arange(1_000_000.0)
     socket.setdefaulttimeout(5)

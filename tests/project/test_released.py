@@ -65,7 +65,7 @@ def test_the_pickles_of_each_release_load_whole(name):
 
 
 @PICKLES
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_pickle_loads_and_works_in_a_process_that_has_not_imported_pynccl(name):
     script = (
         "import pickle, sys; stored = pickle.loads(sys.stdin.buffer.read())\n"

@@ -9,6 +9,8 @@ from harness.worlds import Place
 
 import pynccl
 
+pytestmark = pytest.mark.thorough
+
 SCRIPT = """
 import os, time, numpy as np, pynccl
 with pynccl.init() as comm:
@@ -68,7 +70,6 @@ def test_each_call_is_printed_with_what_it_became(backend, expected, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["host", "standin"])
-@pytest.mark.slow
 def test_the_timeline_has_a_track_for_each_rank_and_stream(backend, tmp_path):
     path = tmp_path / "trace.json"
     stale = {"traceEvents": [{"ph": "X", "pid": 9}], "otherData": {"jobs": ["earlier"]}}
@@ -140,7 +141,6 @@ with pynccl.init(name="world") as comm:
 
 
 @pytest.mark.parametrize("backend", ["host", "standin", "mpi"])
-@pytest.mark.slow
 def test_the_summary_has_each_site_and_who_kept_the_others_waiting(backend, tmp_path):
     title, heading, *rows = trace(backend, "summary", tmp_path, STRAGGLER).splitlines()
     assert title == "[pynccl 0] Summary of 'world', from 2 of its 2 ranks"

@@ -13,6 +13,8 @@ from ptx.machine import READ, WRITE, Fault, Memory, shipped
 from pynccl._plans.dtypes import Type
 from pynccl._plans.ops import Op
 
+pytestmark = pytest.mark.thorough
+
 SCALE = 0.3
 CODES = {oracle.name_of(code): code for code in Op}
 

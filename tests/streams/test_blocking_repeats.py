@@ -104,8 +104,7 @@ def test_large_groups_that_move_from_stream_to_stream(comm):
 
 
 @on_two
-@pytest.mark.slow
-@pytest.mark.hardware
+@pytest.mark.thorough
 def test_one_group_that_is_more_than_the_work_fifo_holds(comm):
     second = comm.split(0)
     launch = warmed(second, grouped(second, pynccl.ones((10_000, 1))))

@@ -101,7 +101,7 @@ def test_min_ctas_needs_no_max_ctas(comm):
 
 
 @pytest.mark.parametrize("ending", ["pass", "comm.close()", "comm.abort()"])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_process_with_a_live_graph_exits_promptly(ending, tmp_path):
     script = tmp_path / "script.py"
     source = f"""

@@ -51,7 +51,7 @@ def equals_numpy(comm, collective, algorithm, nodes=1, channels=1):
 
 @pytest.mark.parametrize("size", range(1, 10))
 @pytest.mark.parametrize(("collective", "algorithm"), BUILT_IN)
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_every_schedule_equals_numpy(collective, algorithm, size):
     on_threads(equals_numpy, size, collective, algorithm)
 

@@ -28,7 +28,7 @@ def test_all_reduce(comm):
 
 
 @pytest.mark.worlds(sizes=(3,))
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_every_other_call_that_reduces(comm):
     exact.other_calls(comm)
 

@@ -26,7 +26,7 @@ with pynccl.init(backend="host") as comm:
 
 
 @pytest.mark.parametrize("maker", ["ones(2, name)", "asarray([1, 1], dtype=name)"])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_ml_dtypes_is_imported_only_when_one_of_its_types_is_named(maker):
     script = SCRIPT.format(names=["bfloat16", "float8_e4m3fn", "float8_e5m2"], maker=maker)
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -24,7 +24,7 @@ def test_nearly_all_bytes_are_folded_from_aligned_rows(name, size, dtype, count)
 
 @pytest.mark.worlds("nccl", "mpi", sizes=(2, 3))
 @pytest.mark.parametrize("name", ["all_reduce", "reduce", "scan", "reduce_scatter"])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_chunk_that_is_left_over_is_reduced_too(comm, name):
     shape = (comm.size, 550_001) if name == "reduce_scatter" else (1_700_027,)
     problem = Problem(comm, name, "int16", shape, "sum")

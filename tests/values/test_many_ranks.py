@@ -13,7 +13,7 @@ def sums(comm):
 
 
 @pytest.mark.parametrize(("size", "wrapped"), [(256, 0), (300, 44)])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_bool_sum_stays_true_where_a_uint8_sum_wraps(size, wrapped):
     results = pynccl.spawn(sums, size, threads=True, backend="host")
     assert results == [([1] * 3, [wrapped] * 3)] * size

@@ -25,6 +25,20 @@ CALLS = {
     "scatter": ("comm.scatter(x, tiled=True, out=y)", "world.Scatter(x, y)"),
     "all_to_all": ("comm.all_to_all(x, out=y)", "world.Alltoall(x, y)"),
     "scan": ("comm.scan(x, out=y)", "world.Scan(x, y, op)"),
+    "all_gather_v": (
+        "comm.all_gather_v(x, recv_counts=counts, out=y)",
+        "world.Allgatherv(x, [y, counts])",
+    ),
+    "gather_v": ("comm.gather_v(x, recv_counts=counts, out=y)", "world.Gatherv(x, [y, counts])"),
+    "reduce_scatter_v": (
+        "comm.reduce_scatter_v(x, counts, out=y)",
+        "world.Reduce_scatter(x, y, counts, op)",
+    ),
+    "scatter_v": ("comm.scatter_v(x, counts, out=y)", "world.Scatterv([x, counts], y)"),
+    "all_to_all_v": (
+        "comm.all_to_all_v(x, counts, recv_counts=counts, out=y)",
+        "world.Alltoallv([x, counts], [y, counts])",
+    ),
     "ping": ("comm.send(x, 1); comm.recv(y, 1)", "world.Send(x, 1); world.Recv(y, 1)"),
     "pong": ("comm.recv(y, 0); comm.send(x, 0)", "world.Recv(y, 0); world.Send(x, 0)"),
     "send_recv": (
@@ -43,8 +57,9 @@ def spelling(case: Case, rank: int) -> tuple[str, str]:
 
 def buffers(case: Case, rank: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """The input, the output, and what the output must become, if anything."""
+    call = case.call.removesuffix("_v")  # which gets even counts
     count = case.nbytes // np.dtype(case.dtype).itemsize
-    count //= size if case.call in ("all_gather", "gather") else 1
+    count //= size if call in ("all_gather", "gather") else 1
     periods = np.random.default_rng(0).integers(0, 2 if case.dtype == "bool" else 99, (size, 1021))
     inputs = [np.resize(period.astype(case.dtype), count) for period in periods]
     expected = {
@@ -59,8 +74,8 @@ def buffers(case: Case, rank: int, size: int) -> tuple[np.ndarray, np.ndarray, n
         "scan": lambda: sum(inputs[: rank + 1]),
         "ping_pong": lambda: inputs[1 - rank],
         "send_recv": lambda: inputs[1 - rank],
-    }[case.call]()
-    gets_result = rank == 0 or case.call not in ("reduce", "gather")
+    }[call]()
+    gets_result = rank == 0 or call not in ("reduce", "gather")
     return inputs[rank], np.empty_like(expected), expected if gets_result else None
 
 
@@ -149,6 +164,7 @@ class DefaultMode:
 def measure(case: Case, comm: pynccl.Communicator, peer: Any, effort: timing.Effort) -> None:
     x, y, expected = buffers(case, comm.rank, comm.size)
     names = {"comm": comm, "x": x, "y": y, "other": 1 - comm.rank}
+    names["counts"] = [max(x.size, y.size) // comm.size] * comm.size
     ours = spelling(case, comm.rank)[0]
     if case.variant == "prepared":
         names["prepared"], ours = comm.prepare("all_reduce", x, out=y), "prepared()"

@@ -20,6 +20,13 @@ FOLDERS = {
     "MPICH": ROOT / ".venv-mpich" / "bin",
     "Gloo": ROOT / ".venv-frameworks" / "bin",
 }
+YIELDING = {  # flags of mpiexec, for more ranks than cores
+    "Open MPI": ["--mca", "mpi_yield_when_idle", "1"],
+    "MPICH": [
+        *("-genv", "MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"),
+        *("-genv", "MPIR_CVAR_POLLS_BEFORE_YIELD", "1"),
+    ],
+}
 LOOPBACK = {
     "NCCL_SOCKET_IFNAME": "lo",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -47,22 +54,23 @@ def launcher(library: str, ranks: int, *, crowded: bool = False) -> list[str]:
     The MPIs keep their own binding and copy mechanisms. With more ranks than cores they are told
     to yield, because by spinning they would lose many times over.
     """
-    folder = FOLDERS[library]
-    python = sys.executable if folder == FOLDERS["pynccl"] else str(folder / "python")
     if library not in MPIS:
-        return [python, "-m", "pynccl", "run", "-n", str(ranks)]
+        return [python(library), "-m", "pynccl", "run", "-n", str(ranks)]
     if library == "Open MPI":
         flags = ["--allow-run-as-root", "--oversubscribe"]
         if crowded:
-            flags += ["--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+            flags += ["--bind-to", "none"]
         elif _cores() < ranks:  # it would take two threads of a core for one slot, and yield
             flags += ["--use-hwthread-cpus"]
     else:
         flags = ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
-        if crowded:
-            flags += ["-genv", "MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"]
-            flags += ["-genv", "MPIR_CVAR_POLLS_BEFORE_YIELD", "1"]
-    return [str(folder / "mpiexec"), *flags, "-n", str(ranks), python]
+    flags += YIELDING[library] if crowded else []
+    return [str(FOLDERS[library] / "mpiexec"), *flags, "-n", str(ranks), python(library)]
+
+
+def python(library: str) -> str:
+    folder = FOLDERS[library]
+    return sys.executable if folder == FOLDERS["pynccl"] else str(folder / "python")
 
 
 def _cores() -> int:

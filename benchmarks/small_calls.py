@@ -101,30 +101,34 @@ def measure(run: Run) -> None:
             run.rows.append(cpu.row(cases[answer.pop("call")], {"Open MPI": answer}))
 
 
+def time_calls(comm: pynccl.Communicator, mpi: Mpi, effort: timing.Effort, *calls: str) -> None:
+    x, counts = np.full(COUNT, comm.rank + 1, "f4"), np.full(2, COUNT // 2)
+    names: dict[str, Any] = {"pynccl": pynccl, "np": np, "comm": comm, "world": mpi.world}
+    names.update(x=x, y=x.copy(), counts=counts, told=counts.copy(), peer=1 - comm.rank)
+    names.update(pairs=[(x.copy(), x.copy()) for _ in range(16)], text=str(comm.rank) * KIB)
+    names.update(xs={"a": x, "b": x.copy()}, ys={"a": x.copy(), "b": names["y"]})
+    names.update(column=np.zeros((COUNT, 4), "f4")[:, 0])
+    names.update(IN_PLACE=mpi.MPI.IN_PLACE, waitall=mpi.MPI.Request.Waitall)
+    for call in calls:
+        statements = {"pynccl": CALLS[call].ours, "": CALLS[call].theirs}
+        times = timing.turn_about(statements, names, mpi.team, effort)
+        for statement in statements.values():
+            names["y"][:] = names["pairs"][-1][1][:] = 0
+            names["column"][:] = x
+            exec(statement, names)
+            names["got"], names["column"][:] = copy.copy(names["got"]), 0
+            if not np.all(eval(CALLS[call].right, names)):
+                raise SystemExit(f"`{statement}` gave rank {comm.rank} a wrong result")
+        if comm.rank == 0:
+            timing.answer(call=call, times=times, statements=statements, versions=mpi.versions)
+
+
 def one_rank(backend: str, effort: str, *calls: str) -> None:
-    from mpi4py import MPI
+    from mpi4py import MPI  # noqa: F401 (before `Mpi` can lower the thread level)
 
     mpi = Mpi(Case(backend, "", KIB, None))
     with pynccl.init(backend=backend) as comm:
-        x, counts = np.full(COUNT, comm.rank + 1, "f4"), np.full(2, COUNT // 2)
-        names: dict[str, Any] = {"pynccl": pynccl, "np": np, "comm": comm, "world": mpi.world}
-        names.update(x=x, y=x.copy(), counts=counts, told=counts.copy(), peer=1 - comm.rank)
-        names.update(pairs=[(x.copy(), x.copy()) for _ in range(16)], text=str(comm.rank) * KIB)
-        names.update(xs={"a": x, "b": x.copy()}, ys={"a": x.copy(), "b": names["y"]})
-        names.update(column=np.zeros((COUNT, 4), "f4")[:, 0])
-        names.update(IN_PLACE=MPI.IN_PLACE, waitall=MPI.Request.Waitall)
-        for call in calls:
-            statements = {"pynccl": CALLS[call].ours, "": CALLS[call].theirs}
-            times = timing.turn_about(statements, names, mpi.team, getattr(timing, effort))
-            for statement in statements.values():
-                names["y"][:] = names["pairs"][-1][1][:] = 0
-                names["column"][:] = x
-                exec(statement, names)
-                names["got"], names["column"][:] = copy.copy(names["got"]), 0
-                if not np.all(eval(CALLS[call].right, names)):
-                    raise SystemExit(f"`{statement}` gave rank {comm.rank} a wrong result")
-            if comm.rank == 0:
-                timing.answer(call=call, times=times, statements=statements, versions=mpi.versions)
+        time_calls(comm, mpi, getattr(timing, effort), *calls)
 
 
 if __name__ == "__main__":

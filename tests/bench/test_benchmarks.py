@@ -9,7 +9,7 @@ import pytest
 import standin
 from harness.worlds import ROOT
 
-from benchmarks import cases, cpu, jobs, report, timing
+from benchmarks import cases, cpu, hosts, jobs, network, report, timing
 
 
 def run(module, *arguments, **variables):
@@ -63,6 +63,25 @@ def test_every_part_runs_and_reports(tmp_path):
     assert all(peer in (tmp_path / "curves.svg").read_text() for peer in peers)
     assert document["machine"]["cpus"] > 0
     assert {"Open MPI", "nccl4py", "numpy"} <= set(document["versions"])
+
+
+@pytest.mark.slow
+def test_the_rows_on_two_machines(tmp_path):
+    if why := hosts.obstacle():
+        pytest.skip(why)
+    names = ["openmpi/barrier", "openmpi/all_to_all_v/1MiB", "mpich/1KiB", "mpich/bytes/broadcast"]
+    done = run("benchmarks", "--quick", "--json", tmp_path / "figures.json", *names)
+    assert done.returncode == 0, done.stderr
+    rows = json.loads((tmp_path / "figures.json").read_text())["rows"]
+    assert [row["key"] for row in rows] == run("benchmarks", "--list", *names).stdout.split()
+    assert all(row["ratio"] > 0 and row["verdict"] for row in rows)
+    assert min(rows[-1]["figure"], rows[-1]["peers"]["MPICH"]) > cases.MIB
+
+
+def test_without_root_the_rows_on_two_machines_say_why_they_are_left_out(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    network.measure(found := report.Run([], quick=True))
+    assert not found.rows and "need root" in found.left_out[0]
 
 
 @pytest.mark.slow

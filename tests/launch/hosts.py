@@ -1,86 +1,14 @@
-"""Pretend machines: namespaces with their own network, host name, /etc/hosts and /dev/shm."""
-
-import contextlib
-import ctypes
-import os
-import shlex
-import shutil
-import subprocess
-from dataclasses import dataclass
+"""The benchmarks' pretend machines, for tests, which skip where those cannot be made."""
 
 import pytest
 
-ADDRESSES = {"alpha": "192.0.2.1", "beta": "192.0.2.2"}  # a range set aside for examples
-INTERFACE = "cable"
+from benchmarks import hosts
+from benchmarks.hosts import ADDRESSES, INTERFACE, mpi_across, remote_shell
+
+__all__ = ["ADDRESSES", "INTERFACE", "mpi_across", "remote_shell", "two_hosts"]
 
 
-@dataclass
-class Host:
-    name: str
-    pid: int
-
-    def command(self, *words, folder="/"):
-        return ["nsenter", f"--target={self.pid}", "--net", "--uts", "--mount", f"--wd={folder}",
-                *map(str, words)]  # fmt: skip
-
-    def enter(self):
-        """Move this process there. It must not have started a thread yet."""
-        libc = ctypes.CDLL(None, use_errno=True)
-        for kind in ("net", "uts", "mnt"):
-            with open(f"/proc/{self.pid}/ns/{kind}") as namespace:
-                assert libc.setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
-        os.environ["NCCL_SOCKET_IFNAME"] = INTERFACE
-
-    def shell(self, script):
-        subprocess.run(self.command("sh", "-ec", script), check=True)
-
-
-@contextlib.contextmanager
-def two_hosts(folder):
-    """alpha and beta, joined by one cable and connected to nothing else."""
-    if os.geteuid() != 0 or not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
-        pytest.skip("needs root, iproute2 and util-linux")
-    if subprocess.run(["unshare", "--net", "--uts", "--mount", "true"]).returncode:
-        pytest.skip("this machine does not allow namespaces")
-    table = folder / "hosts"
-    table.write_text("127.0.0.1 localhost\n" + "".join(f"{a} {n}\n" for n, a in ADDRESSES.items()))
-    with contextlib.ExitStack() as stack:
-        hosts = []
-        for name in ADDRESSES:
-            # The namespaces last as long as this process, which ends when its input closes.
-            holder = subprocess.Popen(
-                ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo ready; exec cat"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-            )
-            assert stack.enter_context(holder).stdout.readline() == b"ready\n"
-            hosts.append(Host(name, holder.pid))
-        alpha, beta = hosts
-        alpha.shell(f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {beta.pid}")
-        for host in hosts:
-            host.shell(
-                f"hostname {host.name}; mount --bind {shlex.quote(str(table))} /etc/hosts; "
-                "mount -t tmpfs none /dev/shm; mount -t sysfs none /sys; ip link set lo up; "
-                f"ip address add {ADDRESSES[host.name]}/24 dev {INTERFACE}; "
-                f"ip link set {INTERFACE} up"
-            )
-        for host in hosts:  # the kernel takes up to a second, and NCCL ignores the cable till then
-            host.shell(
-                f"until grep -qx up /sys/class/net/{INTERFACE}/operstate; do sleep .05; done"
-            )
-        yield alpha, beta
-
-
-def remote_shell(folder, hosts):
-    """A program that MPI launchers can use in place of ssh."""
-    cases = "".join(
-        f'{host.name}) exec {shlex.join(host.command("sh", "-c", folder=folder))} "$*";;\n'
-        for host in hosts
-    )
-    path = folder / "remote-shell"
-    path.write_text(
-        '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\n'
-        f'host=$1; shift\ncase "$host" in\n{cases}esac\nexit 255\n'
-    )
-    path.chmod(0o755)
-    return path
+def two_hosts(folder, addresses=ADDRESSES):
+    if why := hosts.obstacle():
+        pytest.skip(why)
+    return hosts.two_hosts(folder, addresses)

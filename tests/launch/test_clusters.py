@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import standin
-from launch.hosts import INTERFACE, remote_shell
+from launch.hosts import mpi_across, remote_shell
 from launch.support import (
     MPIEXEC,
     REPORT,
@@ -29,19 +29,12 @@ def mpich():
 def across(request, hosts, tmp_path):
     """Runs a Python program on two ranks of alpha and one of beta."""
     shell = remote_shell(tmp_path, hosts)
+    flags, network = mpi_across(request.param, shell, {"alpha": 2, "beta": 1})
     if request.param == "MPICH":
         folder = other_environment(".venv-mpich")
-        command = [folder / "mpiexec", "-launcher", "rsh", "-launcher-exec", shell]
-        command += ["-hosts", "alpha:2,beta:1", "-n", 3, folder / "python"]
-        network = {"UCX_TLS": "tcp,self"}
+        command = [folder / "mpiexec", *flags, folder / "python"]
     else:
-        command = [*MPIEXEC[:2], "--bind-to", "none", "--host", "alpha:2,beta:1", sys.executable]
-        network = {
-            "PRTE_MCA_plm_ssh_agent": shell,
-            "PRTE_MCA_if_include": INTERFACE,
-            "OMPI_MCA_btl": "self,sm,tcp",
-            "OMPI_MCA_btl_tcp_if_include": INTERFACE,
-        }
+        command = [MPIEXEC[0], *flags, sys.executable]
 
     def launch(*arguments, **variables):
         return run(hosts[0].command(*command, *arguments, folder=tmp_path), network | variables)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from . import (
+    arithmetic,
     call_cost,
     cpu,
     jobs,
@@ -35,6 +36,7 @@ PARTS = (
     network,
     operations,
     records,
+    arithmetic,
     launch,
     memory,
     object_memory,

@@ -78,6 +78,8 @@ class Runtime:
     pyncclHostFold: int
     strided_kernel: int
     pyncclHostStridedCopy: int
+    elementwise_kernel: int
+    pyncclHostElementwise: int
     def await_event(self, event: int, seconds: float, waited: float, /) -> bool: ...
     def gpu_of(self, address: int, /) -> int | None: ...
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from .._plans.overlap import overlap
 from .._streams.launch import touch
 from .._streams.pool import pool_of
 from .._streams.stream import queue_for_arrays, queue_of
-from . import copies, cuda_array, dlpack, recognize
+from . import arithmetic, copies, cuda_array, dlpack, recognize
 from .claims import refuse_early_use
 from .foreign import numpy_view
 from .indexing import locate, outline
@@ -27,8 +27,9 @@ from .numpy_protocols import NumpyProtocols
 class Array(Handle, NumpyProtocols):
     """A C-contiguous array on a GPU or the CPU. `asarray`, `zeros` and their kin make one.
 
-    Collectives, fills and copies on it return at once. Later work on any stream waits for them,
-    and so does reading it. Operators and NumPy's functions read it on the host.
+    Collectives, fills, copies, `astype`, `+=`, `-=`, `*=` and `/=` on it return at once. Later
+    work on any stream waits for them, and so does reading it. Other operators and NumPy's functions
+    read it on the host.
     """
 
     __module__ = "pynccl"
@@ -163,6 +164,41 @@ class Array(Handle, NumpyProtocols):
             copies.upload(buffer, values, queue)
         else:
             copies.fill(buffer, values, queue)
+
+    # Arithmetic
+
+    def astype(self, dtype: Any) -> Array:
+        """A copy on the same device as another dtype, with NumPy's values. Returns at once.
+
+        Both dtypes must be bool, integers or real floats.
+        """
+        if (new := plain(dtype)) == self._buffer.dtype:
+            return self.copy()
+        self._guard(writes=False)
+        return wrap(Array, arithmetic.cast(self._buffer, new))
+
+    def _update(self, ufunc: np.ufunc, other: Any) -> Self:
+        self._guard(writes=True)
+        if isinstance(other, Array):
+            other._guard(writes=False)
+            if arithmetic.update_by_array(ufunc, self._buffer, other._buffer):
+                return self
+            other = other.numpy()  # which may be a scalar, and then only that leaves its device
+        if not arithmetic.update_by_scalar(ufunc, self._buffer, other):
+            ufunc(self, other, out=(self,))
+        return self
+
+    def __iadd__(self, other: Any) -> Self:
+        return self._update(np.add, other)
+
+    def __isub__(self, other: Any) -> Self:
+        return self._update(np.subtract, other)
+
+    def __imul__(self, other: Any) -> Self:
+        return self._update(np.multiply, other)
+
+    def __itruediv__(self, other: Any) -> Self:
+        return self._update(np.divide, other)
 
     # Views
 

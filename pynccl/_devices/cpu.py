@@ -68,6 +68,7 @@ class CpuRuntime(Runtime):
         self._trampoline = _Callback(lambda number: self._callbacks.pop(number)())
         self.pyncclHostFold = address_of("Fold")
         self.pyncclHostStridedCopy = address_of("StridedCopy")
+        self.pyncclHostElementwise = address_of("Elementwise")
         for name in _LIKE_CUDA.split():
             setattr(self, f"cu{name}", address_of(name))
 

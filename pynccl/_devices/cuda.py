@@ -44,6 +44,7 @@ class CudaRuntime(Runtime):
         # Loaded now, because loading a module later can block behind a pending collective.
         self.fold_kernel = self._load("fold.ptx", b"pynccl_fold")
         self.strided_kernel = self._load("strided.ptx", b"pynccl_strided_copy")
+        self.elementwise_kernel = self._load("elementwise.ptx", b"pynccl_elementwise")
         self.context = self._integer(self._context)
         for name in _USED_BY_C.split():
             address, _ = cuda_driver.call("cuGetProcAddress", name.encode(), 12000, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
 import struct
@@ -28,7 +29,7 @@ FUNCTIONS = {
     "send": "ncclSend",
     "recv": "ncclRecv",
 }
-_LOCAL_KINDS = "copy", "memset", "fold", "boxes"
+_LOCAL_KINDS = "copy", "memset", "fold", "elementwise", "boxes"
 _KINDS = {name: code for code, name in enumerate([*FUNCTIONS.values(), *_LOCAL_KINDS])}
 _BUFFERS = {"x": 1, "out": 2, "scratch": 3, "pinned": 4}
 _FIRST_LEAF = 5
@@ -106,6 +107,28 @@ class Fold(NamedTuple):
     second: Place | None = None  # where the second of two rows is, in place of a stride
 
 
+class Operator(enum.IntEnum):
+    """`enum elementwise_op` of src/elementwise/job.h."""
+
+    CAST = 0
+    ADD = 1
+    SUBTRACT = 2
+    MULTIPLY = 3
+    DIVIDE = 4
+
+
+class Elementwise(NamedTuple):
+    """`struct elementwise_job` of the same file."""
+
+    target: Place
+    source: Place | None  # None: the scalar
+    elements: int
+    type: Type
+    source_type: Type
+    operator: Operator
+    scalar: bytes = b""
+
+
 class Box(NamedTuple):
     """A run of bytes that is repeated along axes. See src/strided/job.h."""
 
@@ -131,7 +154,7 @@ class Strided(NamedTuple):
         return 1 + len(self.boxes) // _BOXES_A_LAUNCH + axes // _AXES_A_LAUNCH
 
 
-Local: TypeAlias = Copy | Fill | Fold | Strided
+Local: TypeAlias = Copy | Fill | Fold | Elementwise | Strided
 
 
 @dataclass(slots=True)
@@ -246,6 +269,9 @@ def _pack(stage: int, step: Native | Local, boxes_at: int) -> bytes:
         kind, source, numbers = "copy", step.source, (step.nbytes, 0, 0, 0)
     elif isinstance(step, Fill):
         kind, value, numbers = "memset", step.pattern, (step.repeats, 0, 0, 0)
+    elif isinstance(step, Elementwise):
+        kind, source, value = "elementwise", step.source, step.scalar
+        numbers = step.elements, step.type, step.operator, step.source_type
     else:
         kind, source, second = "fold", step.source, step.second
         numbers = step.elements, step.type, step.op, 0

@@ -64,7 +64,16 @@ def _refuse_garbage(task: Task) -> Iterator[Buffer]:
 
 def launch_local(plan: Plan, source: Buffer | None, target: Buffer | None, queue: Queue) -> Task:
     """Launch a copy or a fill. It blocks if the memory is CPU memory that others can see."""
-    task = Task(None, queue, (Call(plan, source, target),))
+    return _launch_calls(queue, Call(plan, source, target))
+
+
+def launch_update(plan: Plan, source: Buffer | None, target: Buffer, queue: Queue) -> Task:
+    """The same for a plan that also reads its target, so that garbage there stays garbage."""
+    return _launch_calls(queue, Call(_NO_STEPS, target, None), Call(plan, source, target))
+
+
+def _launch_calls(queue: Queue, *calls: Call) -> Task:
+    task = Task(None, queue, calls)
     launch((task,), _glue.MAY_WAIT)
     if task.blocks:
         wait(task)

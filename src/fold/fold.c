@@ -6,17 +6,10 @@
 #include <string.h>
 
 #include "elements.h"
+#include "vectors.h"
 
 /* Running totals are kept for this many elements at a time, so that they stay in the L1 cache. */
 #define BLOCK 1024
-
-/* `out` is a row or lies apart from all of them, so no iteration depends on another. */
-#ifdef __clang__
-#define FOR_EACH(i, count) \
-    _Pragma("clang loop vectorize(assume_safety)") for (size_t i = 0; i < (count); i++)
-#else
-#define FOR_EACH(i, count) _Pragma("GCC ivdep") for (size_t i = 0; i < (count); i++)
-#endif
 
 #define EACH_LOOP(X, SET)                                                                     \
     X(SET, BOOL, BOOL_OPS)                                                                    \
@@ -116,7 +109,6 @@ struct vector_code {
     EACH_LOOP(DEFINE_LOOP, SET)                                                               \
     static struct vector_code SET = {#SET, {EACH_LOOP(LIST_LOOP, SET)}};
 
-#define TARGET_baseline /* SSE2 on x86-64, NEON on aarch64 */
 DEFINE_VECTOR_CODE(baseline)
 static const struct vector_code *chosen = &baseline;
 
@@ -124,8 +116,6 @@ static const struct vector_code *chosen = &baseline;
 #include <cpuid.h>
 #include <immintrin.h>
 
-#define TARGET_avx2 __attribute__((target("avx2,f16c")))
-#define TARGET_avx512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
 DEFINE_VECTOR_CODE(avx2)
 DEFINE_VECTOR_CODE(avx512)
 

@@ -14,7 +14,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 SOURCE = Path(__file__).resolve().parent.parent
-KERNELS = ["fold", "strided"]  # src/NAME/kernel.cu becomes pynccl/_devices/NAME.ptx
+KERNELS = ["fold", "strided", "elementwise"]  # src/NAME/kernel.cu becomes NAME.ptx
 OPTIONS = [b"--gpu-architecture=compute_60", b"--fmad=false", b"--prec-div=true", b"--ftz=false"]
 ARCHITECTURES = ["sm_60", "sm_70", "sm_80", "sm_90", "sm_100", "sm_120"]
 
@@ -26,16 +26,8 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def compile_kernel(name: str) -> str:
-    headers = sorted((SOURCE / name).glob("*.h"))
-    program = checked(
-        nvrtc.nvrtcCreateProgram(
-            (SOURCE / name / "kernel.cu").read_bytes(),
-            b"kernel.cu",
-            len(headers),
-            [header.read_bytes() for header in headers],
-            [header.name.encode() for header in headers],
-        )
-    )
+    source = SOURCE / name / "kernel.cu"  # its headers are found from this path
+    program = checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), bytes(source), 0, [], []))
     (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), OPTIONS)
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))

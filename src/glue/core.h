@@ -12,6 +12,7 @@
 #ifndef PYNCCL_CORE_H
 #define PYNCCL_CORE_H
 
+#include "../elementwise/job.h"
 #include "../fold/job.h"
 #include "../strided/job.h"
 #include "glue.h"
@@ -36,7 +37,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *busy;              /* the set of its queues that have tasks in flight */
     void *context, *fold_kernel; /* NULL on the CPU */
-    void *strided_kernel;
+    void *strided_kernel, *elementwise_kernel;
     char forked;
     void **spare_events;
     size_t spare_count, event_count;
@@ -58,6 +59,7 @@ typedef struct {
                           unsigned shared_bytes, void *stream, void **arguments, void **extra);
     int (*pyncclHostFold)(const struct fold_job *job, void *stream);
     int (*pyncclHostStridedCopy)(const struct strided_job *job, unsigned boxes, void *stream);
+    int (*pyncclHostElementwise)(const struct elementwise_job *job, void *stream);
 } Runtime;
 
 /* One rank's end of a communicator in a library. MPI has none of the functions. */
@@ -135,18 +137,18 @@ typedef struct {
     char producer_waits; /* for the call in turn */
 } Buffer;
 
-/* One NCCL call, copy, memset, fold or strided copy. pynccl/_plans/steps.py packs these. */
+/* One NCCL call, copy, memset, fold, elementwise job or strided copy. pynccl/_plans/steps.py packs these. */
 enum step_kind {
     ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALL_GATHER, GATHER, SCATTER, ALL_TO_ALL,
-    SEND, RECV, COPY, MEMSET, FOLD, BOXES,
+    SEND, RECV, COPY, MEMSET, FOLD, ELEMENTWISE, BOXES,
 };
 enum { NOWHERE, X, OUT, SCRATCH, PINNED, LEAVES }; /* from LEAVES on: the x and the out of each leaf */
 enum { BEFORE, TOGETHER, AFTER, PHASES }; /* of a round: local steps, NCCL's calls, local steps */
 struct step {
     int64_t kind, stage; /* stage = round * PHASES + phase */
     struct place { int64_t buffer, offset; } target, source, second;
-    int64_t count, type, op, peer;
-    int64_t width; /* of `value`: a memset's pattern, or the scalar of a pre-multiplied sum */
+    int64_t count, type, op, peer; /* ELEMENTWISE has the type of its source as `peer` */
+    int64_t width; /* of `value`: a memset's pattern, or the scalar of a pre-multiplied sum or ELEMENTWISE */
     uint64_t value;
     int64_t rows, stride, prefixes; /* of BOXES: how many, and where in `packed` they begin */
     double scale;

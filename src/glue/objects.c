@@ -87,7 +87,7 @@ BASE_TYPE(Runtime, busy, free(self->spare_events),
                  ADDRESS(cuEventRecord), ADDRESS(cuEventQuery), ADDRESS(cuMemcpyAsync),
                  ADDRESS(cuMemsetD8Async), ADDRESS(cuMemsetD16Async), ADDRESS(cuMemsetD32Async),
                  ADDRESS(cuLaunchKernel), ADDRESS(pyncclHostFold), ADDRESS(strided_kernel),
-                 ADDRESS(pyncclHostStridedCopy)),
+                 ADDRESS(pyncclHostStridedCopy), ADDRESS(elementwise_kernel), ADDRESS(pyncclHostElementwise)),
           METHODS({"gpu_of", gpu_of, METH_O, NULL}, {"await_event", await_event, METH_VARARGS, NULL}));
 #undef SELF
 

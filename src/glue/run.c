@@ -27,7 +27,7 @@ struct item {
 static const char *const NAMES[] = {
     "ncclAllReduce", "ncclReduce", "ncclReduceScatter", "ncclBroadcast", "ncclAllGather",
     "ncclGather", "ncclScatter", "ncclAlltoAll", "ncclSend", "ncclRecv",
-    "cuMemcpyAsync", "cuMemsetAsync", "cuLaunchKernel",
+    "cuMemcpyAsync", "cuMemsetAsync", "cuLaunchKernel", "cuLaunchKernel",
 };
 
 /* ---- One step. These need no GIL, and return the library's result. ---- */
@@ -59,6 +59,14 @@ static int call_nccl(struct item *item)
     }
 }
 
+static int launch_kernel(const Runtime *runtime, void *kernel, void *job, size_t threads, void *stream)
+{
+    /* So many blocks fill a GPU, and from 16 MiB each thread of the fold has four packets to load at once. */
+    size_t blocks = (threads + THREADS_PER_BLOCK - 1) / THREADS_PER_BLOCK;
+    return runtime->cuLaunchKernel(kernel, blocks < MOST_BLOCKS ? (unsigned)blocks : MOST_BLOCKS, 1, 1,
+                                   THREADS_PER_BLOCK, 1, 1, 0, stream, (void *[]){job}, NULL);
+}
+
 static int call_device(const struct item *item)
 {
     const struct step *step = item->step;
@@ -74,16 +82,19 @@ static int call_device(const struct item *item)
         return step->width == 1   ? runtime->cuMemsetD8Async(to, (uint8_t)step->value, count, stream)
                : step->width == 2 ? runtime->cuMemsetD16Async(to, (uint16_t)step->value, count, stream)
                                   : runtime->cuMemsetD32Async(to, (uint32_t)step->value, count, stream);
+    if (step->kind == ELEMENTWISE) {
+        struct elementwise_job job = {to, item->source, count, step->value,
+                                      (int)step->type, (int)step->peer, (int)step->op};
+        size_t threads = (count + ELEMENTWISE_LANES - 1) / ELEMENTWISE_LANES;
+        return runtime->elementwise_kernel ? launch_kernel(runtime, runtime->elementwise_kernel, &job, threads, stream)
+                                           : runtime->pyncclHostElementwise(&job, stream);
+    }
 
     size_t stride = item->second ? (uintptr_t)item->second - (uintptr_t)item->source : (size_t)step->stride;
     struct fold_job job = {to, item->source, count, stride, step->scale, (int)step->rows,
                            (int)step->type, (int)step->op, (int)step->prefixes};
-    if (!runtime->fold_kernel)
-        return runtime->pyncclHostFold(&job, stream);
-    /* So many blocks fill a GPU, and from 16 MiB each thread has four packets to load at once. */
-    size_t blocks = (count + THREADS_PER_BLOCK - 1) / THREADS_PER_BLOCK;
-    return runtime->cuLaunchKernel(runtime->fold_kernel, blocks < MOST_BLOCKS ? (unsigned)blocks : MOST_BLOCKS,
-                                   1, 1, THREADS_PER_BLOCK, 1, 1, 0, stream, (void *[]){&job}, NULL);
+    return runtime->fold_kernel ? launch_kernel(runtime, runtime->fold_kernel, &job, count, stream)
+                                : runtime->pyncclHostFold(&job, stream);
 }
 
 /* ---- A batch: one local step, or the calls of one round that go to one library ---- */

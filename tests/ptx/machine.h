@@ -78,9 +78,17 @@ static inline uint64_t shift_left(uint64_t x, uint32_t count) { return count < 6
 static inline uint64_t shift_right_u(uint64_t x, uint32_t count) { return count < 64 ? x >> count : 0; }
 static inline int64_t shift_right_s(int64_t x, uint32_t count) { return x >> (count < 64 ? count : 63); }
 
-static inline uint32_t bfe_u32(uint32_t x, uint8_t start, uint8_t length)
+#define bfe_u32(x, start, length) bfe_u64((uint32_t)(x), start, length)
+static inline uint64_t bfe_u64(uint64_t x, uint8_t start, uint8_t length)
 {
     return shift_right_u(x, start) & (shift_left(1, length) - 1);
+}
+
+/* A float as a signed integer of so many bits. It saturates. What NaN gives is left as garbage. */
+static inline int64_t truncated(double x, int bits)
+{
+    const int64_t most = INT64_MAX >> (64 - bits);
+    return x != x ? 0x5a5a5a5a : x >= (double)most ? most : x <= (double)~most ? ~most : (int64_t)x;
 }
 
 static inline uint32_t bfind_shiftamt_u32(uint32_t x) { return x ? __builtin_clz(x) : -1; }

@@ -161,8 +161,13 @@ class Translator:
 
     @instruction(rf"cvt\.({INTEGER})\.({INTEGER})")
     @instruction(rf"cvt\.rn\.({FLOAT})\.({INTEGER}|f64)")
+    @instruction(r"cvt\.(f64)\.(f32)")
     def convert(self, new, old, target, source):
         return self.set(target, new, self.value(source, old))
+
+    @instruction(rf"cvt\.rzi\.(s32|s64)\.({FLOAT})")
+    def truncate(self, new, old, target, source):
+        return self.set(target, new, f"truncated({self.value(source, old)}, {bits_in(new)})")
 
     # Arithmetic. Floats must say .rn, without which the driver may fuse two instructions.
 
@@ -207,6 +212,11 @@ class Translator:
     def differs(self, kind, target, a, b):
         return self.set_bits(target, f"{self.value(a, kind)} != {self.value(b, kind)}")
 
+    @instruction(rf"setp\.ne\.({FLOAT})")  # false for NaN
+    def is_less_or_greater(self, kind, target, a, b):
+        a, b = self.value(a, kind), self.value(b, kind)
+        return self.set_bits(target, f"islessgreater({a}, {b})")
+
     @instruction(rf"setp\.nan\.({FLOAT})")
     def either_is_nan(self, kind, target, a, b):
         return self.set_bits(target, f"isunordered({self.value(a, kind)}, {self.value(b, kind)})")
@@ -218,7 +228,7 @@ class Translator:
         function = "shift_left" if name == "shl" else f"shift_right_{kind[0].replace('b', 'u')}"
         return self.set(target, kind, f"{function}({self.value(a, kind)}, {self.bits(count)})")
 
-    @instruction(r"(bfe\.u32|bfind\.shiftamt\.u32|brev\.b32|prmt\.b32|shf\.l\.wrap\.b32)")
+    @instruction(r"(bfe\.u32|bfe\.u64|bfind\.shiftamt\.u32|brev\.b32|prmt\.b32|shf\.l\.wrap\.b32)")
     def helper(self, name, target, *operands):
         """machine.h has a function of the same name."""
         arguments = ", ".join(map(self.bits, operands))

@@ -101,7 +101,7 @@ def make(target: Path, arguments: Sequence[str | Path], depends_on: Sequence[Pat
 
 
 def compile_source(source: Path, extra: Sequence[str]) -> Path:
-    headers = [*SOURCE.glob("fold/*.h"), *SOURCE.glob("strided/*.h")]
+    headers = [h for name in ("fold", "strided", "elementwise") for h in SOURCE.glob(f"{name}/*.h")]
     if source.parent != SOURCE / "fold":
         headers += [*SOURCE.glob("host/**/*.h"), HERE / "bridge.h", *source.parent.glob("*.h")]
         headers += source.parent.parent.glob("wheel.h")

@@ -18,13 +18,17 @@ def test_garbage_raises_wherever_it_went_until_it_is_overwritten(comm, repeat):
         warm(doomed, x)
     with held(doomed.stream):
         doomed.all_reduce(x, out=out)
-        copy = out.copy()
+        copy, cast, total = out.copy(), out.astype("f4"), pynccl.ones(4)
+        total += out
+        total *= 2
+        out += x
         comm.all_reduce(out, out=passed_on)
         event = doomed.stream.record()
         doomed._state.fail(pynccl.Error("it was aborted."))
     doomed.abort()
 
     uses = [out.numpy, out.wait, out[1:].copy, out.__dlpack__, copy.tolist, passed_on.numpy]
+    uses += [cast.numpy, total.numpy, lambda: out.__imul__(0), lambda: x.__iadd__(out)]
     for use in [*uses, event.wait, out.done, lambda: comm.all_reduce(out), lambda: out + 1]:
         with pytest.raises(pynccl.Error, match="aborted"):
             use()

@@ -12,6 +12,7 @@ from conformance import oracle
 from conformance.problems import Problem
 from conformance.test_conversions import every_pattern, sweep
 from standin.compiler import product_flags
+from values import test_arithmetic
 
 import pynccl
 from pynccl._devices.cpu import library
@@ -67,6 +68,10 @@ def test_float32_rounds_to_the_nearest_and_ties_to_even(convert, dtype):
 
 
 def exercise(comm):
+    if comm.size == 2 and comm.rank == 0:
+        test_arithmetic.test_every_cast_gives_numpys_bits(comm)
+        for name in test_arithmetic.OPERATORS:
+            test_arithmetic.test_every_operator_gives_numpys_bits_or_its_error(comm, name)
     for dtype in oracle.NARROW:
         sweep(comm, dtype)
     for dtype in oracle.REDUCIBLE:

@@ -10,7 +10,7 @@ import numpy as np
 from ..._glue import Call, Task, steps_in_order
 from ..._plans.dtypes import Type
 from ..._plans.ops import Op
-from ..._plans.steps import Copy, Fill, Local, Native, Strided
+from ..._plans.steps import Copy, Fill, Fold, Local, Native, Strided
 from .. import history
 from ..sites import site_text
 
@@ -49,6 +49,7 @@ def _local_text(step: Local) -> str:
         return f"strided copy of {step.nbytes} bytes in {len(step.boxes)} boxes"
     if isinstance(step, Fill):
         return "fill out with the identity"
+    assert isinstance(step, Fold)  # elementwise steps are in no collective
     if step.rows == 1 and step.type is Type.BOOL:
         return "store every true byte as 1"
     if step.op in _PASSES:

@@ -135,6 +135,10 @@ CUresult launch_spin(struct stream *stream, void *slot);
 
 CUresult launch_strided_copy(struct stream *stream, const void *job, unsigned boxes);
 
+/* ---- elementwise.c ---- */
+
+CUresult launch_elementwise(struct stream *stream, const void *job);
+
 /* ---- event.c ---- */
 
 struct mark event_mark(CUevent handle);

@@ -7,6 +7,7 @@
 
 #define KERNEL_NAME "pynccl_fold"
 #define STRIDED_KERNEL_NAME "pynccl_strided_copy"
+#define ELEMENTWISE_KERNEL_NAME "pynccl_elementwise"
 #define HOLD_KERNEL_NAME "hold_stream"
 
 struct module {
@@ -14,7 +15,7 @@ struct module {
     unsigned life;
     char *ptx;
     CUfunction function; /* NULL until asked for */
-    bool strided, holds; /* which kernel that is, if not the fold */
+    bool strided, elementwise, holds; /* which kernel that is, if not the fold */
 };
 
 static bool names_entry(const char *ptx, const char *name)
@@ -81,8 +82,9 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *
     if (!names_entry(module->ptx, name))
         return CUDA_ERROR_NOT_FOUND;
     module->strided = !strcmp(name, STRIDED_KERNEL_NAME);
+    module->elementwise = !strcmp(name, ELEMENTWISE_KERNEL_NAME);
     module->holds = !strcmp(name, HOLD_KERNEL_NAME);
-    if (!module->strided && !module->holds && strcmp(name, KERNEL_NAME))
+    if (!module->strided && !module->elementwise && !module->holds && strcmp(name, KERNEL_NAME))
         return CUDA_ERROR_NOT_SUPPORTED;
     if (!module->function)
         module->function = standin_handle_new(HANDLE_FUNCTION, module);
@@ -213,6 +215,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     }
     /* The kernel looks only at x, so more threads along y or z would repeat its work. */
     REQUIRE(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1);
+    if (module->elementwise) {
+        REQUIRE(parameters && !extra);
+        return launch_elementwise(stream, parameters[0]);
+    }
     const void *argument = find_argument(parameters, extra);
     REQUIRE(argument);
 

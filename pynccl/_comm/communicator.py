@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -92,6 +93,19 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
     def stream(self) -> Stream:
         """The stream that calls run on when no other is chosen."""
         return self._state.stream
+
+    @property
+    def handle(self) -> ctypes.c_void_p | None:
+        """On "nccl", the `ncclComm_t`, for calls through `pynccl.nccl`. Otherwise None.
+
+        pynccl still owns it, so it is good only until the communicator fails or is closed.
+        """
+        state = self._state
+        state.ensure_ready("handle")
+        if self.backend != "nccl":
+            return None
+        state.await_deferred()  # so that the user's call comes after those already made
+        return ctypes.c_void_p(state.engine.comm)
 
     def prepare(self, name: str, *args: Any, **options: Any) -> Callable[[], Any]:
         """Check the call `name(*args, **options)` once, and return a function that makes it.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 from collections.abc import Iterator, Mapping, Sequence, Set, Sized
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,10 +17,9 @@ from .._errors import name_ranks
 from .._glue import current_scope
 from .._plans.arguments import rank_argument
 from .._plans.calls import Collective, Request
-from .._plans.dtypes import NDArray
 from .._plans.plan import Plan
 from .._plans.signature import Signature
-from .call import blaming, call, part_of
+from .call import blaming, call
 from .group import refuse_in_group
 from .pickles import LONG_BYTES, Incoming, Outgoing, dump
 from .program import remember
@@ -31,6 +30,8 @@ _WINDOW_BYTES = 4 << 20  # of all the streams that one rank sends or receives at
 _FIRST_BYTES = 1280  # the first message between two ranks: a length, and a short pickle
 _BYTE = np.dtype(np.uint8)
 
+_Peers: TypeAlias = tuple[int | None, int | None]  # a destination and a source
+
 
 class _Unpicklable(str):
     """Travels in place of an object that cannot be pickled, so that all ranks raise."""
@@ -39,13 +40,10 @@ class _Unpicklable(str):
 def _begin(state: CommState, name: str, word: str = "", rank: Any = None) -> Any:
     """Raise unless the call can be made. Returns its argument `word`, which is a rank."""
     with blaming(state, name):
-        if not state.open and (word == "peer" or state.half_done is None):
+        if not state.open and state.half_done is None:
             state.ensure_ready(name)
         refuse_in_group("it must know the sizes of the objects before it can return")
-        rank = rank_argument(word, rank, state.size) if word else None
-        if word == "peer" and rank == state.rank:
-            raise ValueError(f"peer is {rank}, which is this rank, so it would wait for itself")
-    return rank
+        return rank_argument(word, rank, state.size) if word else None
 
 
 def _cannot_pickle(state: CommState, name: str, ranks: list[int], why: object) -> TypeError:
@@ -75,12 +73,28 @@ def _plan_window(
     return plans.uneven(collective, None, peer, (rows,), _BYTE, counts, counts, shown)
 
 
+def _plan_transfers(
+    request: Request, name: str, peers: _Peers, first: bool, counts: list[int]
+) -> list[Plan]:
+    """Sends `counts[0]` bytes to one peer while it receives `counts[1]` from the other."""
+    plans, halves = request.plans, []
+    for side, peer, count in zip(("send", "recv"), peers, counts, strict=True):
+        if peer is not None and count:
+            shown = Signature(name, peer=peer, transfer=side, detail="a pickle")
+            hidden = first and side == "send" and peers[1] is not None
+            shown = shown._replace(internal=hidden, continues=not first)
+            halves.append(plans.fixed(side, None, peer, False, (count,), _BYTE, shown=shown))
+    return halves
+
+
 _WINDOW = Collective("a call on objects", _plan_window)
+_TRANSFERS = Collective("a call on objects", _plan_transfers)
 
 
 def _stream(
     state: CommState,
-    how: tuple[str, int | None, Signature],
+    collective: Collective,
+    how: tuple[Any, ...],
     lengths: Sequence[int],
     sent: Mapping[int, bytes | Outgoing],
     received: Sequence[int],
@@ -99,7 +113,7 @@ def _stream(
         nbytes = sum(counts[index] for index in received)
         direct = arrivals[0].room(nbytes) if len(arrivals) == 1 else None
         out = inbox[:nbytes] if direct is None else direct
-        call(state, _WINDOW, (*how, counts), x, out if received else None)
+        call(state, collective, (*how, counts), x, out if received else None)
         for arrival, index in zip(arrivals, received, strict=True) if direct is None else ():
             arrival.write(out[: counts[index]])
             out = out[counts[index] :]
@@ -144,7 +158,7 @@ def collect(state: CommState, name: str, collective: str, root: Any, obj: object
         else:
             streams = {0 if rooted else state.rank: mine} if sent[0] else {}
             how = collective, root, sizes.shown
-            arrivals = _stream(state, how, lengths, streams, range(len(wanted)))
+            arrivals = _stream(state, _WINDOW, how, lengths, streams, range(len(wanted)))
     except BaseException as error:
         sizes.break_off(state, error, sent, inbox, issued)
         raise
@@ -193,45 +207,42 @@ def scatter(state: CommState, objs: Any, root: Any) -> Any:
         return pickle.loads(told[rank])
     with final(state):
         how = "scatter_v", root, Signature(name, peer=root)
-        (arrival,) = _stream(state, how, told, streams, [rank])
+        (arrival,) = _stream(state, _WINDOW, how, told, streams, [rank])
     with final(state, MemoryError):
         return arrival.load()
 
 
-def _first_message(state: CommState, side: str, peer: int, message: NDArray) -> Signature:
-    """Send or receive a length, and with it a short pickle."""
-    shown = Signature(f"{side}_object", peer=peer, transfer=side, detail="a pickle")
-    out = message if side == "recv" else None
-    call(state, part_of(shown.name), (side, peer, shown), message, out)
-    return shown
-
-
-def send(state: CommState, obj: object, peer: Any) -> None:
-    if peer is None:
-        return state.ensure_ready("send_object")
-    peer = _begin(state, "send_object", "peer", peer)
+def transfer(
+    state: CommState, name: str, obj: object, dest: Any, source: Any, words: tuple[str, str]
+) -> Any:
+    """Send `obj` to `dest` while receiving from `source`. `words` are the user's names for them."""
+    state.ensure_ready(name)
+    dest = None if dest is None else _begin(state, name, words[0], dest)
+    source = None if source is None else _begin(state, name, words[1], source)
+    if dest is None and source is None:
+        return None
+    if (dest == state.rank) != (source == state.rank):
+        raise ValueError(
+            f"{name} on rank {state.rank}: {words[source == state.rank]} is {state.rank}, which is "
+            "this rank, so it would wait for itself"
+        )
     try:
-        stream = dump(obj)
+        stream = b"" if dest is None else dump(obj)
     except Exception as error:
-        raise _cannot_pickle(state, "send_object", [state.rank], repr(error)) from error
-    enclosed = stream if isinstance(stream, bytes) and len(stream) <= _FIRST_BYTES - 8 else None
-    message = (len(stream).to_bytes(8) + (enclosed or b"")).ljust(_FIRST_BYTES, b"\0")
-    shown = _first_message(state, "send", peer, np.frombuffer(bytearray(message), _BYTE))
-    if enclosed is None:
+        raise _cannot_pickle(state, name, [state.rank], repr(error)) from error
+
+    room = _FIRST_BYTES - 8
+    enclosed = stream if isinstance(stream, bytes) and len(stream) <= room else b""
+    text = (len(stream).to_bytes(8) + enclosed).ljust(_FIRST_BYTES, b"\0")
+    outbox, inbox = np.frombuffer(bytearray(text), _BYTE), np.zeros(_FIRST_BYTES, _BYTE)
+    call(state, _TRANSFERS, (name, (dest, source), True, [_FIRST_BYTES] * 2), outbox, inbox)
+    nbytes = int.from_bytes(inbox.data[:8])
+    lengths = [length if length > room else 0 for length in (len(stream), nbytes)]
+    if any(lengths):
         with final(state):
-            _stream(state, ("send", peer, shown), [len(stream)], {0: stream}, [])
-
-
-def recv(state: CommState, peer: Any) -> Any:
-    if peer is None:
-        return state.ensure_ready("recv_object")
-    peer = _begin(state, "recv_object", "peer", peer)
-    message = np.empty(_FIRST_BYTES, _BYTE)
-    shown = _first_message(state, "recv", peer, message)
-    nbytes = int.from_bytes(message.data[:8])
-    if nbytes <= _FIRST_BYTES - 8:
-        return pickle.loads(message.data[8 : 8 + nbytes])
-    with final(state):
-        (arrival,) = _stream(state, ("recv", peer, shown), [nbytes], {}, [0])
+            how, received = (name, (dest, source), False), [1] if lengths[1] else []
+            arrivals = _stream(state, _TRANSFERS, how, lengths, {0: stream}, received)
+    if not lengths[1]:
+        return None if source is None else pickle.loads(inbox.data[8 : 8 + nbytes])
     with final(state, MemoryError):
-        return arrival.load()
+        return arrivals[0].load()

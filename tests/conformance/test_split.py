@@ -1,5 +1,7 @@
 """`split` on every backend."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -57,3 +59,16 @@ def test_a_bad_color_or_key(comm):
             comm.split(color, key)
     with pytest.raises(ValueError, match="cannot be in a group"), pynccl.group():
         comm.split(0)
+
+
+@pytest.mark.worlds(sizes=(2,))
+def test_the_handle_is_nccls_own_communicator_until_it_is_closed(comm):
+    with comm.split(0, key=-comm.rank) as reverse:
+        if comm.backend == "nccl":
+            rank = ctypes.c_int()
+            pynccl.nccl.load().ncclCommUserRank(reverse.handle, rank)
+            assert (type(reverse.handle), rank.value) == (pynccl.nccl.ncclComm_t, 1 - comm.rank)
+        else:
+            assert reverse.handle is None
+    with pytest.raises(ValueError, match=r"handle on rank .* is closed"):
+        _ = reverse.handle

@@ -59,6 +59,36 @@ def test_objects_of_every_length_arrive(comm, window):
     assert [call.name for call in comm.history()[-len(names) :]] == names
 
 
+@pytest.mark.parametrize("periodic", [True, False])
+@pytest.mark.worlds(sizes=(1, 2, 3))
+def test_objects_of_unequal_lengths_pass_to_a_neighbour(comm, periodic):
+    before, objects._WINDOW_BYTES = objects._WINDOW_BYTES, 1
+    right, left = (
+        each % comm.size if periodic or 0 <= each < comm.size else None
+        for each in (comm.rank + 1, comm.rank - 1)
+    )
+    for number in range(len(LENGTHS)):
+        everyone = [make(r, LENGTHS[(number + 3 * r) % len(LENGTHS)]) for r in range(comm.size)]
+        sequence = comm.history()[-1].sequence if comm.history() else 0
+        got = comm.send_recv_object(everyone[comm.rank], dest=right, source=left)
+        if left is None:
+            assert got is None
+        else:
+            assert_copy(got, everyone[left])
+            assert comm.history()[-1][:2] == (sequence + 1, "send_recv_object")
+    objects._WINDOW_BYTES = before
+
+
+@pytest.mark.worlds(sizes=(2,))
+def test_send_recv_object_meets_the_calls_that_go_one_way(comm):
+    long = np.arange(20_000)
+    if comm.rank:
+        comm.send_object(comm.recv_object(0) + 1, 0)
+    else:
+        assert comm.send_recv_object(long, dest=1, source=None) is None
+        assert (comm.send_recv_object(threading.Lock(), dest=None, source=1) == long + 1).all()
+
+
 @pytest.mark.parametrize("name", ["broadcast", "all_gather", "gather", "scatter", "send"])
 @pytest.mark.worlds("host", sizes=(2,))
 def test_arrays_are_not_copied_on_the_way(comm, name):
@@ -76,7 +106,7 @@ def test_arrays_are_not_copied_on_the_way(comm, name):
 
 @pytest.mark.worlds(sizes=(2,))
 def test_what_cannot_be_sent_leaves_the_communicator_usable(comm):
-    bad, other = threading.Lock(), 1 - comm.rank
+    bad, me, other = threading.Lock(), comm.rank, 1 - comm.rank
     with pytest.raises(TypeError, match="the object of rank 1 cannot be pickled"):
         comm.gather_object(bad if comm.rank else "fine")
     with pytest.raises(TypeError, match=r"rank 0 cannot be pickled.*lock"):
@@ -84,6 +114,9 @@ def test_what_cannot_be_sent_leaves_the_communicator_usable(comm):
     for error, words, attempt in [
         (TypeError, "cannot be pickled", lambda: comm.send_object(bad, other)),
         (ValueError, "wait for itself", lambda: comm.send_object(1, comm.rank)),
+        (ValueError, "dest is 2", lambda: comm.send_recv_object(1, dest=2, source=other)),
+        (ValueError, "source .* itself", lambda: comm.send_recv_object(1, dest=None, source=me)),
+        (TypeError, "be pickled", lambda: comm.send_recv_object(bad, dest=other, source=other)),
         (ValueError, "peer is 2", lambda: comm.recv_object(2)),
         (ValueError, "root is -1", lambda: comm.gather_object(1, root=-1)),
         (ValueError, "objs has 1 objects", lambda: comm.scatter_object([1], root=comm.rank)),

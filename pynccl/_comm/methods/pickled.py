@@ -57,7 +57,7 @@ class Pickled(Methods):
             elif comm.rank == 1:
                 state = comm.recv_object(0)
         """
-        objects.send(self._state, obj, peer)
+        objects.transfer(self._state, "send_object", obj, peer, None, ("peer", "peer"))
 
     def recv_object(self, peer: int | None) -> Any:
         """The object of the next `send_object` from `peer`; None for a `peer` of None. Blocks.
@@ -69,4 +69,16 @@ class Pickled(Methods):
             elif comm.rank == 1:
                 comm.recv_object(0)  # "ready"
         """
-        return objects.recv(self._state, peer)
+        return objects.transfer(self._state, "recv_object", None, None, peer, ("peer", "peer"))
+
+    def send_recv_object(self, obj: Any, *, dest: int | None, source: int | None) -> Any:
+        """Send an object to `dest` while receiving one from `source`, by pickle. Blocks.
+
+        Either may be None, and with no `source` so is the result. The receiver need not know the
+        size, so this also suits arrays whose length changes.
+
+            right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+            comm.send_recv_object(np.arange(comm.rank), dest=right, source=left)  # np.arange(left)
+        """
+        words = "dest", "source"
+        return objects.transfer(self._state, "send_recv_object", obj, dest, source, words)

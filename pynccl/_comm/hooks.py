@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from typing import Any
 
 from .. import _glue
 from .._devices.base import Runtime
@@ -35,8 +36,8 @@ def settle(engine: Engine) -> None:
     engine.settle()
 
 
-def exchange(engine: Engine, operations: list[Operation]) -> None:
-    engine.exchange(operations)
+def exchange(engine: Engine, operations: list[tuple[Any, ...]], begun: object) -> None:
+    engine.exchange(list(map(Operation._make, operations)), begun)
 
 
 def catch_up(task: Task) -> None:

@@ -84,8 +84,11 @@ class CommState(_glue.CommState):
     def keep_watch(self, watcher: Watcher) -> None:
         engine, self.watcher = self.engine, watcher
         engine.site_of = watcher.site_of
+        can = engine.capabilities
+        # A rank that refused its call would keep other machines from seeing its signature.
+        leaves_it = can.compares_calls or (can.signs_messages and not watcher.is_on_one_machine)
         self.rank_log = watcher.comm_log.rank_log(
-            compares=not engine.capabilities.compares_calls, like_nccl=engine.backend == "nccl"
+            compares=not leaves_it, like_nccl=engine.backend == "nccl"
         )
         self.halting.listen(self, watcher)
 

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn
 
 from .. import _glue
 from .._errors import Error, name_ranks
-from .._plans.steps import Capabilities, Native
+from .._plans.steps import Capabilities
 
 SHARED_FAILURE = "a communicator with which it shares resources (splitShare) has failed."
 
 
-# One of NCCL's calls, as the runner hands it over: the engine, the stream or 0 for this thread, the
-# step, its source, target and count, the call's number, and two objects that own the memory.
-Operation: TypeAlias = tuple[Any, int, Native, int, int, int, int, object, object]
+class Operation(NamedTuple):
+    """One of NCCL's calls, as the runner hands it to the mpi engine."""
+
+    engine: Any
+    task: _glue.Task
+    call: _glue.Call  # this and `scratch` own the memory
+    stream: int  # 0 for this thread
+    sequence: int
+    scratch: object
+    packed: bytes  # `struct operation` of src/glue/mpi.h
 
 
 class Report(NamedTuple):
@@ -60,8 +67,8 @@ class Engine(_glue.Engine, abc.ABC):
     def settle(self) -> None:
         """Wait until a communicator that is not `blocking` has launched the latest round."""
 
-    def exchange(self, operations: list[Operation]) -> None:
-        """Run one round of a launch. Only an engine without C functions is asked to."""
+    def exchange(self, operations: list[Operation], begun: object) -> None:
+        """Run one round of a launch, or finish one that C has begun. Only MPI is asked to."""
         raise NotImplementedError
 
     @abc.abstractmethod

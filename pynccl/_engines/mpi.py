@@ -1,52 +1,80 @@
-"""MPI, through mpi4py: non-blocking calls on a duplicate of the user's communicator, polled."""
+"""MPI, on a duplicate of the user's communicator. src/glue/mpi.h makes the calls.
+
+This half keeps the deadline, puts rounds on streams, and words the errors.
+"""
 
 from __future__ import annotations
 
 import copy
 import math
-import os
 import threading
-import time
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .. import _glue, _process
 from .._devices.cpu import CpuRuntime
-from .._errors import CommTimeoutError, Error, MismatchError
-from .._plans.dtypes import INTEGERS, Type
-from .._plans.ops import Op
+from .._errors import SAME_ORDER, CommTimeoutError, Error, MismatchError, describe_mismatch
 from .._plans.steps import Capabilities
-from .._stopwatch import Stopwatch
+from .._stopwatch import Stopwatch, poll_until
+from . import mpi_library
 from .base import Engine, Operation, Report, Stalled
-from .mpi_requests import Piece, Requests
 from .worker import Worker
 
-WINDOW_BYTES = 64 << 20  # of collectives in flight, for each of which MPI allocates as much again
-
-_TESTS_BEFORE_THE_CLOCK = 32
-_LOOK_SECONDS = 0.05
-_SLOW_YIELD_SECONDS, _SECONDS_WITHOUT_YIELD = 1e-3, 0.1
-
-_WIDE = (Type.INT32, Type.UINT32, Type.INT64, Type.UINT64)
-
-# Only where MPI means the same. Open MPI's 8- and 16-bit sums saturate at some lengths, MPIs differ
-# on the maximum of NaN, and some releases compare wide unsigned integers as if they were signed.
 CAPABILITIES = Capabilities(
-    frozenset(
-        {(code, op) for code in (*_WIDE, Type.FLOAT32, Type.FLOAT64) for op in (Op.SUM, Op.PROD)}
-        | {(code, op) for code in (Type.INT32, Type.INT64) for op in (Op.MAX, Op.MIN)}
-        | {(code, op) for code in INTEGERS for op in (Op.AND, Op.OR, Op.XOR)}
-    ),
+    mpi_library.REDUCTIONS,
+    signs_messages=True,
+    reduce_scatters=False,  # MPI's is slower than the ordered one, and allocates a whole input
     largest_count=1 << 26,
-    slow_from_bytes=128 << 10,  # the non-blocking ones allocate their temporaries on every call
+    short_block_bytes=2048,
     folds_apart=True,
     scratch_bytes=4 << 20,
 )
 
+_TEXT_BYTES = 128  # `struct text` of src/glue/core.h
+_EXPLAIN_SECONDS = 2.0
+_PIECE_SECONDS = 0.5  # how long a rank that gives up waits for the piece that MPI is moving
+_FINALIZED = -1
+_ONE_THREAD = (
+    "init: MPI was started without MPI_THREAD_MULTIPLE, so pynccl cannot call it in the "
+    "background. Every call blocks until it is over, also on Arrays and in group(wait=False). "
+    "mpi4py asks for that level unless mpi4py.rc.thread_level or MPI4PY_RC_THREAD_LEVEL is set."
+)
 
-class _Halted(Exception):
-    pass
+
+class Fault(NamedTuple):
+    """Why a round has stopped."""
+
+    position: int  # of the operation
+    code: int  # MPI's; 0 for a mismatch
+    peer: int
+    nbytes: int
+    sent_bytes: int  # this and the next are those of the send that a recv has met
+    sent_call: bytes
+
+
+def _spell(call: bytes) -> str:
+    """A call's label and its site, side by side, in words."""
+    texts = (
+        call[at + 8 : at + _TEXT_BYTES].partition(b"\0")[0].decode(errors="replace")
+        for at in (0, _TEXT_BYTES)
+    )
+    return " at ".join(filter(None, texts))
+
+
+def _input_has_failed(task: _glue.Task) -> bool:
+    """A CPU stream goes on by itself after a failure, which Python may not have noticed yet."""
+    ahead, seen = [task], {task}
+    for each in ahead:
+        report = (state := each.comm) and state.engine.failure()
+        if each.failure or (report and each.sequence >= (report.sequence or 0)):
+            return True
+        ahead += (fresh := set(each.inputs) - seen)
+        seen |= fresh
+    return False
 
 
 class MpiEngine(Engine):
@@ -54,48 +82,51 @@ class MpiEngine(Engine):
     capabilities = CAPABILITIES
 
     def __init__(self, runtime: CpuRuntime, comm: Any, timeout: float, *, duplicate: bool) -> None:
-        from mpi4py import MPI
-
-        self._mpi: Any = MPI
-        self._test_all = MPI.Request.Testall
+        self._mpi = mpi = mpi_library.load()
         self.runtime, self.timeout = runtime, timeout
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._failure: Report | None = None
-        self._halted, self._no_yield_until = False, 0.0
-        self._threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self._halted = False
+        self._threaded = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         self.main_only = not self._threaded
         if duplicate:  # our messages can then never match the user's
             comm, request = comm.Idup()
-            try:
-                self._wait([request], timeout, [])
-            except BaseException as error:
-                _process.leaked.append((request, comm))
-                _process.abandon_mpi(timeout)
-                if not isinstance(error, Stalled):
-                    raise
+            if not self._finishes(request, comm, timeout):
                 raise CommTimeoutError(
                     f"init on rank {self.rank}: MPI was still waiting for other ranks after "
                     f"{timeout:g} s"
-                ) from None
-        self._comm, self._requests = comm, Requests(MPI, comm)
-        comm.Set_errhandler(MPI.ERRORS_RETURN)
+                )
+            if self.main_only and self.rank == 0:
+                warnings.warn(_ONE_THREAD, RuntimeWarning, stacklevel=2)
+        comm.Set_errhandler(mpi.ERRORS_RETURN)
+        self._comm = comm
+        self._memory = _glue.open_mpi_comm(self, mpi_library.handle_of(comm), self.rank, self.size)
 
-    def exchange(self, operations: list[Operation]) -> None:
+    def _finishes(self, request: Any, memory: object, seconds: float) -> bool:
+        """Wait for a request of mpi4py's. It cannot be cancelled, and keeps its memory."""
+        try:
+            return poll_until(lambda: any(request.Test() for _ in range(100)), seconds)
+        finally:
+            if request:
+                _process.leaked.append((request, memory))
+                _process.abandon_mpi(self.timeout)
+
+    def exchange(self, operations: list[Operation], begun: object) -> None:
         """Run one round, for all of MPI's communicators in a launch."""
-        if not operations[0][1]:
-            self._run(operations, self.timeout)
+        if begun is not None:
+            self._run(operations, self.timeout, begun)
             return
         # Those that one thread runs are started together, since they may wait for each other.
         by_stream: dict[int, list[Operation]] = {}
         for operation in operations:
-            by_stream.setdefault(operation[1], []).append(operation)
+            by_stream.setdefault(operation.stream, []).append(operation)
         for stream, together in by_stream.items():
             if self._threaded:
                 self.runtime.call_back(partial(self._run_on_stream, together), stream)
             else:  # MPI must stay on this thread, so that has to catch up with the stream
-                self._drain(stream, together[0][0])
+                self._drain(stream, together[0].engine)
         if not self._threaded:
-            self._run(operations, min(operation[0].timeout for operation in operations))
+            self._run(operations, min(each.engine.timeout for each in operations))
 
     def _drain(self, stream: int, engine: MpiEngine) -> None:
         passed, stopwatch = threading.Event(), Stopwatch()
@@ -108,99 +139,68 @@ class MpiEngine(Engine):
                 raise Stalled
 
     def _run_on_stream(self, operations: list[Operation]) -> None:
-        operations = [operation for operation in operations if operation[0]._failure is None]
+        operations = [each for each in operations if each.engine._failure is None]
         try:
             self._run(operations, math.inf)  # whoever waits for the stream keeps the time
         except BaseException as error:
             known = (
                 copy.copy(error) if isinstance(error, Error) else Error(f"MPI failed: {error!r}")
             )
-            for engine, *_, sequence, _, _ in reversed(operations):  # so the first call counts
-                engine._failure, engine.troubled = Report(known, sequence), True
+            for each in reversed(operations):  # so the first call counts
+                each.engine._failure, each.engine.troubled = Report(known, each.sequence), True
 
-    def _run(self, operations: list[Operation], seconds: float) -> None:
-        requests: list[Any] = []  # the sends and recvs first
-        kept: list[object] = []
-        expected: dict[int, int] = {}  # the bytes that each recv should get
-        statuses: list[Any] = []
+    def _run(self, operations: list[Operation], seconds: float, round: object = None) -> None:
+        engines, stopwatch = {each.engine for each in operations}, Stopwatch()
+        if round is None:
+            if any(engine._halted for engine in engines):
+                raise Error("it was aborted.")
+            if any(map(_input_has_failed, {each.task for each in operations})):
+                raise Error("it was to send on the result of a call that failed.")
+            round = _glue.begin_round(b"".join(each.packed for each in operations))
         try:
-            collectives: list[Piece] = []
-            for engine, _, native, source, target, count, _, _, _ in operations:
-                if engine._halted:
-                    raise _Halted
-                for piece in engine._requests.pieces(native, source, target, count):
-                    if not piece.transfer:
-                        collectives.append(piece)
-                        continue
-                    if native.function == "ncclRecv":
-                        expected[len(requests)] = piece.nbytes
-                    requests.append(piece.start(kept))
-            transfers, in_flight = len(requests), 0
-            for piece in collectives:
-                requests.append(piece.start(kept))
-                if (in_flight := in_flight + piece.nbytes) >= WINDOW_BYTES:
-                    self._wait(requests[transfers:], seconds, operations)
-                    del requests[transfers:], kept[:]
-                    in_flight = 0
-            self._wait(requests, seconds, operations, statuses if expected else None)
-        except BaseException as error:  # a collective cannot be cancelled, and keeps its buffers
-            if requests:
-                _process.leaked.append((requests, kept, operations))
-                _process.abandon_mpi(self.timeout)
-            if isinstance(error, _Halted):
-                raise Error("it was aborted.") from None
-            if not isinstance(error, self._mpi.Exception):
-                raise
-            if error.Get_error_class() in (self._mpi.ERR_TRUNCATE, self._mpi.ERR_IN_STATUS):
-                raise MismatchError(
-                    f"a rank sent more than this one expected ({error}); the counts of a send and "
-                    "its recv, or of a _v call, must fit"
-                ) from None
-            raise Error(f"MPI failed: {error}") from error
-        for index, nbytes in expected.items():
-            if (got := statuses[index].Get_count()) != nbytes:
-                raise MismatchError(
-                    f"a send and its recv differ: rank {statuses[index].Get_source()} sent {got} "
-                    f"bytes, and this rank expected {nbytes}"
-                )
-
-    def _wait(
-        self,
-        requests: list[Any],
-        seconds: float,
-        operations: Sequence[Operation],
-        statuses: list[Any] | None = None,
-    ) -> None:
-        test = self._test_all
-        for _ in range(_TESTS_BEFORE_THE_CLOCK):
-            if test(requests, statuses):
-                return
-        stopwatch, next_look = Stopwatch(), _LOOK_SECONDS
-        while not test(requests, statuses):
-            waited = stopwatch.read()
-            if waited < 1e-4:
-                continue
-            if waited > next_look:
-                next_look = waited + _LOOK_SECONDS
+            while not _glue.advance_round(round):
                 _glue.look_around()
-            if any(operation[0]._halted for operation in operations):
-                raise _Halted
-            if waited > seconds:
-                raise Stalled
-            self._pause(waited)
+                if any(engine._halted for engine in engines):
+                    raise Error("it was aborted.")
+                if stopwatch.read() > seconds:
+                    raise Stalled
+            if (found := _glue.fault_of_round(round)) is not None:
+                fault = Fault(*found)
+                operation = operations[fault.position]
+                raise operation.engine._explain(operation, fault)
+        except BaseException:
+            has_requests, is_inside = _glue.give_up_round(round, _PIECE_SECONDS)
+            if has_requests or is_inside:
+                _process.leaked.append((round, operations))
+                _process.abandon_mpi(0 if is_inside else self.timeout)
+            raise
 
-    def _pause(self, waited: float) -> None:
-        """Let others run. MPI moves data only while it is polled, so never for long.
+    def _explain(self, operation: Operation, fault: Fault) -> Error:
+        if fault.code == _FINALIZED:
+            return Error("MPI has been finalized; close the communicator before MPI.Finalize().")
+        if fault.code:
+            return Error(f"MPI failed: {self._mpi.Get_error_string(fault.code)}")
+        plan = operation.call.plan
+        mine = (plan.label + (operation.call.site or b"")).ljust(2 * _TEXT_BYTES, b"\0")
+        if not fault.sent_call:
+            return self._explain_collective(mine)
+        rows = dict(sorted({self.rank: _spell(mine), fault.peer: _spell(fault.sent_call)}.items()))
+        what, advice = "a send and its recv differ", ""
+        if not plan.transfer:
+            what += f": {self.names([fault.peer])} sent {fault.sent_bytes} bytes, and this rank "
+            what += f"expected {fault.nbytes}"
+            advice = "The counts of a _v call must fit those of the other ranks."
+        return MismatchError(describe_mismatch(rows, self.names, what=what, advice=advice))
 
-        On a busy machine each yield gives away a whole time slice, and a short sleep does not.
-        """
-        began = time.monotonic()
-        if waited > 0.5 or began < self._no_yield_until:
-            time.sleep(5e-5)
-            return
-        os.sched_yield()
-        if (now := time.monotonic()) - began > _SLOW_YIELD_SECONDS:
-            self._no_yield_until = now + _SECONDS_WITHOUT_YIELD
+    def _explain_collective(self, mine: bytes) -> MismatchError:
+        """Every rank has found the mismatch, so every rank comes here to show its call."""
+        calls = np.zeros((self.size, len(mine)), np.uint8)
+        request = self._comm.Iallgather(mine, calls)
+        if self._finishes(request, (mine, calls), _EXPLAIN_SECONDS):
+            rows = {rank: _spell(call.tobytes()) for rank, call in enumerate(calls)}
+        else:
+            rows = {self.rank: _spell(mine)}
+        return MismatchError(describe_mismatch(rows, self.names, advice=SAME_ORDER))
 
     def failure(self) -> Report | None:
         return self._failure
@@ -220,6 +220,8 @@ class MpiEngine(Engine):
             self._comm.Free()
 
     def split(self, color: int | None, members: Sequence[int]) -> Engine | None:
+        if self._mpi.Is_finalized():
+            raise Error(f"split on rank {self.rank}: MPI has been finalized")
         made: list[Any] = []
         code = self._mpi.UNDEFINED if color is None else color
 

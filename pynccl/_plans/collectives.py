@@ -257,7 +257,6 @@ class Plans:
         if not steps.fusable:
             return form
         most = self.can.largest_count * width  # in bytes, as long as it stays one call
-        most = min(most, self.can.slow_from_bytes - 1) if reduction else most
         return form._replace(steps=steps, most=most // max(1, dtype.itemsize))
 
     def _planner(self, reduction: ops.Reduction | None, dtype: DType) -> Planner:

@@ -33,14 +33,16 @@ from .steps import (
     Strided,
     X,
 )
+from .views import reverse
 
 SHORT_BYTES = 64 << 10  # up to this much over all ranks, every rank folds everything itself
-DIRECT_RANKS = 16  # beyond this, a message between every pair is not chosen for its speed
-FEW_RANKS = 3  # up to this many, a scan that does not divide its work moves no more bytes
+FEW_RANKS = 3  # up to this many, sending to every rank directly takes no more bytes or messages
 PACKET_BYTES = 16  # a GPU folds rows at full speed only if they are a multiple of this apart
 LONG_BYTES = 1 << 20  # from here on that is worth one more, short chunk
 MOST_BYTES = 1 << 40  # of what goes in pieces, each of which takes time and memory to plan
 HALF_RANKS = 8  # up to this many, float16 and bfloat16 may be rounded at every hop
+
+_PAIRWISE = FUNCTIONS["send"], FUNCTIONS["recv"]
 
 # Integers that sort as floats do, with NaN at the end that wins. See src/fold/arithmetic.h.
 _KEY_TYPES = {Type.FLOAT32: Type.UINT32, Type.FLOAT64: Type.UINT64}
@@ -111,11 +113,17 @@ class Planner:
         self._area_bytes = 0
 
     def steps(self) -> Steps:
-        rounds = self.rounds
-        if self.route in ("ordered", "transfers", "strided") and self.can.compares_calls:
-            # Sends and recvs are compared only in pairs. An empty collective compares all ranks.
-            # A halo goes without: its pairs link the whole grid, and no rank waits for a far one.
-            rounds = [Round(natives=[Native("ncclAllGather", None, None, 0, Type.UINT8)]), *rounds]
+        # Sends and recvs are compared only in pairs. An empty collective compares all ranks.
+        # A halo goes without: its pairs link the whole grid, and no rank waits for a far one.
+        rounds, first = self.rounds, self.rounds[0]
+        if self.route in ("ordered", "transfers", "strided"):
+            empty = Native("ncclAllGather", None, None, 0, Type.UINT8)
+            if self.can.compares_calls:
+                rounds = [Round(natives=[empty]), *rounds]
+            elif self.can.signs_messages and all(
+                each.function in _PAIRWISE for each in first.natives
+            ):
+                rounds = [Round(first.before, [empty, *first.natives], first.after), *rounds[1:]]
         return Steps(rounds, self.scratch_bytes, self.route)
 
     # Steps
@@ -164,7 +172,7 @@ class Planner:
             if sender in recvs:
                 place, count = recvs[sender]
                 natives.append(self.moving("recv", None, place, count, sender))
-        self.launch([native._replace(internal=True) for native in natives])
+        self.launch(natives)
         if self.rank in sends and self.rank in recvs:
             (source, count), (target, _) = sends[self.rank], recvs[self.rank]
             if source != target and count:
@@ -205,7 +213,9 @@ class Planner:
     ) -> None:
         """The same with a count for each rank, as sends and recvs."""
         everyone, is_root = range(self.size), self.rank == root
-        if name == "all_gather":
+        if name == "all_gather" and self._is_short(received):
+            self._gather_padded(source, target, received)
+        elif name == "all_gather":
             sends = dict.fromkeys(everyone, (source, received[self.rank]))
             self.transfer(sends, self.blocks(target, received))
         elif name == "gather":
@@ -216,6 +226,36 @@ class Planner:
             self.transfer(sends, {root: (target, sent[self.rank])})
         else:
             self.transfer(self.blocks(source, sent), self.blocks(target, received))
+
+    def _is_short(self, counts: Sequence[int]) -> bool:
+        longest = max(counts) * self.width
+        fits = 2 * (self.size + 1) * longest <= self.can.scratch_bytes
+        return self.size > FEW_RANKS and longest <= self.can.short_block_bytes and fits
+
+    def _padded(self, area: int, counts: Sequence[int]) -> Place:
+        """Scratch with a block for each rank, as long as the longest. Only zeros pad them."""
+        start = self._scratch(area, elements := self.size * max(counts))
+        if min(counts) < max(counts):
+            self.local(Fill(start, b"\0", elements * self.width))
+        return start
+
+    def _padding(self, padded: Place, packed: Place, counts: Sequence[int]) -> list[Box]:
+        """The boxes that copy blocks which lie back to back to their places among padded ones."""
+        stride = max(counts) * self.width
+        return [
+            Box(padded.plus(rank * stride), place, count * self.width)
+            for rank, (place, count) in self.blocks(packed, counts).items()
+            if count
+        ]
+
+    def _gather_padded(self, source: Place, target: Place, counts: Sequence[int]) -> None:
+        self.route, longest = "transfers", max(counts)
+        padded = self._padded(0, counts)
+        mine = padded.plus(self.rank * longest * self.width)
+        if counts[self.rank]:
+            self.local(Copy(mine, source, counts[self.rank] * self.width))
+        self.launch([self.moving("all_gather", mine, padded, longest, None)])
+        self.copy([reverse(box) for box in self._padding(padded, target, counts)])
 
     def barrier(self) -> None:
         """An all-reduce of one number, which nobody reads."""
@@ -229,12 +269,11 @@ class Planner:
         self, name: str, count: int, reduction: Reduction, root: int, *, deterministic: bool
     ) -> None:
         """all_reduce, reduce or reduce_scatter. `count` is that of the result."""
+        refuse_too_many_pieces(count * self.width)
         self.route = route(name, reduction, self.can, self.size, deterministic=deterministic)
         if self.size == 1 and reduction.scale is not None:
             self.route = "ordered"  # NCCL's one-rank kernel has dropped elements at some lengths
-        if name == "reduce_scatter" and count > self.can.largest_count:
-            self.route = "ordered"
-        if count * self.width >= self.can.slow_from_bytes and self.size <= DIRECT_RANKS:
+        if name == "reduce_scatter" and not self.can.reduce_scatters:
             self.route = "ordered"
         peer = root if name == "reduce" else None
         if self.route != "ordered":
@@ -309,10 +348,13 @@ class Planner:
         *,
         prefixes: bool = False,
         second: Place | None = None,
+        row: int = 0,
     ) -> None:
+        """`row` is the distance between rows, in elements, if that is more than `count`."""
         how = Type.BOOL if reduction.truth else reduction.type, reduction.op, 1.0, prefixes
         if count:
-            self.local(Fold(target, source, rows, count * self.width, count, *how, second))
+            stride = (row or count) * self.width
+            self.local(Fold(target, source, rows, stride, count, *how, second))
 
     def _chunks(self, count: int, *, divide: bool = True) -> Iterator[tuple[int, int, bool]]:
         """Cut into (offset in bytes, length, divided). A divided chunk has that length per rank."""
@@ -369,6 +411,9 @@ class Planner:
         self.route = "ordered"
         refuse_too_many_pieces(max(counts) * self.width)
         piece, parts = self._size_areas(max(counts)), self.blocks(X, counts)
+        if self._is_short(counts):
+            self._reduce_padded(counts, reduction)
+            return
         for done in range(0, max(*counts, 1), piece):
             sends = {}
             for rank, (start, count) in parts.items():
@@ -379,6 +424,15 @@ class Planner:
             rows = self._scratch(0, self.size * length)
             self.transfer(sends, self.blocks(rows, [length] * self.size))
             self._fold(OUT.plus(done * self.width), self.size, length, reduction)
+
+    def _reduce_padded(self, counts: Sequence[int], reduction: Reduction) -> None:
+        longest, terms = max(counts), X
+        if min(counts) < longest:
+            terms = self._padded(1, counts)
+            self.copy(self._padding(terms, X, counts))
+        terms = self._terms(terms, self.size * longest, reduction)
+        self.move("all_to_all", terms, self._scratch(0, self.size * longest), longest)
+        self._fold(OUT, self.size, counts[self.rank], reduction, row=longest)
 
     def scan(self, count: int, reduction: Reduction, identity: bytes | None) -> None:
         """A prefix over the ranks: an exclusive one if `identity` is given."""

@@ -46,9 +46,11 @@ class Capabilities:
     takes_keys: bool = False  # its device can turn floats into integers that sort alike
     in_rank_order: bool = False  # its own reductions are the ordered fold already
     compares_calls: bool = False  # it finds mismatches between collectives by itself
+    signs_messages: bool = False  # each has its call's signature, which the receiver checks
+    reduce_scatters: bool = True
     personal_collectives: bool = True  # it has all-to-all, gather and scatter
     largest_count: int = 1 << 62  # of a collective that has a block for each rank
-    slow_from_bytes: int = 1 << 62  # its own reductions then lose to the ordered one
+    short_block_bytes: int = -1  # up to this, one padded collective beats a message for each pair
     folds_apart: bool = False  # two rows of a fold may lie in different buffers
     scratch_bytes: int = 32 << 20
 
@@ -76,7 +78,6 @@ class Native(NamedTuple):
     op: Op | None = None
     peer: int | None = None  # the root, or the other end
     scale: float | None = None
-    internal: bool = False  # a send or recv that is part of a collective
 
 
 class Copy(NamedTuple):

@@ -62,7 +62,7 @@ typedef struct {
     int (*pyncclHostElementwise)(const struct elementwise_job *job, void *stream);
 } Runtime;
 
-/* One rank's end of a communicator in a library. MPI has none of the functions. */
+/* One rank's end of a communicator in a library. MPI has none of the functions: see mpi.h. */
 #define BUFFERS const void *in, void *out, size_t count, int type
 #define WHERE void *comm, void *stream
 typedef struct {
@@ -357,6 +357,22 @@ struct Task {
     char downloads; /* its calls are kept until `deliver` has copied their results */
 };
 
+/* A step with its addresses. */
+struct item {
+    const Steps *steps; /* of the call's plan, or of its staging */
+    const struct step *step;
+    Task *task;
+    Call *call;
+    Engine *engine; /* NULL for a local step */
+    char *target, *source, *second;
+    const char *label;
+    void *stream;
+    size_t count;
+    Py_ssize_t stage, position, index, sequence;
+    int op;
+    Py_ssize_t call_index; /* in its task */
+};
+
 /* All that C calls in Python. `Hooks` in pynccl/_glue.pyi says what each does. */
 #define HOOKS(X)                                                                                \
     X(raise_error) X(review) X(verify) X(await_turn) X(run_guarded) X(start_launcher) X(break_off) \
@@ -495,6 +511,9 @@ void copy_pinned(Task *task, int phase);
 extern Py_ssize_t launches_until_tidy;
 extern struct ended_graph *_Atomic ended_graphs;
 void note_cached(Py_ssize_t nbytes);
+
+/* mpi_round.c */
+bool run_on_mpi(struct item *first, struct item *end);
 
 /* run.c */
 char *address_of(int64_t buffer, const Task *task, const Call *call, bool in_staging);

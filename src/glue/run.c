@@ -8,22 +8,6 @@
 
 enum { NCCL_IN_PROGRESS = 7, NCCL_HOST_IMMEDIATE = 1, THREADS_PER_BLOCK = 256, MOST_BLOCKS = 1024 };
 
-/* A step with its addresses. */
-struct item {
-    const Steps *steps; /* of the call's plan, or of its staging */
-    const struct step *step;
-    Task *task;
-    Call *call;
-    Engine *engine; /* NULL for a local step */
-    char *target, *source, *second;
-    const char *label;
-    void *stream;
-    size_t count;
-    Py_ssize_t stage, position, index, sequence;
-    int op;
-    Py_ssize_t call_index; /* in its task */
-};
-
 static const char *const NAMES[] = {
     "ncclAllReduce", "ncclReduce", "ncclReduceScatter", "ncclBroadcast", "ncclAllGather",
     "ncclGather", "ncclScatter", "ncclAlltoAll", "ncclSend", "ncclRecv",
@@ -165,24 +149,6 @@ static bool issue_batch(struct item *first, struct item *end)
     return true;
 }
 
-/* An engine without C functions gets the round as a list: see Operation in _engines/base.py. */
-static bool hand_to_python(struct item *first, struct item *end)
-{
-    PyObject *operations = PyList_New(end - first);
-    for (struct item *item = first; operations && item < end; item++) {
-        PyObject *operation = Py_BuildValue(
-            "OnOnnnnOO", item->engine, (Py_ssize_t)item->stream,
-            PyList_GetItem(item->steps->flat, item->index), (Py_ssize_t)item->source,
-            (Py_ssize_t)item->target, (Py_ssize_t)item->count, item->sequence, item->call,
-            item->task->scratch ? (PyObject *)item->task->scratch : Py_None);
-        if (!operation || PyList_SetItem(operations, item - first, operation))
-            Py_CLEAR(operations);
-    }
-    bool ok = operations && succeeded(HOOK(exchange, first->engine, operations));
-    Py_XDECREF(operations);
-    return ok;
-}
-
 /* ---- A launch ---- */
 
 /* Where a step finds one of its buffers. The staging sees the user's arrays, and the plan their
@@ -301,7 +267,7 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
         }
         bool ok = first->step->kind == BOXES
                       ? copy_boxes(first->steps, first->step, first->task, first->call_index, first->stream)
-                      : (first->engine && !library_of(first) ? hand_to_python : issue_batch)(first, end);
+                      : (first->engine && !library_of(first) ? run_on_mpi : issue_batch)(first, end);
         if (!ok)
             return false;
     }

@@ -229,7 +229,7 @@ def test_unwatched_mpi_notices_a_short_message(job):
     if job.rank == 0:
         comm.send(np.ones(3), 1)
     else:
-        with pytest.raises(pynccl.MismatchError, match=r"rank 0 sent 24 bytes.*expected 32"):
+        with pytest.raises(pynccl.MismatchError, match=r"0: send\(count=3.*\n.*recv\(count=4"):
             comm.recv(np.ones(4), 0)
 
 

@@ -4,6 +4,8 @@ import contextlib
 import os
 import shutil
 import subprocess
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from conformance.problems import Problem
 from harness import worlds
 
 import pynccl
-from pynccl._engines import mpi, mpi_requests
+from pynccl._engines import mpi, mpi_library
 
 pair = pytest.mark.worlds("mpi", sizes=(2,))
 
@@ -84,17 +86,18 @@ def test_two_communicators_on_one_stream_do_not_wait_for_each_other(comm):
 @pytest.mark.parametrize("call", ["all_reduce", "reduce", "broadcast", "send_recv"])
 @pair
 def test_long_messages_go_in_pieces(comm, call):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mpi_requests, "TRANSFER_PIECE_BYTES", 64)
-        patch.setattr(mpi_requests, "COLLECTIVE_PIECE_BYTES", 64)
-        patch.setattr(mpi, "WINDOW_BYTES", 200)
-        patch.setattr(comm._state.engine._requests, "_known", {})  # cut at the usual sizes
-        for length in (16, 32, 101):
+    from mpi4py import MPI
+
+    mpi_library.bind(MPI, 20_000, 20_000)
+    try:
+        for length in (10_000, 15_000, 15_001):
             problem = Problem(comm, call, "int32", (length,))
             problem.check(problem.run(problem.x))
             x, out = problem.in_place(pynccl.asarray)
             problem.check(problem.run(x, out=out))
         comm.barrier()  # off the root nothing has waited for the last call, which needs these sizes
+    finally:
+        mpi_library.bind(MPI, mpi_library.COLLECTIVE_PIECE_BYTES, mpi_library.TRANSFER_PIECE_BYTES)
 
 
 @pytest.mark.parametrize("level", ["single", "serialized"])
@@ -112,16 +115,23 @@ def with_few_threads():
     from mpi4py import MPI
 
     assert MPI.Query_thread() < MPI.THREAD_MULTIPLE
-    start = mpi_requests.Piece.start
+    run = mpi.MpiEngine._run
 
     def on_the_main_thread(*arguments):
         assert MPI.Is_thread_main()
-        return start(*arguments)
+        return run(*arguments)
 
-    mpi_requests.Piece.start = on_the_main_thread
-    with pynccl.init(timeout=50) as comm:
+    mpi.MpiEngine._run = on_the_main_thread
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        comm = pynccl.init(timeout=50)
+    with comm:
+        said = ["group(wait=False)" in str(each.message) for each in caught]
+        assert said == [True] * (comm.rank == 0)
         check_random_calls(comm, 40, 60)
         test_two_communicators_on_one_stream_do_not_wait_for_each_other(comm)
+        assert comm.all_reduce(np.ones(1 << 18)).min() == comm.size
+        assert "pynccl-mpi\n" not in map(Path.read_text, Path("/proc/self/task").glob("*/comm"))
 
 
 @pytest.mark.slow

@@ -13,14 +13,22 @@ from pynccl._engines import host, mpi, nccl
 from pynccl._plans.collectives import Plans
 from pynccl._plans.dtypes import Type
 from pynccl._plans.ops import Op
-from pynccl._plans.steps import Capabilities, Copy, Fill, Fold, Native, Round
+from pynccl._plans.steps import Capabilities, Copy, Fill, Fold, Native, Round, Strided
 
 ENGINES = {
     "tiny scratch": Capabilities(frozenset(), scratch_bytes=200),
     "one element at a time": Capabilities(frozenset(), scratch_bytes=1),
     "no all-to-all": Capabilities(frozenset(), personal_collectives=False, scratch_bytes=500),
+    "padded blocks": Capabilities(frozenset(), signs_messages=True, short_block_bytes=40),
     "small counts": Capabilities(frozenset(), compares_calls=True, largest_count=3),
 }
+
+
+def copies_of(step):
+    """The boxes of these plans have no axes."""
+    if isinstance(step, Strided):
+        return [Copy(target, source, run) for target, source, run, () in step.boxes]
+    return [step]
 
 
 def rounds_of(plan):
@@ -30,7 +38,8 @@ def rounds_of(plan):
         field = {Native: "elements", Fold: "elements", Copy: "nbytes", Fill: "repeats"}
         return [
             step._replace(**{field[type(step)]: getattr(step, field[type(step)]) * plan.repeats})
-            for step in steps
+            for each in steps
+            for step in copies_of(each)
         ]
 
     return [Round(scaled(r.before), scaled(r.natives), scaled(r.after)) for r in plan.steps.rounds]

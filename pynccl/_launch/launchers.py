@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .._errors import Error
-from . import ancestry
+from . import ancestry, slurm
 
 Environment = Mapping[str, str]
 
@@ -26,8 +26,12 @@ _NOT_MEANT = "Unset it if it was not meant for this process."
 
 
 class Master(NamedTuple):
-    host: str  # rank 0's
-    port: int  # the first that it may listen on
+    """Where the ranks meet over TCP."""
+
+    host: str
+    port: int  # the first that the server may listen on
+    # Given where `host` is a Slurm node: whether this process is the server. Else rank 0 is.
+    is_first_task: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -233,15 +237,20 @@ def _adjust_slurm(job: Job, environment: Environment) -> Job:
                 "or unset that variable to run alone."
             ),
         )
-    nodes = environment.get("SLURM_STEP_NODELIST")
-    if nodes and (job.master is None or job.master.host in LOOPBACK):
-        job_id = _optional_number(environment, "SLURM_JOB_ID") or 0
-        step = _optional_number(environment, "SLURM_STEP_ID") or 0
-        # Below the kernel's ephemeral ports, and different for steps that run side by side.
-        port = 20000 + (job_id * 101 + step * 8) % 9000
-        port = port if job.master is None else job.master.port
-        job = replace(job, master=Master(first_slurm_host(nodes), port))
-    return job
+    first = slurm.first_node(environment.get("SLURM_STEP_NODELIST", ""))
+    if not first or (job.master is not None and job.master.host not in (first, *LOOPBACK)):
+        return job
+    job_id = _optional_number(environment, "SLURM_JOB_ID") or 0
+    step = _optional_number(environment, "SLURM_STEP_ID") or 0
+    # Below the kernel's ephemeral ports, and different for steps that run side by side.
+    port = 20000 + (job_id * 101 + step * 8) % 9000 if job.master is None else job.master.port
+    # No variable says where rank 0 is: `-m arbitrary` and `srun ... : ...` can put it anywhere.
+    # Nor does SLURM_NODEID always count along the list.
+    here = environment.get("SLURMD_NODENAME")
+    is_first_task = None
+    if here and job.local_rank is not None:
+        is_first_task = here == first and job.local_rank == 0
+    return replace(job, master=Master(first, port, is_first_task))
 
 
 def _in_slurm_step(environment: Environment) -> bool:
@@ -254,11 +263,6 @@ def _was_typed(environment: Environment) -> bool:
     """Only task 0 gets the terminal of `srun --pty`. The other tasks' prompts end at once."""
     below_slurm = _SLURM.origin(environment).generation
     return hasattr(sys, "ps1") or ancestry.has_interactive_shell(below_slurm)
-
-
-def first_slurm_host(nodes: str) -> str:
-    """The first host of a Slurm host list: "gpu[07-09,12],login" gives "gpu07"."""
-    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
 def _places(prefix: str) -> tuple[str, str, str, str]:

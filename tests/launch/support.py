@@ -15,6 +15,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 REPORT = Path(__file__).with_name("report.py")
+MEET = Path(__file__).with_name("meet.py")
 PYNCCL = [sys.executable, "-m", "pynccl"]
 MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "--allow-run-as-root", "--oversubscribe"]
 

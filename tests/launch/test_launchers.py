@@ -6,7 +6,8 @@ import pytest
 from launch.support import REPORT, finish, free_port, reports, run, started
 
 import pynccl
-from pynccl._launch.launchers import UNKNOWN_SIZE, detect, first_slurm_host
+from pynccl._launch.launchers import UNKNOWN_SIZE, detect
+from pynccl._launch.slurm import first_node
 
 
 def variables(text):
@@ -224,17 +225,32 @@ def test_localhost_is_not_taken_at_its_word_where_the_job_has_other_agents_or_no
     by_hand = {"RANK": "0", "WORLD_SIZE": "2"} | localhost
     assert detect(by_hand).one_machine
     assert not detect(by_hand | {"KUBERNETES_SERVICE_HOST": "192.0.2.9"}).one_machine
-    assert detect(SRUN | localhost).master == ("gpu07", 29501)
+    assert detect(SRUN | localhost).master[:2] == ("gpu07", 29501)
 
 
 def test_the_master_port_is_left_to_pytorch():
-    assert detect(TORCHRUN).master == ("node1", 29501)
+    assert detect(TORCHRUN).master[:2] == ("node1", 29501)
 
 
 def test_slurm_steps_meet_on_their_first_node_at_ports_of_their_own():
     first, second = detect(SRUN).master, detect(SRUN | {"SLURM_STEP_ID": "1"}).master
     assert first[0] == second[0] == "gpu07"
     assert first[1] != second[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "host", "is_first_task"),
+    [
+        ("SLURMD_NODENAME=gpu07 SLURM_LOCALID=0", "gpu07", True),
+        ("SLURMD_NODENAME=gpu07 SLURM_LOCALID=1", "gpu07", False),
+        ("SLURMD_NODENAME=gpu08 SLURM_LOCALID=0 SLURM_PROCID=0 SLURM_NODEID=0", "gpu07", False),
+        ("SLURMD_NODENAME=gpu07 SLURM_LOCALID=0 MASTER_ADDR=gpu07 MASTER_PORT=1", "gpu07", True),
+        ("SLURMD_NODENAME=gpu07 SLURM_LOCALID=0 MASTER_ADDR=ib08 MASTER_PORT=1", "ib08", None),
+    ],
+)
+def test_under_srun_the_first_task_of_the_first_node_listens(text, host, is_first_task):
+    master = detect(SRUN | variables(text)).master
+    assert (master.host, master.is_first_task) == (host, is_first_task)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +265,7 @@ def test_slurm_steps_meet_on_their_first_node_at_ports_of_their_own():
     ],
 )
 def test_slurm_host_lists(nodes, first):
-    assert first_slurm_host(nodes) == first
+    assert first_node(nodes) == first
 
 
 @pytest.mark.parametrize(

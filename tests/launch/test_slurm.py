@@ -6,10 +6,13 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from launch.hosts import INTERFACE
+import standin
+from launch.hosts import ADDRESSES, INTERFACE
 from launch.support import (
+    MEET,
     REPORT,
     ROOT,
     column,
@@ -22,6 +25,7 @@ from launch.support import (
 
 pytestmark = pytest.mark.slow
 
+# Slurm's names for the nodes are not their host names, and do not resolve.
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost=alpha
@@ -34,11 +38,12 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
 TmpFS={folder}/spool-%n
-NodeName=alpha,beta CPUs=8
+NodeName=node1 NodeHostname=alpha NodeAddr={alpha} CPUs=8
+NodeName=node2 NodeHostname=beta NodeAddr={beta} CPUs=8
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
 
@@ -49,7 +54,7 @@ def slurm(hosts, tmp_path_factory):
     if not all(map(shutil.which, ("slurmctld", "slurmd", "srun"))):
         pytest.skip("needs Slurm (Debian's slurm-wlm)")
     folder = tmp_path_factory.mktemp("slurm")
-    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, **ADDRESSES))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # v2 would call on systemd
     variables = {
         "SLURM_CONF": folder / "slurm.conf",
@@ -78,16 +83,73 @@ def test_one_script_under_srun(slurm):
     assert column(found, "local_rank") == [0, 1, 2]
 
 
+@contextlib.contextmanager
+def resolving(hosts, line):
+    """Adds a line to the hosts' /etc/hosts, which is one file."""
+    table = Path(f"/proc/{hosts[0].pid}/root/etc/hosts")
+    before = table.read_text()
+    table.write_text(f"{before}{line}\n")
+    try:
+        yield
+    finally:
+        table.write_text(before)
+
+
 def test_two_nodes_meet_with_no_setting_and_choose_mpi(slurm):
     # Not MPICH with --mpi=pmi2: Slurm 22.05 now and then garbles its long addresses in MPI_Init.
     if not glob.glob("/usr/lib/*/libpmix.so"):
         pytest.skip("needs the library for --mpi=pmix (Debian's libpmix-dev)")
-    flags = ["--mpi=pmix", "--nodes=2", "--ntasks-per-node=2", "--distribution=cyclic"]
+    flags = ["--mpi=pmix", "--distribution=arbitrary", "-n", 4, "-w", "node2,node1,node2,node1"]
     network = {"OMPI_MCA_btl": "self,sm,tcp", "OMPI_MCA_btl_tcp_if_include": INTERFACE}
     found = reports(slurm("srun", *flags, "python", REPORT, **network))
     assert column(found, "backend") == ["mpi"] * 4
-    assert column(found, "host") == ["alpha", "beta"] * 2
+    assert column(found, "host") == ["beta", "alpha"] * 2
     assert column(found, "local_rank") == [0, 0, 1, 1]
+
+
+def test_a_job_of_two_parts_on_nvidias_own_libnccl(slurm):
+    gpus = standin.environment(library="wheel", devices=2) | {"NCCL_SOCKET_IFNAME": INTERFACE}
+    parts = [["-n", 1, "-w", node, "python", REPORT] for node in ("node2", "node1")]
+    found = reports(slurm("srun", *parts[0], ":", *parts[1], **gpus))
+    assert column(found, "host") == ["beta", "alpha"]
+    assert column(found, "backend") == ["nccl"] * 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "srun -n 1 -w node2 @ : -n 2 -w node1 @",
+        "MASTER_ADDR=node1 MASTER_PORT=29500 srun -m arbitrary -n 3 -w node2,node1,node1 @",
+        "salloc -N 2 -n 4 srun -N 1 -n 1 -w node2 @ : -N 1 -n 2 -w node1 @",
+        # After a step of its own, one part of the job has counted further than the other.
+        "salloc -n 1 -w node2 : -n 2 -w node1 sh -c 'srun --het-group=1 true; srun @ : @'",
+    ],
+)
+def test_rank_0_need_not_be_on_the_first_node(slurm, line):
+    result = slurm("sh", "-c", line.replace("@", f"python {MEET}"))
+    assert result.stdout == "beta alpha alpha\n" * 3, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("address", "asks"), [(ADDRESSES["alpha"], False), ("198.51.100.1", True)], ids=["right", "far"]
+)
+def test_slurm_is_asked_for_a_nodes_address_only_if_its_name_leads_nowhere(
+    hosts, slurm, tmp_path, address, asks
+):
+    spy = tmp_path / "scontrol"
+    spy.write_text(f'#!/bin/sh\ntouch {tmp_path}/asked\nexec {shutil.which("scontrol")} "$@"\n')
+    spy.chmod(0o755)
+    with resolving(hosts, f"{address} node1"):
+        result = slurm("sh", "-c", f"PATH={tmp_path}:$PATH srun -N 2 python {MEET}")
+    assert result.stdout == "alpha beta\n" * 2, result.stderr
+    assert (tmp_path / "asked").exists() == asks
+
+
+def test_a_node_that_cannot_be_found_is_named_with_the_remedy(slurm):
+    program = "import os, pynccl; os.environ['PATH'] = ''; pynccl.init(timeout=0.5)"  # no scontrol
+    said = slurm("srun", "-N", 2, "python", "-c", program).stderr
+    assert "the first task on node1 did not arrive" in said and "does not resolve" in said
+    assert "set PYNCCL_RENDEZVOUS" in said
 
 
 def test_srun_without_mpi_support_is_not_taken_for_worlds_of_one(slurm):

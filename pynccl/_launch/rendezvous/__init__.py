@@ -13,7 +13,7 @@ from ..._errors import Error
 from .. import mpi_world
 from ..launchers import LOOPBACK, Job
 from . import secret
-from .endpoints import LocalEndpoint, TcpEndpoint
+from .endpoints import LocalEndpoint, SlurmEndpoint, TcpEndpoint
 from .protocol import Participant, Rendezvous, SingleRank
 from .sockets import SocketRendezvous
 
@@ -43,8 +43,10 @@ def open_rendezvous(job: Job, mpi_comm: Any, timeout: float) -> Rendezvous:
     if job.speaks_mpi and importlib.util.find_spec("mpi4py"):
         return _through_mpi(job, mpi_world.world(job, timeout), timeout)
     if job.master is not None:
-        host, port = job.master
+        host, port, is_first_task = job.master
         ports = range(port, min(port + _PORTS_TO_TRY, 65536))
+        if is_first_task is not None:
+            return _over_tcp(job, timeout, SlurmEndpoint(host, ports, is_first_task))
         # Agents on other machines know rank 0's by another name than localhost.
         everywhere = host in LOOPBACK and not job.speaks_mpi
         return _over_tcp(job, timeout, TcpEndpoint(host, ports, everywhere=everywhere))

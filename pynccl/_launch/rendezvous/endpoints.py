@@ -1,4 +1,4 @@
-"""The two endpoints of a socket rendezvous: a name on this machine, and a TCP address."""
+"""The endpoints of a socket rendezvous: a name on this machine, and a TCP address."""
 
 from __future__ import annotations
 
@@ -9,21 +9,25 @@ import select
 import socket
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..._errors import Error
-from .. import notices
+from .. import notices, slurm
 from ..launchers import LOOPBACK, Job
 from .challenge import Challenge
 from .protocol import TICK, TWO_JOBS, Participant
 
 _BACKLOG = 65535  # the kernel lowers it to its own limit
 _CONNECT_SECONDS = 3.0
+_SLURM_SECONDS = 15.0  # for its controller to answer
+
+Address = tuple[Any, ...]  # as the socket module gives one: host, port and, for IPv6, two more
 
 
 class Endpoint(Protocol):
     greeting_timeout: float  # a listener that is silent for longer is someone else's
     exclusive: bool  # whether it is strange to find another job there
+    server: str  # who listens, for messages
 
     def listen(self, participant: Participant) -> socket.socket | None:
         """A listening socket, if this rank is to be the server."""
@@ -49,6 +53,7 @@ class LocalEndpoint:
 
     greeting_timeout = float("inf")
     exclusive = True
+    server = "the first rank to arrive"
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -97,6 +102,8 @@ class TcpEndpoint:
     With `everywhere` it listens on all its interfaces, since others may know it by another name.
     """
 
+    server = "rank 0"
+
     def __init__(self, host: str, ports: range, *, everywhere: bool = False) -> None:
         self.host = host
         self.ports = ports
@@ -104,15 +111,19 @@ class TcpEndpoint:
         self.greeting_timeout = float("inf") if self.exclusive else 1.0
         self._everywhere = everywhere
         self._problem = "no answer"
-        self._addresses: list[str] = []
+        self._addresses: list[Address] = []
         self.secret = b""  # it is loaded only once the endpoint is to be used
 
     def __str__(self) -> str:
         more = f"-{self.ports[-1]}" if len(self.ports) > 1 else ""
-        return f"{self.host}:{self.ports[0]}{more}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{host}:{self.ports[0]}{more}"
+
+    def _is_server(self, participant: Participant) -> bool:
+        return participant.rank == 0
 
     def listen(self, participant: Participant) -> socket.socket | None:
-        if participant.rank != 0:
+        if not self._is_server(participant):
             return None
         for port in self.ports:
             try:
@@ -124,7 +135,7 @@ class TcpEndpoint:
         remedy = "Name rank 0's own machine, in rendezvous= or PYNCCL_RENDEZVOUS."
         if problem.errno == errno.EADDRINUSE:
             remedy = f"Choose a free port with rendezvous= or PYNCCL_RENDEZVOUS. {TWO_JOBS}"
-        raise Error(f"init: rank 0 cannot listen on {self}: {problem.strerror}. {remedy}")
+        raise Error(f"init: {self.server} cannot listen on {self}: {problem.strerror}. {remedy}")
 
     def _listen_on(self, port: int) -> socket.socket:
         try:
@@ -138,42 +149,55 @@ class TcpEndpoint:
             return socket.create_server(
                 ("", port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
             )
-        family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
-        return socket.create_server((str(address), port), family=family, backlog=_BACKLOG)
+        # This reads the interface in an address such as fe80::1%eth0, which bind() alone does not.
+        family, *_, where = socket.getaddrinfo(str(address), port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(where, family=family, backlog=_BACKLOG)
 
     def connections(self, participant: Participant) -> Iterator[tuple[socket.socket, int]]:
-        for port in self.ports:
-            for address in self._resolve(participant):
+        if not self._addresses:  # asked again and again, since a scheduler may register it late
+            self._addresses = self._resolve(participant, self.host)
+        if not self._addresses:
+            self._note_unreachable(participant)
+        for host, _, *scope in self._addresses:
+            for port in self.ports:
                 try:
-                    connection = _connect(participant, address, port)
+                    connection = _connect(participant, (host, port, *scope))
                 except OSError as error:
                     self._problem = error.strerror or str(error)
+                    if error.errno == errno.ECONNREFUSED:
+                        continue
+                    self._note_unreachable(participant)
+                    if len(self._addresses) > 1:  # each of its ports might take seconds to fail
+                        break
                     continue
                 # With no listener yet, the kernel can connect a socket to itself.
-                if connection.getsockname()[:2] == (address, port):
+                if connection.getsockname()[:2] == (host, port):
                     connection.close()
                     continue
                 self._problem = "another program or job answers there"
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 yield connection, port
 
-    def _resolve(self, participant: Participant) -> list[str]:
-        """Asks until there is an answer, since a scheduler may register the name late."""
+    def _note_unreachable(self, participant: Participant) -> None:
+        """The name does not resolve, or nothing answers at one of its addresses."""
+
+    def _resolve(self, participant: Participant, host: str) -> list[Address]:
+        addresses: list[Address] = []
 
         def ask() -> None:
             try:
-                found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
-                self._addresses = [str(each[4][0]) for each in found]
+                found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+                addresses.extend(each[4] for each in found)
             except (OSError, UnicodeError) as error:
                 self._problem = f"the name does not resolve: {error}"
 
-        if not self._addresses:  # on a thread, because a name server can take minutes
-            asker = threading.Thread(target=ask, name="pynccl-resolver", daemon=True)
-            asker.start()
+        # On a thread, because a name server can take minutes.
+        asker = threading.Thread(target=ask, name="pynccl-resolver", daemon=True)
+        asker.start()
+        asker.join(TICK)
+        while asker.is_alive() and participant.remaining() > 0:
             asker.join(TICK)
-            while asker.is_alive() and participant.remaining() > 0:
-                asker.join(TICK)
-        return self._addresses
+        return list(addresses)
 
     def trusts(self, connection: socket.socket) -> bool:
         return True
@@ -196,12 +220,40 @@ class TcpEndpoint:
         )
 
 
-def _connect(participant: Participant, address: str, port: int) -> socket.socket:
+class SlurmEndpoint(TcpEndpoint):
+    """The first task on a Slurm node is the server, whichever rank that is."""
+
+    def __init__(self, node: str, ports: range, is_first_task: bool) -> None:
+        super().__init__(node, ports, everywhere=True)
+        self.server = f"the first task on {node}"
+        self._is_first_task = is_first_task
+        self._has_asked_slurm = False
+
+    def _is_server(self, participant: Participant) -> bool:
+        return self._is_first_task
+
+    def _note_unreachable(self, participant: Participant) -> None:
+        if self._has_asked_slurm:
+            return
+        self._has_asked_slurm = True
+        if host := slurm.node_address(self.host, min(participant.remaining(), _SLURM_SECONDS)):
+            found = self._resolve(participant, host)
+            self._addresses = list(dict.fromkeys(found + self._addresses))
+
+    def no_server(self, participant: Participant) -> str:
+        return (
+            f"{self.server} did not arrive at {self} ({self._problem}). Check that it called "
+            "init(), and that no firewall is in the way. To meet elsewhere, set PYNCCL_RENDEZVOUS "
+            "to tcp://HOST:PORT (rank 0's host) or file:///SHARED/FOLDER."
+        )
+
+
+def _connect(participant: Participant, address: Address) -> socket.socket:
     """In short waits, between which the stopwatch is read. A firewall may never answer."""
-    connection = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    connection = socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
     try:
         connection.setblocking(False)
-        code, poller = connection.connect_ex((address, port)), select.poll()
+        code, poller = connection.connect_ex(address), select.poll()
         poller.register(connection, select.POLLOUT)
         limit = min(participant.deadline, participant.now() + _CONNECT_SECONDS)
         while code == errno.EINPROGRESS:

@@ -100,8 +100,8 @@ class Participant:
             "ranks that were started apart, pass rank=, size=, rendezvous= and one job= to all."
         )
 
-    def found_no_server(self, why: str) -> CommTimeoutError:
-        why = f"rank 0 of this job did not arrive. {self.clash()}" if self.other_jobs else why
+    def found_no_server(self, why: str, server: str = "rank 0") -> CommTimeoutError:
+        why = f"{server} of this job did not arrive. {self.clash()}" if self.other_jobs else why
         return CommTimeoutError(
             f"init timed out after {self.timeout:g} s on rank {self.rank} of {self.size}: {why}"
         )

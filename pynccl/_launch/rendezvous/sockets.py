@@ -129,10 +129,10 @@ class SocketRendezvous:
             if refused:
                 raise Error(
                     f"init: rank {participant.rank} was refused at {endpoint}, because its secret, "
-                    f"from {secret.source()}, is not that of rank 0. {secret.REMEDY}"
+                    f"from {secret.source()}, is not that of {endpoint.server}. {secret.REMEDY}"
                 )
             if participant.remaining() <= 0:
-                raise participant.found_no_server(endpoint.no_server(participant))
+                raise participant.found_no_server(endpoint.no_server(participant), endpoint.server)
             pause()
 
     def _await_server(self, link: _Link) -> Message:

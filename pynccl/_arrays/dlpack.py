@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 from .. import _glue
 from .._glue import Buffer
 from .._plans.dtypes import TYPES, DType, Type
+from .._plans.overlap import Operand
 from .foreign import Foreign
 
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
@@ -28,7 +30,7 @@ def _element(code: Type) -> tuple[int, int, int]:
 
 _ELEMENTS = {code: _element(code) for code in Type}
 _TYPES = {element: code for code, element in _ELEMENTS.items()}
-DTYPES: dict[int, DType] = {}  # those that have been met, for `_glue.plain_buffer`
+DTYPES: dict[int, DType] = {}  # those that have been met, for C to look up
 
 
 @functools.cache
@@ -83,10 +85,23 @@ def exchange(array: Any) -> tuple[object, int, int, int] | None:
     return answer if answer is not None and answer[1] in _DEVICES else None
 
 
+def _plain_tensor(tensor: Any) -> Any:
+    if tensor.is_neg():  # PyTorch would export the wrong sign
+        raise ValueError("the tensor is negated lazily; pass x.resolve_neg()")
+    if not tensor.requires_grad:
+        return tensor
+    if "torch" not in sys.modules or sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            "the tensor requires a gradient, and autograd cannot follow pynccl; pass x.detach(), "
+            "or make the call under torch.no_grad()"
+        )
+    return tensor.detach()
+
+
 def request(array: Any, stream: int | None) -> object:
     """A capsule from `__dlpack__`, which makes `stream` wait for the work on the array."""
-    if hasattr(array, "resolve_neg") and array.is_neg():  # PyTorch would export the wrong sign
-        raise ValueError("the tensor is negated lazily; pass x.resolve_neg()")
+    if hasattr(array, "resolve_neg"):
+        array = _plain_tensor(array)
     try:
         try:
             return array.__dlpack__(stream=stream, max_version=(1, 1))
@@ -136,19 +151,20 @@ def device_pair(buffer: Buffer) -> tuple[int, int]:
     return (CUDA, runtime.index) if runtime.is_gpu else (CPU, 0)
 
 
-def produce(buffer: Buffer, *, versioned: bool, copied: bool) -> object:
-    """A capsule that keeps the buffer alive. The caller has done the ordering."""
-    code = TYPES.get(buffer.dtype)
+def produce(array: Operand, *, versioned: bool, copied: bool = False) -> object:
+    """A capsule that keeps a contiguous array alive. The caller has done the ordering."""
+    code = TYPES.get(array.dtype)
     if code is None:
-        raise BufferError(f"DLPack has no type for dtype {buffer.dtype}; view it as uint8")
-    if buffer.readonly and not versioned:
+        raise BufferError(f"DLPack has no type for dtype {array.dtype}; view it as uint8")
+    readonly = isinstance(array, Buffer) and array.readonly
+    if readonly and not versioned:
         raise BufferError("the array is read-only, which only DLPack 1.0 and later can say")
     return _glue.export_dlpack(
-        buffer,
-        buffer.address if buffer.nbytes else 0,
-        buffer.shape,
+        array,
+        _glue.bounds(array)[0] if array.nbytes else 0,
+        array.shape,
         *_ELEMENTS[code][:2],
-        *device_pair(buffer),
+        *(device_pair(array) if isinstance(array, Buffer) else (CPU, 0)),
         versioned,
-        _READ_ONLY * buffer.readonly | _COPIED * copied,
+        _READ_ONLY * readonly | _COPIED * copied,
     )

@@ -7,6 +7,7 @@ holds NaN, or zeros if its dtype has no NaN.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -73,12 +74,16 @@ def ready(array: NDArray) -> NDArray:
     return np.asarray(array)
 
 
-def _all_ready(value: Any) -> Any:
+def map_arguments(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
+    """A call's arguments, with the function applied to those of that kind, in containers too."""
     if type(value) is dict:
-        return {name: _all_ready(item) for name, item in value.items()}
+        return {name: map_arguments(function, kind, item) for name, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_all_ready(item) for item in value)
-    return ready(value) if isinstance(value, Guarded) else value
+        return type(value)(map_arguments(function, kind, item) for item in value)
+    return function(value) if isinstance(value, kind) else value
+
+
+_all_ready = functools.partial(map_arguments, ready, Guarded)
 
 
 def _ufunc(self: NDArray, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

@@ -36,8 +36,8 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
     and root. A call runs on `stream=`, else on the thread's current stream, else on `self.stream`.
 
     With `Array`s a call returns at once. With NumPy arrays, lists or scalars it returns a NumPy
-    result when that is there. With another library's GPU arrays it returns an `Array` when the
-    result is there, or at once if `stream=` is given. With `out=`, it returns `out`.
+    result when that is there. With PyTorch's, JAX's or CuPy's arrays it returns one of those when
+    it is there, or on a GPU at once if `stream=` is given. With `out=`, it returns `out`.
     """
 
     __module__ = "pynccl"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import recognize
+from .._arrays import pytorch, recognize, results
 from .._arrays.array import Array
 from .._arrays.pending import Guarded
 from .._arrays.rebuilding import builder
@@ -50,7 +50,13 @@ def convert(value: Any, queue: Queue, stream: Any, writing: bool) -> Operand:
         return unwrap(value)  # type: ignore[no-any-return]
     if kind in _NUMBERS and not writing:
         return np.asarray(value)
-    if kind not in LEAF_TYPES and is_tree(value):
+    if kind in pytorch.TENSORS:
+        if value.is_cpu and (views := pytorch.cpu_views((value,))):
+            return views[0]
+    elif kind in pytorch.GUARDED:
+        value = pytorch.own_array(value) if _defers() and not writing else pytorch.ready(value)
+        return convert(value, queue, stream, writing)
+    elif kind not in LEAF_TYPES and is_tree(value):
         raise TypeError(
             f"a {type(unmarked(value)).__name__} is a tree, where an array is needed; only "
             "all_reduce, reduce, broadcast, send and recv take trees, as both x and out"
@@ -64,17 +70,18 @@ def convert(value: Any, queue: Queue, stream: Any, writing: bool) -> Operand:
             # Whoever names a stream orders the array's other uses after it themselves.
             buffer.blocks = stream is None and not queue.capturing()
             return buffer
-    elif issubclass(kind, Guarded) and _may_stay_pending(np.asarray(value)):
+        pytorch.notice(value)
+    elif issubclass(kind, Guarded) and _defers() and pending_on(np.asarray(value), writes=False):
         return np.asarray(value)
     elif isinstance(value, int) and not writing:
         return python_ints.as_array(value)
     return recognize.in_cpu_memory(value, writing=writing)
 
 
-def _may_stay_pending(result: Operand) -> bool:
-    """Whether a group that does not wait is given the result of an earlier one."""
+def _defers() -> bool:
+    """Whether the open group does not wait, and so may be given the result of an earlier one."""
     group = current_scope().group
-    return group is not None and not group.waits and bool(pending_on(result, writes=False))
+    return group is not None and not group.waits
 
 
 def take_apart(
@@ -116,8 +123,11 @@ def _convert_all(
     word: str, structure: Structure, leaves: list[Any], function: Callable[[Any], Operand]
 ) -> list[Any]:
     """`map`, except that an error gives the leaf's path."""
-    if READY.issuperset(map(type, leaves)):
+    kinds = set(map(type, leaves))
+    if kinds <= READY:
         return leaves
+    if kinds <= pytorch.TENSORS and (views := pytorch.cpu_views(leaves)):
+        return views
     found: list[Any] = []
     try:
         found.extend(map(function, leaves))  # which keeps what it got before an error
@@ -142,7 +152,9 @@ def new_result(
             target.allocation.spoil(target, _NEVER_LAUNCHED)
         return target, wrap(Array, target)
     if group is None:
-        values = np.ndarray(plan.out_shape, source.dtype)  # np.empty would turn S0 into S1
+        is_foreign = not isinstance(x, recognize.PLAIN) and results.library_of(x)
+        # np.empty would turn S0 into S1.
+        values = (results.aligned if is_foreign else np.ndarray)(plan.out_shape, source.dtype)
         return values, values
     scalar = isinstance(x, recognize.SCALARS)
     result = guarded_result(group, plan.out_shape, source.dtype, scalar=scalar)
@@ -176,9 +188,11 @@ def new_tree(
 
 
 def as_given(result: Any, x: Any, group: Work | None, plan: Plan) -> Any:
-    """A new result without axes is a Python number if the input was one, or a NumPy scalar."""
+    """A new result as an array of x's library, or without axes as the same kind of scalar."""
     if type(plan) is integers.ExactPlan:
         return python_ints.result_of(plan, result, group)
+    if result is not None and not isinstance(x, recognize.PLAIN):
+        return results.hand_over(result, x, group)
     if result is None or group is not None or result.shape:
         return result
     if type(x) in _PYTHON_NUMBERS:

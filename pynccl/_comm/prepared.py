@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .._arrays import pytorch, results
+from .._arrays.rebuilding import Builder, builder
 from .._arrays.recognize import SCALARS
 from .._arrays.trees import flatten, is_tree
 from .._glue import Call, current_scope, submit, unguard
@@ -37,28 +40,55 @@ def _record(make: Callable[[], Any]) -> tuple[Any, tuple[Call, ...]]:
     return made
 
 
+def _handing_over(
+    remake: Callable[[], Any], outs: list[Any], xs: list[Any], build: Builder, has_rows: bool
+) -> Callable[[], Any]:
+    """Makes `remake` return its `outs` as arrays of the libraries of `xs`."""
+    kept: list[Any] = []
+    on_gpu = not all(isinstance(each, np.ndarray) for each in outs)
+
+    def repeat() -> Any:
+        result, group = remake(), current_scope().group
+        if group is not None or on_gpu or not kept:  # on a GPU, this makes their stream wait
+            theirs = build(map(results.hand_over, outs, xs, itertools.repeat(group)))
+        if group is None:
+            kept[:] = kept or [theirs]
+            theirs = kept[0]
+        return (theirs, result[1]) if has_rows and isinstance(result, tuple) else theirs
+
+    return repeat
+
+
 def prepare(
     method: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> Callable[[], Any]:
     if current_scope().group is not None:
         raise ValueError("prepare: call it before the group; what it returns can be used in one")
     name, mode = method.__name__, current_scope().deterministic
-    remake = functools.partial(method, *arguments, **options)
+    remake: Callable[[], Any] = functools.partial(method, *arguments, **options)
     result, calls = _record(remake)
 
     first = arguments[0] if arguments else options.get("x", options.get("u", options.get("out")))
     on_trees = is_tree(first) or is_tree(options.get("out"))
     made = result[0] if isinstance(result, tuple) and not on_trees else result
-    # A scalar cannot be written again, so each repeat makes a new result.
+    # A scalar or a JAX array cannot be written again, so each repeat makes a new result.
     leaves = flatten(first)[1] if on_trees else [first]
     scalars = any(isinstance(each, SCALARS) for each in leaves)
     scalars = scalars and (on_trees or not getattr(made, "shape", ()))
-    if not (made is None or scalars) and options.get("out") is None and name != "recv":
-        for each in flatten(made)[1]:  # the new result is the `out` of every repeat
+    is_new = made is not None and options.get("out") is None and name != "recv"
+    if is_new and not scalars and all(map(results.can_be_rewritten, leaves)):
+        # The new result is the `out` of every repeat.
+        made_structure, outs = flatten(made)
+        outs = list(map(pytorch.own_array, outs))
+        for each in outs:
             unguard(each)
-        options = {**options, "out": np.asarray(made) if isinstance(made, np.ndarray) else made}
+        outs = [np.asarray(each) if isinstance(each, np.ndarray) else each for each in outs]
+        build = builder(made, made_structure)
+        options = {**options, "out": build(iter(outs))}
         remake = functools.partial(method, *arguments, **options)
         result, calls = _record(remake)
+        if any(map(results.library_of, leaves)):
+            remake = _handing_over(remake, outs, leaves, build, name.endswith("_v"))
 
     trees = [first] if options.get("out", first) is first else [first, options["out"]]
     structure, arrays = flatten(trees) if on_trees else (None, trees)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import records
+from .._arrays import records, results
 from .._errors import describe_mismatch
 from .._glue import Buffer, current_scope
 from .._plans.arguments import counts_argument, rank_argument
@@ -113,18 +113,23 @@ def _ask(
             source = data = like
             shape, dtype, row_bytes = like.shape, like.dtype, _row_bytes(like)
     issued = state.issued
+    is_foreign = source is not x and out is None and results.library_of(x)
     try:
         if not enclosed:
             shown = Signature(name, shape, plain(dtype), None, root, uneven=True, continues=True)
-            return call(state, collective, (root, sent, told, shown), source, target, stream), told
+            given = x if is_foreign else source
+            return call(state, collective, (root, sent, told, shown), given, target, stream), told
         if root is not None and root != state.rank:
             return None, told
         assert data is not None and not isinstance(target, Buffer)
-        result = np.ndarray((sum(told), *shape[1:]), data.dtype)
+        make = results.aligned if is_foreign else np.ndarray
+        result = make((sum(told), *shape[1:]), data.dtype)
         sizes.open(inbox, row_bytes, result)
         if target is not None:
             await_pending(target, writes=True)
             records.assign(target, result)
+        if is_foreign:
+            return results.hand_over(result, x, None), told
         return result if dtype == data.dtype else result.astype(dtype), told
     except BaseException as error:
         sizes.break_off(state, error, sent, inbox, issued, source if blank else None)

@@ -28,6 +28,8 @@ struct versioned_form {
     struct tensor tensor;
 };
 
+enum { DLPACK_CPU = 1 };
+
 static const char OLD[] = "dltensor", VERSIONED[] = "dltensor_versioned";
 static const char HELD_OLD[] = "pynccl.dltensor", HELD_VERSIONED[] = "pynccl.dltensor_versioned";
 
@@ -168,25 +170,34 @@ static PyObject *import_dlpack(PyObject *module, PyObject *capsule)
                          is_versioned ? (long long)(versioned->flags & 0xffff) : -1LL);
 }
 
+static char *address_in(const struct tensor *t) { return (char *)((uintptr_t)t->data + t->byte_offset); }
+
+/* The dtype that `dtypes` has under 256 * code + bits, borrowed, if the array is writable and
+ * aligned. Otherwise NULL, with an exception only if memory has run out. */
+static PyObject *plain_dtype(const struct versioned_form *form, PyObject *dtypes)
+{
+    const struct tensor *t = &form->tensor;
+    if (form->major != 1 || form->flags || t->lanes != 1 || !t->data)
+        return NULL;
+    PyObject *key = PyLong_FromLong(256 * t->code + t->bits);
+    PyObject *dtype = key ? PyDict_GetItem(dtypes, key) : NULL;
+    Py_XDECREF(key);
+    return dtype && (uintptr_t)address_in(t) % (t->bits / 8) == 0 ? dtype : NULL;
+}
+
 /* plain_buffer(capsule, runtime, dtypes): the capsule's array as a Buffer for one call, if it is
- * contiguous, aligned and writable, and `dtypes` has 256 * code + bits. Otherwise None, and the
- * capsule is left for Python to look at. */
+ * contiguous and has a plain dtype. Otherwise None, and the capsule is left for Python to look at. */
 static PyObject *plain_buffer(FAST_ARGUMENTS)
 {
     if (!expect(n, 3))
         return NULL;
     struct versioned_form *form =
         PyCapsule_IsValid(args[0], VERSIONED) ? PyCapsule_GetPointer(args[0], VERSIONED) : NULL;
-    if (!form || form->major != 1 || form->flags)
-        Py_RETURN_NONE;
-    const struct tensor *t = &form->tensor;
-    PyObject *key = PyLong_FromLong(256 * t->code + t->bits);
-    PyObject *dtype = key ? PyDict_GetItem(args[2], key) : NULL;
-    Py_XDECREF(key);
-    uintptr_t address = (uintptr_t)t->data + t->byte_offset;
-    if (!dtype || t->lanes != 1 || !t->data || address % (t->bits / 8) || !in_c_order(t))
-        return key ? Py_NewRef(Py_None) : NULL;
+    PyObject *dtype = form ? plain_dtype(form, args[2]) : NULL;
+    if (!dtype || !in_c_order(&form->tensor))
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 
+    const struct tensor *t = &form->tensor;
     Buffer *buffer = NEW_OBJECT(BufferType, Buffer, producer);
     PyObject *shape = buffer ? tuple_of(t->shape, t->ndim, 1) : NULL;
     PyObject *owner = shape ? take_over(args[0], form, true) : NULL;
@@ -195,7 +206,7 @@ static PyObject *plain_buffer(FAST_ARGUMENTS)
         assign(&buffer->shape, shape);
         assign(&buffer->dtype, dtype);
         assign(&buffer->owner, owner);
-        buffer->address = (char *)address;
+        buffer->address = address_in(t);
         buffer->nbytes = t->bits / 8;
         for (int axis = 0; axis < t->ndim; axis++)
             buffer->nbytes *= t->shape[axis];
@@ -220,15 +231,22 @@ struct table {
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 };
 
+/* NULL if it has no version that is known here. */
+static struct table *table_in(PyObject *capsule)
+{
+    struct table *table = PyCapsule_IsValid(capsule, TABLE) ? PyCapsule_GetPointer(capsule, TABLE) : NULL;
+    while (table && table->major != 1)
+        table = table->older;
+    return table;
+}
+
 /* exchange_dlpack(table, array): returns (capsule, device_type, device_id, the stream that the
  * producer works on now), or None if the table is of no version that is known here. */
 static PyObject *exchange_dlpack(FAST_ARGUMENTS)
 {
     if (!expect(n, 2))
         return NULL;
-    struct table *table = PyCapsule_IsValid(args[0], TABLE) ? PyCapsule_GetPointer(args[0], TABLE) : NULL;
-    while (table && table->major != 1)
-        table = table->older;
+    struct table *table = table_in(args[0]);
     if (!table)
         Py_RETURN_NONE;
     struct versioned_form *form = NULL;
@@ -243,6 +261,70 @@ static PyObject *exchange_dlpack(FAST_ARGUMENTS)
         return Py_BuildValue("NiiN", capsule, t->device_type, t->device_id, PyLong_FromVoidPtr(stream));
     Py_DECREF(capsule);
     return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_BufferError, "it names no stream");
+}
+
+/* Two functions of NumPy's binary interface, at their fixed places in its table. Each takes over the
+ * reference to its second argument. */
+enum { NEW_FROM_DESCR = 94, SET_BASE_OBJECT = 282, MOST_AXES = 64 };
+static PyObject *(*new_from_descr)(PyTypeObject *type, PyObject *dtype, int ndim, const Py_ssize_t *shape,
+                                   const Py_ssize_t *strides, void *data, int flags, PyObject *like);
+static int (*set_base_object)(PyObject *array, PyObject *base);
+
+static bool find_numpy_functions(void)
+{
+    PyObject *module = PyImport_ImportModule("numpy._core._multiarray_umath");
+    PyObject *capsule = module ? PyObject_GetAttrString(module, "_ARRAY_API") : NULL;
+    void **functions = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+    if (functions) {
+        memcpy(&set_base_object, &functions[SET_BASE_OBJECT], sizeof set_base_object);
+        memcpy(&new_from_descr, &functions[NEW_FROM_DESCR], sizeof new_from_descr);
+    }
+    Py_XDECREF(capsule);
+    Py_XDECREF(module);
+    return functions;
+}
+
+/* NULL without an exception if it is not a plain array in CPU memory. */
+static PyObject *cpu_view(const struct table *table, PyObject *array, PyObject *dtypes)
+{
+    struct versioned_form *form = NULL;
+    if (table->export(array, &form)) {
+        if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
+            PyErr_Clear(); /* Python will ask again, and word the refusal */
+        return NULL;
+    }
+    PyObject *owner = PyCapsule_New(form, HELD_VERSIONED, call_deleter), *view = NULL;
+    PyObject *dtype = owner ? plain_dtype(form, dtypes) : NULL;
+    const struct tensor *t = &form->tensor;
+    if (dtype && t->device_type == DLPACK_CPU && t->ndim <= MOST_AXES) {
+        Py_ssize_t shape[MOST_AXES], strides[MOST_AXES];
+        for (int axis = 0; axis < t->ndim; axis++) {
+            shape[axis] = t->shape[axis];
+            strides[axis] = t->strides ? t->strides[axis] * (t->bits / 8) : 0;
+        }
+        view = new_from_descr(NumpyType, Py_NewRef(dtype), t->ndim, shape, t->strides ? strides : NULL,
+                              address_in(t), NUMPY_WRITABLE, NULL);
+    }
+    if (view && set_base_object(view, Py_NewRef(owner)))
+        Py_CLEAR(view);
+    Py_XDECREF(owner);
+    return view;
+}
+
+/* cpu_views(table, arrays, dtypes): a list with a NumPy array over the memory of each array in the
+ * tuple. None unless all are in CPU memory and have a plain dtype. */
+static PyObject *cpu_views(FAST_ARGUMENTS)
+{
+    if (!expect(n, 3) || !(new_from_descr || find_numpy_functions()))
+        return NULL;
+    const struct table *table = table_in(args[0]);
+    PyObject *views = table ? PyList_New(LENGTH(args[1])) : NULL;
+    for (Py_ssize_t i = 0; views && i < LENGTH(args[1]); i++) {
+        PyObject *view = cpu_view(table, PyTuple_GetItem(args[1], i), args[2]);
+        if (!view || PyList_SetItem(views, i, view))
+            Py_CLEAR(views);
+    }
+    return views || PyErr_Occurred() ? views : Py_NewRef(Py_None);
 }
 
 /* is_current(runtime): whether producers that look for this thread's GPU will find that one. */
@@ -260,6 +342,7 @@ PyMethodDef dlpack_functions[] = {
     {"import_dlpack", import_dlpack, METH_O, NULL},
     {"plain_buffer", FAST(plain_buffer), NULL},
     {"exchange_dlpack", FAST(exchange_dlpack), NULL},
+    {"cpu_views", FAST(cpu_views), NULL},
     {"is_current", is_current, METH_O, NULL},
     {0},
 };

@@ -33,6 +33,11 @@ def test_round_trips_make_no_copy(comm, name):
     back = torch.from_dlpack(x)
     assert (back.dtype, back.data_ptr()) == (tensor.dtype, tensor.data_ptr())
     assert torch.from_dlpack(comm.all_reduce(x)).cpu().tolist() == (values + values).tolist()
+    got = comm.all_reduce(tensor)
+    assert (type(got), got.dtype, got.device) == (torch.Tensor, tensor.dtype, tensor.device)
+    with pynccl.group():
+        grouped = comm.all_reduce(tensor, stream=comm.stream)
+    assert grouped.cpu().tolist() == got.cpu().tolist() == (values + values).tolist()
     assert comm.all_reduce(tensor, out=tensor) is tensor
     assert tensor.cpu().tolist() == (values + values).tolist()
 
@@ -92,7 +97,7 @@ def test_another_gpu_may_be_current(comm):
 
 def test_a_dropped_tensor_is_not_reused_while_it_is_being_sent(comm):
     torch, stream = library(comm), pynccl.Stream()
-    comm.all_reduce(torch.ones(1 << 16, device="cuda")).wait()
+    comm.all_reduce(torch.ones(1 << 16, device="cuda"))
     x = torch.full((1 << 16,), 3.0, device="cuda")
     with torch.cuda.stream(torch.cuda.ExternalStream(stream.__cuda_stream__()[1])):
         torch.cuda._sleep(CYCLES)

@@ -14,6 +14,7 @@ def run(script, framework):
         pytest.skip(f"needs {framework}: make .venv-frameworks/ready")
     command = [PYTHON, ROOT / "tests" / script, framework]
     environment = os.environ | {"PYNCCL_BACKEND": "host", "JAX_PLATFORMS": "cpu"}
+    environment["JAX_NUM_CPU_DEVICES"] = "2"
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

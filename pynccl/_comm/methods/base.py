@@ -22,10 +22,20 @@ class _NamedTuple(Protocol):
     def _asdict(self) -> dict[str, Any]: ...
 
 
-_Leaf: TypeAlias = Array | NDArray[Any] | np.generic | int | float | complex
+class _Tensor(Protocol):
+    def new_empty(self, *arguments: Any, **options: Any) -> Any: ...
+
+
+class _JaxArray(Protocol):
+    def block_until_ready(self) -> Any: ...
+
+
+_OnDevice: TypeAlias = Array | _Tensor | _JaxArray
+_Leaf: TypeAlias = _OnDevice | NDArray[Any] | np.generic | int | float | complex
 
 Out = TypeVar("Out")
 Scalar = TypeVar("Scalar", bound=np.generic)
+Kept = TypeVar("Kept", bound=_OnDevice)  # in any shape
 Same = TypeVar("Same", bound=_Leaf)
 SameOrTree = TypeVar("SameOrTree", bound=_Leaf | Mapping[Any, Any] | _Dataclass | _NamedTuple)
 

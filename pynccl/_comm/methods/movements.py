@@ -7,12 +7,11 @@ from typing import Any, overload
 
 from numpy.typing import NDArray
 
-from ..._arrays.array import Array
 from ..._arrays.trees import Tree
 from ..._plans.calls import ALL_GATHER, ALL_TO_ALL, BROADCAST, GATHER, SCATTER
 from ..call import call
 from ..redistribute import redistribute
-from .base import Methods, Out, SameOrTree, Scalar, Slices
+from .base import Kept, Methods, Out, SameOrTree, Scalar, Slices
 
 
 class Movements(Methods):
@@ -44,8 +43,8 @@ class Movements(Methods):
 
     @overload
     def all_gather(
-        self, x: Array, *, axis: int = 0, tiled: bool = False, out: None = None, stream: Any = None
-    ) -> Array: ...
+        self, x: Kept, *, axis: int = 0, tiled: bool = False, out: None = None, stream: Any = None
+    ) -> Kept: ...
     @overload
     def all_gather(
         self,
@@ -80,14 +79,14 @@ class Movements(Methods):
     @overload
     def gather(
         self,
-        x: Array,
+        x: Kept,
         *,
         root: int = 0,
         axis: int = 0,
         tiled: bool = False,
         out: None = None,
         stream: Any = None,
-    ) -> Array | None: ...
+    ) -> Kept | None: ...
     @overload
     def gather(
         self,
@@ -143,14 +142,14 @@ class Movements(Methods):
     @overload
     def scatter(
         self,
-        x: Array,
+        x: Kept,
         *,
         root: int = 0,
         axis: int = 0,
         tiled: bool = False,
         out: None = None,
         stream: Any = None,
-    ) -> Array: ...
+    ) -> Kept: ...
     @overload
     def scatter(
         self,
@@ -206,13 +205,13 @@ class Movements(Methods):
     @overload
     def all_to_all(
         self,
-        x: Array,
+        x: Kept,
         *,
         split_axis: int = 0,
         concat_axis: int = 0,
         out: None = None,
         stream: Any = None,
-    ) -> Array: ...
+    ) -> Kept: ...
     @overload
     def all_to_all(
         self,
@@ -259,14 +258,14 @@ class Movements(Methods):
     @overload
     def redistribute(
         self,
-        x: Array,
+        x: Kept,
         shape: int | Sequence[int],
         *,
         have: Slices | None,
         want: Slices,
         out: None = None,
         stream: Any = None,
-    ) -> Array: ...
+    ) -> Kept: ...
     @overload
     def redistribute(
         self,

@@ -6,13 +6,12 @@ from typing import Any, overload
 
 from numpy.typing import NDArray
 
-from ..._arrays.array import Array
 from ..._arrays.trees import Tree
 from ..._plans.calls import ALL_REDUCE, BARRIER, REDUCE, REDUCE_SCATTER, SCAN
 from ..._plans.ops import OpLike
 from ..call import call
 from ..work import finish_all
-from .base import Average, Methods, Out, Same, SameOrTree, Scalar
+from .base import Average, Kept, Methods, Out, Same, SameOrTree, Scalar
 
 
 class Reductions(Methods):
@@ -102,14 +101,14 @@ class Reductions(Methods):
     @overload
     def reduce_scatter(
         self,
-        x: Array,
+        x: Kept,
         op: OpLike = "sum",
         *,
         axis: int = 0,
         tiled: bool = False,
         out: None = None,
         stream: Any = None,
-    ) -> Array: ...
+    ) -> Kept: ...
     @overload
     def reduce_scatter(
         self,

@@ -6,19 +6,18 @@ from typing import Any, overload
 
 from numpy.typing import NDArray
 
-from ..._arrays.array import Array
 from ..._plans.calls import ALL_GATHER_V, ALL_TO_ALL_V, GATHER_V, REDUCE_SCATTER_V, SCATTER_V
 from ..._plans.ops import OpLike
 from ..call import call
 from ..uneven import gather_rows
-from .base import Counts, Methods, Out, Scalar
+from .base import Counts, Kept, Methods, Out, Scalar
 
 
 class Rows(Methods):
     @overload
     def all_gather_v(
-        self, x: Array, *, recv_counts: Any = None, out: None = None, stream: Any = None
-    ) -> tuple[Array, Counts]: ...
+        self, x: Kept, *, recv_counts: Any = None, out: None = None, stream: Any = None
+    ) -> tuple[Kept, Counts]: ...
     @overload
     def all_gather_v(
         self, x: NDArray[Scalar], *, recv_counts: Any = None, out: None = None, stream: Any = None
@@ -47,13 +46,13 @@ class Rows(Methods):
     @overload
     def gather_v(
         self,
-        x: Array,
+        x: Kept,
         *,
         root: int = 0,
         recv_counts: Any = None,
         out: None = None,
         stream: Any = None,
-    ) -> tuple[Array | None, Counts | None]: ...
+    ) -> tuple[Kept | None, Counts | None]: ...
     @overload
     def gather_v(
         self,
@@ -92,13 +91,13 @@ class Rows(Methods):
     @overload
     def all_to_all_v(
         self,
-        x: Array,
+        x: Kept,
         counts: Any,
         *,
         recv_counts: Any = None,
         out: None = None,
         stream: Any = None,
-    ) -> tuple[Array, Counts]: ...
+    ) -> tuple[Kept, Counts]: ...
     @overload
     def all_to_all_v(
         self,
@@ -131,8 +130,8 @@ class Rows(Methods):
 
     @overload
     def scatter_v(
-        self, x: Array, counts: Any, *, root: int = 0, out: None = None, stream: Any = None
-    ) -> Array: ...
+        self, x: Kept, counts: Any, *, root: int = 0, out: None = None, stream: Any = None
+    ) -> Kept: ...
     @overload
     def scatter_v(
         self,
@@ -165,8 +164,8 @@ class Rows(Methods):
 
     @overload
     def reduce_scatter_v(
-        self, x: Array, counts: Any, op: OpLike = "sum", *, out: None = None, stream: Any = None
-    ) -> Array: ...
+        self, x: Kept, counts: Any, op: OpLike = "sum", *, out: None = None, stream: Any = None
+    ) -> Kept: ...
     @overload
     def reduce_scatter_v(
         self,

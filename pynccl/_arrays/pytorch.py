@@ -1,0 +1,87 @@
+"""What PyTorch needs beyond DLPack. Nothing here imports it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import _glue
+from .._plans.dtypes import NDArray
+from . import dlpack
+from .pending import map_arguments
+
+TENSORS: set[type] = set()  # Tensor and Parameter, once a tensor has been met
+GUARDED: set[type] = set()  # the class of `guard`, once it has been made
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+def notice(value: object) -> None:
+    """If this is a tensor, later ones can take the short way."""
+    torch: Any = sys.modules.get("torch")
+    if isinstance(value, getattr(torch, "Tensor", ())):
+        TENSORS.update((torch.Tensor, torch.nn.Parameter))
+
+
+def cpu_views(tensors: Sequence[Any]) -> list[NDArray] | None:
+    """NumPy arrays over the memory of some `TENSORS`. None if one needs a closer look."""
+    torch = sys.modules["torch"]
+    table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    if table is None or any(map(torch.Tensor.is_neg, tensors)):
+        return None
+    if any(map(torch.Tensor.is_conj, tensors)):
+        return None
+    if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)):
+        return None
+    return _glue.cpu_views(table, tuple(tensors), dlpack.DTYPES)
+
+
+# The result of a call inside a group exists before its values do. Until then it is of a subclass
+# of Tensor, for which PyTorch calls `__torch_function__` before every operation.
+
+
+@functools.cache
+def _guarded_class(tensor: Any) -> type:
+    attributes = "shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cpu", "is_cuda"
+    harmless = {getattr(tensor, name).__get__ for name in attributes}
+    harmless |= {tensor.size, tensor.dim, tensor.numel, tensor.__len__}
+
+    class Guarded(tensor):  # type: ignore[misc]
+        @classmethod
+        def __torch_function__(
+            cls, function: Any, types: Any, arguments: Any = (), options: Any = None
+        ) -> Any:
+            if function in harmless:
+                return super().__torch_function__(function, (cls,), arguments, options)
+            arguments, options = map_arguments(ready, cls, (arguments, options or {}))
+            return function(*arguments, **options)
+
+    GUARDED.add(Guarded)
+    return Guarded
+
+
+def guard(tensor: Any, own: Any, wait: Callable[[], None]) -> None:
+    """`own` is pynccl's array over the same memory. `wait` returns once its values are there."""
+    tensor._pynccl = own, wait
+    tensor.__class__ = _guarded_class(sys.modules["torch"].Tensor)
+
+
+def unguard(tensor: Any) -> None:
+    tensor.__class__ = sys.modules["torch"].Tensor
+    vars(tensor).pop("_pynccl", None)
+
+
+def ready(tensor: Any) -> Any:
+    """Wait for a guarded tensor's values, and make it a plain one."""
+    if (state := vars(tensor).get("_pynccl")) is not None:
+        state[1]()
+    unguard(tensor)
+    return tensor
+
+
+def own_array(result: Any) -> Any:
+    """pynccl's array behind a guarded tensor. Anything else is returned as it is."""
+    return vars(result).get("_pynccl", [result])[0] if type(result) in GUARDED else result

@@ -37,7 +37,7 @@ def settle(engine: Engine) -> None:
 
 
 def exchange(engine: Engine, operations: list[tuple[Any, ...]], begun: object) -> None:
-    engine.exchange(list(map(Operation._make, operations)), begun)
+    engine.exchange([Operation(*each) for each in operations], begun)
 
 
 def catch_up(task: Task) -> None:

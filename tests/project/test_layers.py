@@ -151,7 +151,9 @@ def test_only_the_mpi_engine_and_the_launch_layer_import_mpi4py():
         for path in MODULES
         if any(name.startswith("mpi4py") for name, _ in imports(path))
     }
-    assert {path for path in users if not path.startswith("_launch/")} == {"_engines/mpi.py"}
+    assert {path for path in users if not path.startswith("_launch/")} == {
+        "_engines/mpi_library.py"
+    }
 
 
 def test_the_product_does_not_know_the_stand_in():

@@ -86,13 +86,10 @@ def test_what_the_page_says_of_the_cpu_backends_is_true():
 
     on_host = routes(host.CAPABILITIES, deterministic=True)
     assert {op for (_, op), word in on_host.items() if word == "ordered"} == {"premul_sum"}
-    wide = ["int32", "uint32", "int64", "uint64", "float32", "float64"]
-    native = {(dtype, op) for dtype in wide for op in ("sum", "prod")}
-    native |= {(dtype, "sum") for dtype in oracle.COMPLEX}
-    native |= {(dtype, op) for dtype in ("int32", "int64") for op in oracle.COMPARISONS}
-    native |= {(dtype, op) for dtype in oracle.INTEGERS for op in ("and", "or", "xor")}
+    narrow = {name for name in oracle.FLOATS if name not in ("float32", "float64")}
+    ordered = {pair for pair in on_host if pair[0] in narrow or pair[1] in ("avg", "premul_sum")}
     on_mpi = routes(mpi.CAPABILITIES, deterministic=False)
-    assert {pair for pair, word in on_mpi.items() if word != "ordered"} == native
+    assert {pair for pair, word in on_mpi.items() if word == "ordered"} == ordered
 
 
 ONE_CALL = {name: function for name, function in planner.FUNCTIONS.items() if "_" in name}

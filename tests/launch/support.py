@@ -16,6 +16,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 REPORT = Path(__file__).with_name("report.py")
 MEET = Path(__file__).with_name("meet.py")
+SECOND_USER = Path(__file__).with_name("second_user.py")
 PYNCCL = [sys.executable, "-m", "pynccl"]
 MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "--allow-run-as-root", "--oversubscribe"]
 
@@ -79,6 +80,16 @@ def reports(*results):
     assert [(each["rank"], each["size"]) for each in found] == [(r, size) for r in range(size)]
     assert all(each["total"] == size * (size + 1) // 2 for each in found)
     return found
+
+
+def assert_second_user_was_refused(*results):
+    """Checks what second_user.py printed."""
+    assert all(result.returncode == 0 for result in results), results
+    lines = sorted(line for result in results for line in result.stdout.splitlines())
+    assert lines[:2] == ["the job's users: [0, 0]"] * 2, results
+    assert len(lines) == 4, results
+    for line in lines[2:]:
+        assert line.startswith("user 65534: init: rank 1 was refused") and "PYNCCL_SECRET" in line
 
 
 def column(found, name):

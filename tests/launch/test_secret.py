@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import selectors
 import socket
 import sys
 import threading
@@ -12,8 +13,11 @@ from launch import support
 from launch.support import PYNCCL, in_threads, run, wait_until
 
 import pynccl
+from pynccl._launch import rendezvous
+from pynccl._launch.launchers import Job, Master
 from pynccl._launch.rendezvous import secret
 from pynccl._launch.rendezvous.challenge import Challenge
+from pynccl._launch.rendezvous.protocol import Participant
 
 OTHER = "another user's secret"
 
@@ -123,6 +127,85 @@ def test_a_proof_holds_for_one_connection_and_one_port():
     assert server.judge(Challenge(b"s", "job", 0).response(server.opening())) is None
 
 
+def test_a_proof_that_is_passed_on_to_another_of_the_users_jobs_admits_nobody():
+    def with_a_proof_and_the_jobs_name():
+        await_server(port)
+        other_job = Challenge(secret.load(), "another job", 0)
+        with connect(port) as connection:
+            send(connection, other_job.response(receive(connection)))
+            assert "proof" in receive(connection)
+            send(connection, Participant(1, 3, 20, "a\nnamed").header())
+            assert receive(connection) is None
+        return join(port, 1)
+
+    port = support.free_port()
+    assert in_threads(lambda: join(port, 0), with_a_proof_and_the_jobs_name) == [[0, 1]] * 2
+
+
+def test_a_rank_that_first_finds_another_users_server_waits_a_moment_for_its_own(
+    secret_of_thread, monkeypatch
+):
+    def meet(number, value=None):
+        if value:
+            secret_of_thread.value = value
+        meeting = rendezvous.open_rendezvous(Job("any", number, 2, master=master), None, 20)
+        with contextlib.closing(meeting):
+            return meeting.exchange({}, lambda messages: {"of": value or "us"})["of"]
+
+    def late_rank_0():
+        refused.wait(20)
+        return meet(0), meet(1, OTHER)
+
+    refused, is_refusal = threading.Event(), Challenge.is_refusal
+    monkeypatch.setattr(
+        Challenge, "is_refusal", lambda *both: is_refusal(*both) and not refused.set()
+    )
+    monkeypatch.setattr(rendezvous, "_make_participant", lambda job, t: Participant(job.rank, 2, t))
+    master = Master("127.0.0.1", support.free_port())
+    results = in_threads(lambda: meet(0, OTHER), lambda: meet(1), late_rank_0)
+    assert results == [OTHER, "us", ("us", OTHER)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("open_files", [100, 4096])
+def test_idle_connections_that_keep_coming_back_crowd_out_no_rank(
+    open_files,
+):
+    def hold(count):
+        with selectors.DefaultSelector() as held:
+            while not over.is_set():
+                if len(held.get_map()) >= count:
+                    crowded.set()
+                elif connection := connect(port):
+                    held.register(connection, selectors.EVENT_READ)
+                for key, _ in held.select(0.01 if len(held.get_map()) >= count else 0):
+                    with contextlib.suppress(ConnectionError):
+                        if key.fileobj.recv(1000):
+                            continue
+                    crowded.set()
+                    held.unregister(key.fileobj).fileobj.close()
+            for key in held.get_map().values():
+                key.fileobj.close()
+
+    def rank_1():
+        try:
+            crowded.wait(20)
+            return join(port, 1)
+        finally:
+            over.set()
+
+    port, crowded, over = support.free_port(), threading.Event(), threading.Event()
+    program = (
+        f"import pynccl, resource; resource.setrlimit(resource.RLIMIT_NOFILE, [{open_files}] * 2)\n"
+        f"with pynccl.init(rank=0, size=2, rendezvous='tcp://127.0.0.1:{port}', job='a') as comm:\n"
+        "    print(comm.all_gather(0))"
+    )
+    with support.started([sys.executable, "-c", program]) as server:
+        await_server(port)
+        assert in_threads(lambda: hold(700), rank_1)[1] == [0, 1]
+        assert support.finish(server).stdout == "[0 1]\n"
+
+
 def test_the_file_is_made_once_and_for_its_user_alone(file):
     assert len(set(in_threads(*[secret.load] * 8))) == 1
     assert [path.name for path in file.parent.iterdir()] == ["secret"]
@@ -153,6 +236,15 @@ def test_a_bad_secret_is_named_with_its_remedy(file, trouble, text):
     assert str(file) in str(caught.value)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+@pytest.mark.slow
+def test_a_secret_that_cannot_be_read_is_named_with_its_remedy(file):
+    secret.load()
+    program = "import os, pynccl._launch.rendezvous.secret as s; os.setuid(65534); s.load()"
+    said = run([sys.executable, "-c", program]).stderr
+    assert f"{file} cannot be read or made: Permission denied. Set PYNCCL_SECRET" in said
+
+
 def test_ranks_that_meet_otherwise_need_no_secret(file, tmp_path):
     def at_a_folder(number):
         with pynccl.init(rank=number, size=2, rendezvous=f"file://{tmp_path}/meet") as comm:
@@ -170,6 +262,14 @@ def test_the_doctor_shows_where_the_secret_is_and_never_the_secret(file):
     shown = report(PYNCCL_SECRET=OTHER)
     assert json.loads(shown)["secret"]["facts"] == {"source": "PYNCCL_SECRET"}
     assert OTHER not in shown
+
+
+@pytest.mark.slow
+def test_the_doctor_warns_of_a_secret_that_others_can_read(file):
+    text = secret.load().decode()
+    file.chmod(0o644)
+    shown = run([*PYNCCL, "doctor", "--no-test"]).stdout
+    assert "chmod" in shown and text not in shown
 
 
 @pytest.mark.slow

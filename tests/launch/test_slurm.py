@@ -15,6 +15,8 @@ from launch.support import (
     MEET,
     REPORT,
     ROOT,
+    SECOND_USER,
+    assert_second_user_was_refused,
     column,
     other_environment,
     reports,
@@ -95,16 +97,30 @@ def resolving(hosts, line):
         table.write_text(before)
 
 
-def test_two_nodes_meet_with_no_setting_and_choose_mpi(slurm):
+@pytest.fixture
+def pmix():
+    """The variables with which srun starts MPI's ranks on both nodes."""
     # Not MPICH with --mpi=pmi2: Slurm 22.05 now and then garbles its long addresses in MPI_Init.
     if not glob.glob("/usr/lib/*/libpmix.so"):
         pytest.skip("needs the library for --mpi=pmix (Debian's libpmix-dev)")
-    flags = ["--mpi=pmix", "--distribution=arbitrary", "-n", 4, "-w", "node2,node1,node2,node1"]
     network = {"OMPI_MCA_btl": "self,sm,tcp", "OMPI_MCA_btl_tcp_if_include": INTERFACE}
-    found = reports(slurm("srun", *flags, "python", REPORT, **network))
+    return network | {"SLURM_MPI_TYPE": "pmix"}
+
+
+def test_two_nodes_meet_with_no_setting_and_choose_mpi(slurm, pmix):
+    flags = ["--distribution=arbitrary", "-n", 4, "-w", "node2,node1,node2,node1"]
+    found = reports(slurm("srun", *flags, "python", REPORT, **pmix))
     assert column(found, "backend") == ["mpi"] * 4
     assert column(found, "host") == ["beta", "alpha"] * 2
     assert column(found, "local_rank") == [0, 0, 1, 1]
+
+
+def test_a_second_user_is_refused_and_the_job_goes_on(hosts, slurm, pmix, tmp_path):
+    shared_home = {"PYNCCL_SECRET": "", "XDG_CONFIG_HOME": tmp_path}
+    with resolving(hosts, f"{ADDRESSES['alpha']} node1"):  # that user cannot read our slurm.conf
+        result = slurm("srun", "-N", 2, "python", SECOND_USER, **pmix, **shared_home)
+    assert_second_user_was_refused(result)
+    assert [path.name for path in (tmp_path / "pynccl").iterdir()] == ["secret"]
 
 
 def test_a_job_of_two_parts_on_nvidias_own_libnccl(slurm):

@@ -5,7 +5,17 @@ from subprocess import PIPE
 
 import pytest
 import standin
-from launch.support import REPORT, column, finish, other_environment, reports, run, started
+from launch.support import (
+    REPORT,
+    SECOND_USER,
+    assert_second_user_was_refused,
+    column,
+    finish,
+    other_environment,
+    reports,
+    run,
+    started,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +59,15 @@ def test_two_hosts_meet_beside_the_master_port_though_one_says_localhost(hosts, 
     expected = [[str(rank), str(rank % 2), "nccl", f"cuda:{rank % 2}"] for rank in range(4)]
     assert [row[:4] for row in rows] == expected, results[0].stderr
     assert len({row[4] for row in rows}) == 1
+
+
+def test_a_second_user_is_refused_and_the_job_goes_on(hosts, torchrun, tmp_path):
+    # Two agents meet over TCP. They are on one host, so that the job can go on without GPUs.
+    flags = ["--nnodes=2", "--master-addr=alpha", "--master-port=29500", SECOND_USER]
+    shared_home = {"PYNCCL_SECRET": "", "XDG_CONFIG_HOME": tmp_path}
+    agents = [hosts[0].command(torchrun, f"--node-rank={number}", *flags) for number in (0, 1)]
+    with started(agents[0], shared_home) as first, started(agents[1], shared_home) as second:
+        assert_second_user_was_refused(finish(first), finish(second))
 
 
 def test_two_agents_on_one_host_recover_from_the_death_of_a_worker(

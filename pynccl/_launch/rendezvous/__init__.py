@@ -95,10 +95,12 @@ def _make_participant(job: Job, timeout: float) -> Participant:
 
 def _over_tcp(job: Job, timeout: float, endpoint: TcpEndpoint) -> Rendezvous:
     try:
-        endpoint.secret = secret.load()
+        known = secret.load()
     except Error as error:
         raise Error(f"init: {error}") from None
-    return SocketRendezvous(_make_participant(job, timeout), endpoint)
+    participant = _make_participant(job, timeout)
+    participant.secret = known
+    return SocketRendezvous(participant, endpoint)
 
 
 def _through_mpi(job: Job, mpi_comm: Any, timeout: float) -> Rendezvous:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import ipaddress
+import math
 import os
 import select
 import socket
@@ -19,7 +20,7 @@ from .protocol import TICK, TWO_JOBS, Participant
 
 _BACKLOG = 65535  # the kernel lowers it to its own limit
 _CONNECT_SECONDS = 3.0
-_SLURM_SECONDS = 15.0  # for its controller to answer
+_SLURM_SECONDS = 15.0  # for its controller to answer, and again before it is asked anew
 
 Address = tuple[Any, ...]  # as the socket module gives one: host, port and, for IPv6, two more
 
@@ -112,7 +113,6 @@ class TcpEndpoint:
         self._everywhere = everywhere
         self._problem = "no answer"
         self._addresses: list[Address] = []
-        self.secret = b""  # it is loaded only once the endpoint is to be used
 
     def __str__(self) -> str:
         more = f"-{self.ports[-1]}" if len(self.ports) > 1 else ""
@@ -203,7 +203,7 @@ class TcpEndpoint:
         return True
 
     def challenge(self, participant: Participant, port: int) -> Challenge:
-        return Challenge(self.secret, participant.name, self.ports.index(port))
+        return Challenge(participant.secret, participant.name, self.ports.index(port))
 
     def departed(self, ranks: Iterable[int]) -> list[int]:
         return []
@@ -227,16 +227,17 @@ class SlurmEndpoint(TcpEndpoint):
         super().__init__(node, ports, everywhere=True)
         self.server = f"the first task on {node}"
         self._is_first_task = is_first_task
-        self._has_asked_slurm = False
+        self._next_question = 0.0  # when Slurm may be asked for the node's address
 
     def _is_server(self, participant: Participant) -> bool:
         return self._is_first_task
 
     def _note_unreachable(self, participant: Participant) -> None:
-        if self._has_asked_slurm:
+        if participant.now() < self._next_question:
             return
-        self._has_asked_slurm = True
-        if host := slurm.node_address(self.host, min(participant.remaining(), _SLURM_SECONDS)):
+        host = slurm.node_address(self.host, min(participant.remaining(), _SLURM_SECONDS))
+        self._next_question = math.inf if host else participant.now() + _SLURM_SECONDS
+        if host:
             found = self._resolve(participant, host)
             self._addresses = list(dict.fromkeys(found + self._addresses))
 

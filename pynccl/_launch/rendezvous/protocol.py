@@ -7,6 +7,7 @@ clients, and sends them all the same reply. Both are flat JSON objects of string
 from __future__ import annotations
 
 import hashlib
+import hmac
 import json
 import warnings
 from collections.abc import Callable, Iterable
@@ -66,6 +67,7 @@ class Participant:
         self.timeout = timeout
         self.name = name
         self.title = title
+        self.secret = b""  # set where the ranks meet over TCP
         self.other_jobs: list[str] = []  # who else was seen at the same endpoint or folder
         self.refused = False  # someone has come with this name, but another secret
         self._stopwatch = Stopwatch()
@@ -107,8 +109,14 @@ class Participant:
         )
 
     def token(self, purpose: str) -> str:
-        """Known to the ranks of this init of this job, and different for any other."""
-        return hashlib.sha256(ascii((purpose, self.name)).encode()).hexdigest()[:32]
+        """Known to the ranks of this init of this job, and different for any other.
+
+        A job's name can be guessed. So that a proof which was passed on to another of the user's
+        jobs admits nobody there, the token too takes the secret to work out.
+        """
+        text = ascii((purpose, self.name)).encode()
+        digest = hmac.new(self.secret, text, "sha256") if self.secret else hashlib.sha256(text)
+        return digest.hexdigest()[:32]
 
     def header(self) -> Message:
         """The entries that tell the server whose message this is."""

@@ -58,7 +58,8 @@ def _read(path: Path, *, create: bool) -> bytes:
     if mode & 0o077:
         raise Error(
             f"other users can use the secret in {path}, whose mode is {mode & 0o777:o}. Delete it, "
-            "and pynccl makes a new one; or, if nobody can have read it, run `chmod 600` on it."
+            "and pynccl makes a new one; or, if nobody can have read it, run `chmod 600` on it. "
+            "Where its mode cannot be changed, set PYNCCL_SECRET instead."
         )
     return secret
 

@@ -8,6 +8,8 @@ Each message is a four-byte length and that much JSON.
 from __future__ import annotations
 
 import contextlib
+import errno
+import math
 import selectors
 import socket
 
@@ -34,7 +36,10 @@ from .protocol import (
     reply_to,
 )
 
-_MOST_UNIDENTIFIED = 64  # connections beyond the job's size that may wait without having spoken
+# Connections beyond the job's size that may wait without having spoken. A rank has until this many
+# newer ones have come to answer its challenge.
+_MOST_UNIDENTIFIED = 512
+_OUT_OF_RESOURCES = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
 
 
 class _Link:
@@ -102,10 +107,11 @@ class SocketRendezvous:
 
     def _listen_or_connect(self) -> _Server | _Client:
         participant, endpoint, pause = self._participant, self._endpoint, pauses(0.1)
+        # Among several ports, the one that refuses may be another user's, with ours yet to open.
+        patience, give_up = 0 if endpoint.exclusive else GRACE, math.inf
         while True:
             if listener := endpoint.listen(participant):
                 return _Server(participant, endpoint, listener)
-            refused = False
             for connection, port in endpoint.connections(participant):
                 link = _Link(connection, LARGEST_REPLY)
                 with contextlib.ExitStack() as cleanup, contextlib.suppress(EOFError):
@@ -116,7 +122,8 @@ class SocketRendezvous:
                             continue
                         link.send(challenge.response(greeting))
                         greeting = self._await_server(link)
-                        refused |= challenge.is_refusal(greeting)
+                        if challenge.is_refusal(greeting):
+                            give_up = min(give_up, participant.now() + patience)
                         if not challenge.is_proof(greeting):
                             continue
                     token, server_rank = greeting.get("token"), greeting.get("rank", "")
@@ -126,12 +133,13 @@ class SocketRendezvous:
                     if "title" in greeting:  # a server, but of another job
                         link.send(participant.job_info())
                         participant.note_other_job(greeting, warn=endpoint.exclusive)
-            if refused:
+            is_overdue = participant.remaining() <= 0
+            if participant.now() >= give_up or (is_overdue and give_up < math.inf):
                 raise Error(
                     f"init: rank {participant.rank} was refused at {endpoint}, because its secret, "
                     f"from {secret.source()}, is not that of {endpoint.server}. {secret.REMEDY}"
                 )
-            if participant.remaining() <= 0:
+            if is_overdue:
                 raise participant.found_no_server(endpoint.no_server(participant), endpoint.server)
             pause()
 
@@ -227,9 +235,10 @@ class _Server:
     def _greet(self) -> None:
         try:
             connection, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
         except OSError as error:
+            # Linux also reports here what went wrong with the new connection itself.
+            if error.errno not in _OUT_OF_RESOURCES or self._drop_oldest_stranger():
+                return
             raise Error(
                 f"init: rank {self._participant.rank} cannot accept {self._participant.size} "
                 f"ranks: {error}. Raise the limit on open files (`ulimit -n`)."
@@ -238,14 +247,21 @@ class _Server:
             connection.close()
             return
         most = self._participant.size + _MOST_UNIDENTIFIED
-        if len(self._unidentified) + len(self._clients) >= most:
-            # The oldest that has not passed the challenge. If that is a rank, it comes again.
-            self._drop(max(self._unidentified.values(), key=lambda link: bool(link.challenge)))
+        is_full = len(self._unidentified) + len(self._clients) >= most
+        if is_full and not self._drop_oldest_stranger():
+            self._drop(next(iter(self._unidentified.values())))
         link = self._unidentified[connection] = _Link(connection, LARGEST_MESSAGE)
         self._selector.register(connection, selectors.EVENT_READ, link)
         port = 0 if connection.family == socket.AF_UNIX else self._listener.getsockname()[1]
         link.challenge = self._endpoint.challenge(self._participant, port)
         link.send(link.challenge.opening() if link.challenge else self._greeting())
+
+    def _drop_oldest_stranger(self) -> bool:
+        """Drop one that has not passed the challenge, if any. If that is a rank, it comes again."""
+        link = next((each for each in self._unidentified.values() if each.challenge), None)
+        if link is not None:
+            self._drop(link)
+        return link is not None
 
     def _greeting(self) -> Message:
         return {"token": self._participant.token(SERVER_TOKEN)} | self._participant.job_info()

@@ -58,8 +58,9 @@ def convert(value: Any, queue: Queue, stream: Any, writing: bool) -> Operand:
         return convert(value, queue, stream, writing)
     elif kind not in LEAF_TYPES and is_tree(value):
         raise TypeError(
-            f"a {type(unmarked(value)).__name__} is a tree, where an array is needed; only "
-            "all_reduce, reduce, broadcast, send and recv take trees, as both x and out"
+            f"a {type(unmarked(value)).__name__} is a tree, where an array is needed; a "
+            "call that takes trees takes them as both x and out, and all_to_all, scan, "
+            "redistribute and the _v calls take none"
             + "; np.array(x) makes one array of it"
             * isinstance(value, tuple)
         )
@@ -94,6 +95,10 @@ def take_apart(
     stream: Any,
 ) -> tuple[Structure, Any, tuple[Any, ...]]:
     """If x is a tree its structure, in a tuple; its leaves; and each x and then each out."""
+    if x is None and collective.takes_trees and is_tree(out):
+        structure, outs = flatten(out)
+        targets = _convert_all("out", structure, outs, lambda y: convert(y, queue, stream, True))
+        return (structure,), outs, (*[None] * len(outs), *targets)
     if type(x) in LEAF_TYPES or not (collective.takes_trees and is_tree(x)):
         if isinstance(x, int) and type(x) is not bool and x is not out:
             source: Operand = python_ints.as_operand(x, state, collective.name, arguments, out)
@@ -172,7 +177,8 @@ def new_tree(
 ) -> tuple[tuple[Any, ...], Callable[[], Any]]:
     """The operands with a new out for each leaf, and a function that then makes the result."""
     plans = program.results
-    if plans and plans[0].transfer:  # a send, whose tree need not be one that can be rebuilt
+    if not program.returns and (not plans or plans[0].transfer):
+        # It only sends, so its tree need not be one that can be rebuilt.
         return operands, lambda: None
     build, sources = builder(x, structure[0]), operands[: len(leaves)]
     places = itertools.repeat(queue), itertools.repeat(group)

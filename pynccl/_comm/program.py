@@ -6,24 +6,22 @@ call counts as the same.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from .._arrays.claims import Claims
-from .._arrays.trees import Structure, leaf_paths, outline
-from .._glue import Buffer, Call, Program, Scope, unwrap
+from .._arrays.trees import LEAF, Structure, outline
+from .._glue import Buffer, Call, Program, Scope, bounds, unwrap
 from .._plans import staging
-from .._plans.buckets import Leaf, TreePlan
+from .._plans.buckets import Leaf, Leaves, TreePlan
 from .._plans.calls import Collective, Request
-from .._plans.dtypes import is_native, spelling
-from .._plans.integers import INT64, PAIR
+from .._plans.dtypes import is_native
 from .._plans.ops import NativeOp, PremulSum
 from .._plans.overlap import Operand, overlap
 from .._plans.plan import Plan
-from .._plans.signature import Signature, squeezed
+from .._plans.signature import Signature
 from .state import CommState
 
 MOST_PROGRAMS = 1024  # that a communicator keeps
@@ -61,10 +59,16 @@ def resolve(
     else:
         operands = list(map(unwrap, given))
         xs, outs = operands[: len(given) // 2], operands[len(given) // 2 :]
-        tree = _describe(structure[0], xs)
-        request = Request(plans, collective.name, deterministic, None, None, tree)
+        others = dict(outline(structure[0]))
+        paths = [path for path, what in others.items() if what == LEAF]
+        others = {path: what for path, what in others.items() if what != LEAF}
+        leaves = Leaves(_leaves(paths, xs), _leaves(paths, outs), others)
+        request = Request(plans, collective.name, deterministic, None, None, leaves)
         planned = collective.plan(request, *arguments)
-        _add_tree(program, planned, [leaf.path for leaf in tree[0]], xs, outs)
+        trees = planned if type(planned) is list else [planned]
+        _add_trees(program, trees, paths, xs, outs)
+        for tree in trees:
+            remember(state, ("tree", tree.digest), tree.outline)
     program.collective = collective
     for each in program.objects:
         if not isinstance(each, _VALUES) and each is not structure:
@@ -112,42 +116,78 @@ def _part(
     return plan, copies, x_index, out_index
 
 
-def _describe(structure: Structure, xs: Sequence[Operand]) -> tuple[list[Leaf], str]:
-    """The leaves, and a text that is the same on ranks whose trees are alike."""
-    leaves = [
-        Leaf(path, x.shape, x.dtype) for path, x in zip(leaf_paths(structure), xs, strict=True)
-    ]
-    facts: dict[str, object] = dict(outline(structure))
-    for path, shape, dtype in leaves:
-        dtype = INT64 if dtype is PAIR else dtype if is_native(dtype) else dtype.newbyteorder("=")
-        facts[path] = squeezed(shape), spelling(dtype)
-    digest = hashlib.blake2b(repr(sorted(facts.items())).encode(), digest_size=6).hexdigest()
-    return leaves, f"tree of {len(leaves)} arrays with keys, shapes and dtypes #{digest}"
+def _leaves(paths: list[str], operands: list[Any]) -> list[Leaf] | None:
+    if operands and operands[0] is None:
+        return None
+    return [Leaf(path, each.shape, each.dtype) for path, each in zip(paths, operands, strict=True)]
 
 
-def _add_tree(
-    program: Program, tree: TreePlan, paths: list[str], xs: list[Operand], outs: list[Any]
+def _add_trees(
+    program: Program, trees: list[TreePlan], paths: list[str], xs: list[Any], outs: list[Any]
 ) -> None:
+    """One tree's calls, or those of a tree that is sent and of one that is received."""
+    repeats = _repeated_outs(trees, paths, xs, outs)
     parts: list[Part] = []
-    for number, plan in enumerate(tree.leaves):
-        try:
-            parts.append(_part(plan, xs[number], outs[number], number, len(xs) + number))
-        except (TypeError, ValueError) as error:
-            error.args = (f"x{paths[number]}: {error}",)
-            raise
-    _refuse_overlap(list(map(Call, tree.leaves, xs, outs)), paths)
-    parts += [(plan, staging.bucket(plan), None, None) for plan in tree.buckets]
-    program.parts = tuple(parts[each] for each in tree.order)
-    program.results, program.returns = tuple(tree.leaves), tree.returns
+    for tree in trees:
+        its: list[Part] = []
+        for number, plan in enumerate(tree.leaves):
+            try:
+                its.append(_leaf_part(plan, number, xs, outs, is_repeat=number in repeats))
+            except (TypeError, ValueError) as error:
+                error.args = (f"x{paths[number]}: {error}",)
+                raise
+        its += [(plan, staging.bucket(plan), None, None) for plan in tree.buckets]
+        parts += [its[each] for each in tree.order]
+    program.parts = tuple(parts)
+    program.results = tuple(trees[-1].leaves) if trees else ()
+    program.returns = any(tree.returns for tree in trees)
 
 
-def _refuse_overlap(calls: list[Call], paths: list[str]) -> None:
-    """The leaves are launched together, so none may write where another reads or writes."""
-    claims = Claims()
-    for call, path in zip(calls, paths, strict=True):
-        if found := claims.conflict_with(call):
+def _leaf_part(plan: Plan, number: int, xs: list[Any], outs: list[Any], *, is_repeat: bool) -> Part:
+    x, out = xs[number], outs[number]
+    in_place = x is not None and out is not None and overlap(x, out)
+    if plan.transfer and plan.reads:  # a recv of the same call may overwrite it
+        return _part(plan, x, None, number, None, in_place)
+    if plan.transfer and out is not None:
+        x = None
+    if not is_repeat:
+        return _part(plan, x, out, None if x is None else number, len(xs) + number)
+    plan.check_buffers(x, out)
+    return plan, staging.discarding(plan, x, in_place), number, None
+
+
+def _repeated_outs(
+    trees: list[TreePlan], paths: list[str], xs: list[Any], outs: list[Any]
+) -> set[int]:
+    """The leaves whose out is the same view as that of an earlier path, as tied weights are.
+
+    Only the first is written. The others still take part, since another rank may have no such tie.
+    Raises for any other race: the leaves are launched together.
+    """
+    claims, repeats = Claims(), set()
+    owners: dict[Call, str] = {}
+    first_with: dict[object, int] = {}
+    for number in sorted(range(len(paths)), key=paths.__getitem__):
+        x, out, plans = xs[number], outs[number], [tree.leaves[number] for tree in trees]
+        if out is not None and out.nbytes and any(plan.writes for plan in plans):
+            first = first_with.setdefault(_view(out), number)
+            is_tied = first != number and x is not None and _view(x) == _view(xs[first])
+            if first != number and (is_tied or not any(p.reads and p.writes for p in plans)):
+                repeats.add(number)
+                plans = [plan for plan in plans if not (is_tied or plan.writes)]
+        calls = [Call(plan, x, out) for plan in plans]
+        for found in filter(None, map(claims.conflict_with, calls)):
             raise ValueError(
-                f"the leaves at {paths[calls.index(found[0])]} and {path} share memory that the "
-                "call writes; put each array in the tree only once"
+                f"the leaves at {owners[found[0]]} and {paths[number]} share memory that the call "
+                "writes, and are not the same view of it in both x and out; pass a copy of one"
             )
-        claims.add(call)
+        for call in calls:
+            claims.add(call)
+            owners[call] = paths[number]
+    return repeats
+
+
+def _view(array: Operand) -> object:
+    """Equal for arrays that have the same elements in the same order."""
+    is_plain = isinstance(array, np.ndarray) and array.flags.c_contiguous
+    return bounds(array), array.shape, None if is_plain else array.strides, array.dtype

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from . import integers
 from .arguments import counts_argument, rank_argument
 from .axes import Axes
-from .buckets import Leaf, TreePlan, plan_tree
+from .buckets import Leaf, Leaves, TreePlan, plan_tree
 from .collectives import Plans
 from .dtypes import plain
 from .overlap import Operand
@@ -17,7 +17,7 @@ from .plan import Plan
 from .signature import Signature
 
 # Several plans are launched together.
-Planned: TypeAlias = Plan | list[Plan] | TreePlan
+Planned: TypeAlias = Plan | list[Plan] | TreePlan | list[TreePlan]
 
 
 @dataclass(eq=False, slots=True)
@@ -36,18 +36,24 @@ class Request:
     deterministic: bool
     x: Operand | None
     out: Operand | None
-    tree: tuple[Sequence[Leaf], str] | None = None  # its leaves, and a text that stands for them
+    tree: Leaves | None = None  # in place of those two
 
     def array(self, remedy: str = "pass an array") -> Operand:
         if self.x is None:
             raise TypeError(f"x is None; {remedy}")
         return self.x
 
+    def leaves(self, remedy: str = "pass a tree") -> Sequence[Leaf]:
+        if self.tree is None or self.tree.xs is None:
+            raise TypeError(f"x is None; {remedy}")
+        return self.tree.xs
+
     def fixed(self, op: Any = None, peer: Any = None, flag: Any = False) -> Planned:
         """The plan of a call whose sizes follow from those of x."""
         plans, name, x = self.plans, self.name, self.x
         if self.tree is not None:
-            return plan_tree(plans, name, op, peer, self.deterministic, *self.tree)
+            how = op, peer, flag, self.deterministic
+            return plan_tree(plans, name, *how, self.leaves(), self.tree.others)
         if x is None:
             x = self.array()
         exact = x.dtype is integers.PAIR
@@ -84,11 +90,17 @@ def plan_gather(request: Request, root: Any, axis: Any, tiled: Any) -> Planned:
 
 def plan_scatter(request: Request, root: Any, axis: Any, tiled: Any) -> Planned:
     how = tiled if _is_first(axis) else Axes(tiled, axis, None)
-    plans, out = request.plans, request.out
-    if request.x is None and out is not None and not _is_root(plans, root):
+    plans, out, tree = request.plans, request.out, request.tree
+    if tree is not None:
+        if tree.xs is None and tree.outs is not None and not _is_root(plans, root):
+            xs = [each._replace(shape=plans.joined(each.shape, tiled=how)) for each in tree.outs]
+            request.tree = tree._replace(xs=xs)
+        request.leaves("pass a tree, or off the root an out")
+    elif request.x is None and out is not None and not _is_root(plans, root):
         whole = plans.joined(out.shape, tiled=how)
         return plans.fixed("scatter", None, root, how, whole, out.dtype)
-    request.array("pass an array, or off the root an out")
+    else:
+        request.array("pass an array, or off the root an out")
     return request.fixed(None, root, how)
 
 
@@ -99,6 +111,8 @@ def plan_all_to_all(request: Request, split_axis: Any, concat_axis: Any) -> Plan
 
 def plan_send_recv(request: Request, dest: Any, source: Any) -> Planned:
     """A send and a recv, of which either may be missing."""
+    if request.tree is not None:
+        return _plan_send_recv_trees(request, request.tree, dest, source)
     plans, x, out = request.plans, request.x, request.out
     x = out if x is None and dest is None and out is not None else request.array()
     out, dtype = x if out is None else out, plain(x.dtype)
@@ -111,6 +125,25 @@ def plan_send_recv(request: Request, dest: Any, source: Any) -> Planned:
             halves.append(plans.fixed(side, None, peer, False, like.shape, dtype, shown=shown))
     if dtype != plain(out.dtype):
         raise TypeError(f"out has dtype {plain(out.dtype)}, but x has {dtype}; convert one")
+    return halves
+
+
+def _plan_send_recv_trees(request: Request, tree: Leaves, dest: Any, source: Any) -> Planned:
+    xs = (
+        tree.outs
+        if tree.xs is None and dest is None and tree.outs is not None
+        else request.leaves()
+    )
+    outs = xs if tree.outs is None else tree.outs
+    for x, out in zip(xs, outs, strict=True):
+        if x.dtype != out.dtype and plain(x.dtype) != plain(out.dtype):
+            raise TypeError(f"out{x.path} has dtype {out.dtype}, but x has {x.dtype}; convert one")
+    halves = []
+    for side, word, peer, leaves in (("send", "dest", dest, xs), ("recv", "source", source, outs)):
+        if peer is not None:
+            how = None, rank_argument(word, peer, request.plans.size), False, False
+            shown = {"name": "send_recv", "internal": side == "send" and source is not None}
+            halves.append(plan_tree(request.plans, side, *how, leaves, tree.others, **shown))
     return halves
 
 
@@ -169,16 +202,16 @@ def plan_part(request: Request, name: str, peer: int | None, shown: Signature) -
 
 ALL_REDUCE = Collective("all_reduce", Request.fixed, takes_trees=True)
 REDUCE = Collective("reduce", Request.fixed, takes_trees=True)
-REDUCE_SCATTER = Collective("reduce_scatter", plan_reduce_scatter)
+REDUCE_SCATTER = Collective("reduce_scatter", plan_reduce_scatter, takes_trees=True)
 SCAN = Collective("scan", plan_scan)
 BROADCAST = Collective("broadcast", plan_with_peer, takes_trees=True)
-ALL_GATHER = Collective("all_gather", plan_gather)
-GATHER = Collective("gather", plan_gather)
-SCATTER = Collective("scatter", plan_scatter)
+ALL_GATHER = Collective("all_gather", plan_gather, takes_trees=True)
+GATHER = Collective("gather", plan_gather, takes_trees=True)
+SCATTER = Collective("scatter", plan_scatter, takes_trees=True)
 ALL_TO_ALL = Collective("all_to_all", plan_all_to_all)
 SEND = Collective("send", plan_with_peer, takes_trees=True)
 RECV = Collective("recv", plan_with_peer, takes_trees=True)
-SEND_RECV = Collective("send_recv", plan_send_recv)
+SEND_RECV = Collective("send_recv", plan_send_recv, takes_trees=True)
 REDUCE_SCATTER_V = Collective("reduce_scatter_v", plan_reduce_scatter_v)
 SCATTER_V = Collective("scatter_v", plan_scatter_v)
 ALL_GATHER_V = Collective("all_gather_v", plan_gather_v)

@@ -80,7 +80,7 @@ class Plans:
     ) -> Plan:
         """A call whose sizes follow from `shape`. `shown` stands for it in history and errors."""
         if type(flag) is axes.Axes:
-            return self._along(name, op, peer, flag, shape, dtype, deterministic)
+            return self._along(name, op, peer, flag, shape, dtype, deterministic, shown)
         key = name, op, peer, type(peer), flag, dtype, deterministic
         try:
             form = self._forms[key]
@@ -111,17 +111,25 @@ class Plans:
         return self._complete(plan, row, peer, shape, out_shape, dtype)
 
     def _along(
-        self, name: str, op: Any, peer: Any, how: axes.Axes, shape: Shape, dtype: DType, mode: bool
+        self,
+        name: str,
+        op: Any,
+        peer: Any,
+        how: axes.Axes,
+        shape: Shape,
+        dtype: DType,
+        mode: bool,
+        shown: Signature | None,
     ) -> Plan:
         """A call that was given an axis."""
         row, place = TRAITS[name], (self.can, self.rank, self.size)
         blocks = axes.blocks_of(how, shape, self.size, cuts=row.cuts, joins=row.joins)
         if not (blocks.split or blocks.concat):
-            return self.fixed(name, op, peer, how.tiled, shape, dtype, mode)
+            return self.fixed(name, op, peer, how.tiled, shape, dtype, mode, shown)
         form = self._form(name, op, peer, True, dtype, mode)
         dtype, op = form.dtype, form.reduction and form.reduction.name
         detail = blocks.describe() + ", deterministic" * form.deterministic
-        shown = Signature(name, shape, dtype, op, form.peer, detail=detail)
+        shown = shown or Signature(name, shape, dtype, op, form.peer, detail=detail)
         count, in_place = math.prod(blocks.shape), NEVER
         if blocks.plain or self.size == 1 or not dtype.itemsize:
             steps = self._lower(form, count)

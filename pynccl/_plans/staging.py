@@ -49,9 +49,19 @@ def _needs_staging(operand: Operand | None, on_gpu: bool, written: bool) -> bool
 
 
 def bucket(plan: Plan) -> Staging:
-    """For a call that works in scratch of its own, and so has no out."""
+    """For a call that works in scratch of its own: in place, unless it changes the shape."""
     staging = Staging()
     staging.out_at = staging.reserve(plan.out_bytes)
+    if plan.shape != plan.out_shape:
+        staging.x_at = staging.reserve(plan.in_bytes)
+    return staging
+
+
+def discarding(plan: Plan, x: Operand | None, snapshot: bool) -> Staging:
+    """For a call that has no out, and leaves its result in scratch."""
+    staging = stage(plan, x, None, snapshot)[1] or Staging()
+    in_place = staging.x_at >= 0 and not plan.in_place and plan.shape == plan.out_shape
+    staging.out_at = staging.x_at if in_place else staging.reserve(plan.out_bytes)
     return staging
 
 

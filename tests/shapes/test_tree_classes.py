@@ -98,7 +98,7 @@ def test_dataclasses_and_named_tuples_are_trees(comm):
     else:
         comm.send(state, 1)
     with nothing_sent(comm), pytest.raises(TypeError, match=r"Stats is a tree.*np\.array\(x\)"):
-        comm.all_gather(x.stats)
+        comm.all_to_all(x.stats)
     assert type(comm.all_reduce(Wrapper(np.ones(2)))) is np.ndarray
 
 

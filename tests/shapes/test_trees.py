@@ -60,34 +60,70 @@ def assert_same_tree(got, expected):
             assert_same_tree(got[key], expected[key])
 
 
-def model(random, size, dtypes):
+def model(random, size, dtypes, widen=lambda shape: shape):
     def leaf():
         shape = random.choice([0, 1, 2, 5, 90], random.integers(3), p=[0.05, 0.3, 0.3, 0.2, 0.15])
-        return values(random, (size, *shape), dtypes[random.integers(len(dtypes))])
+        return values(random, (size, *widen([*shape])), dtypes[random.integers(len(dtypes))])
 
     return random_tree(random, leaf)
 
 
-@pytest.mark.parametrize("name", ["all_reduce", "reduce", "broadcast"])
+CALLS = ["all_reduce", "reduce", "broadcast", "all_gather", "gather", "reduce_scatter", "scatter"]
+CALLS += ["send_recv"]
+
+
+def problem(comm, name, random):
+    """Options, a model, and what NumPy makes of one of its leaves on this rank."""
+    n, rank, root = comm.size, comm.rank, int(random.integers(comm.size))
+    options = {"root": root} if name in ("reduce", "broadcast", "gather", "scatter") else {}
+    axis, tiled = int(random.choice([0, 0, 1, -1])), bool(random.integers(2))
+    cuts, joins = name.endswith("scatter"), name.endswith("gather")
+    if cuts or joins:
+        options |= {"axis": axis, "tiled": tiled}
+    if name == "send_recv":
+        options, root = {"dest": (rank + 1) % n, "source": (rank - 1) % n}, (rank - 1) % n
+
+    def widen(shape):
+        """So that it has the axis."""
+        shape = [3] * (axis == 1 and not shape) + shape
+        if cuts or (joins and tiled):
+            length = int(random.integers(3)) if tiled else 1
+            shape.insert(axis if axis >= 0 else len(shape), length * (n if cuts else 1))
+        return shape
+
+    def reference(xs):
+        if joins:
+            return (np.concatenate if tiled else np.stack)([xs[r, ...] for r in range(n)], axis)
+        whole = np.array(xs.sum(0, xs.dtype) if "reduce" in name else xs[root, ...])
+        if cuts:
+            block = np.split(whole, n, axis)[rank]
+            return block if tiled else block.squeeze(axis)
+        return whole
+
+    return options, model(random, n, NUMBERS if "reduce" in name else DTYPES, widen), reference
+
+
+def leaves_of(tree):
+    found = []
+    mapped(found.append, tree)
+    return found
+
+
+@pytest.mark.parametrize("name", CALLS)
 @pytest.mark.worlds(sizes=(2,))
-def test_random_trees_give_what_their_leaves_give(comm, name):
-    for shared, own in cases(comm, 9):
-        tree = model(shared, comm.size, DTYPES if name == "broadcast" else NUMBERS)
-        root = int(shared.integers(comm.size))
-        options = {} if name == "all_reduce" else {"root": root}
-        expected = mapped(
-            lambda x, root=root: np.array(
-                x[root, ...] if name == "broadcast" else x.sum(0, x.dtype)
-            ),
-            tree,
-        )
+def test_random_trees_give_what_their_leaves_give(comm, name, count=9):
+    for shared, own in cases(comm, count):
+        options, tree, reference = problem(comm, name, shared)
+        expected, is_root = mapped(reference, tree), options.get("root", comm.rank) == comm.rank
         x = mapped(lambda x, own=own: given(comm, own, x[comm.rank, ...]), tree, own)
-        where = own.choice(["new", "out", "in place"])
+        where = own.choice(["new", "out", "only out" if "axis" in options else "in place"])
         if where != "new":
             other = mapped(lambda y, own=own: given(comm, own, np.zeros_like(y)), expected, own)
             options["out"] = x if where == "in place" else other
+        if where == "only out" and name == "scatter" and not is_root:
+            x = None
         got = call_somehow(comm, own, name, x, options)
-        if name == "reduce" and comm.rank != root:
+        if name in ("reduce", "gather") and not is_root:
             assert got is None
         else:
             assert got is options.get("out", got)
@@ -95,10 +131,69 @@ def test_random_trees_give_what_their_leaves_give(comm, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["all_reduce", "reduce", "broadcast"])
+@pytest.mark.parametrize("name", CALLS)
 @pytest.mark.worlds(sizes=(1, 3, 4))
 def test_the_same_with_other_numbers_of_ranks(comm, name):
     test_random_trees_give_what_their_leaves_give(comm, name)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.worlds(sizes=(2,))
+def test_tied_leaves_count_once_even_if_another_rank_has_no_ties(comm, name):
+    for shared, own in cases(comm, 4):
+        options, tree, reference = problem(comm, name, shared)
+        leaves = leaves_of(tree)
+        expected = [reference(leaf) for leaf in leaves]
+        in_place = "axis" not in options and own.integers(3)
+        copies = []
+        for _ in range(2):
+            x = [given(comm, own, leaf[comm.rank, ...]) for leaf in leaves]
+            copies.append(
+                (x, x if in_place else [given(comm, own, np.zeros_like(y)) for y in expected])
+            )
+        (x, out), second = copies
+        again = (
+            second if own.integers(4) == 0 else [list(map(same_view, each)) for each in (x, out)]
+        )
+        x, out = {"embed": x, "head": again[0]}, {"embed": out, "head": again[1]}
+        if call_somehow(comm, own, name, x, options | {"out": x if in_place else out}) is not None:
+            assert_same_tree(x if in_place else out, {"embed": expected, "head": expected})
+
+
+def same_view(x):
+    return x[...] if isinstance(x, np.ndarray | pynccl.Array) else x
+
+
+@pytest.mark.worlds(sizes=(2,))
+def test_a_tied_tree_receives_from_one_that_is_not(comm):
+    table = np.zeros(300_000, "f4")
+    if comm.rank:
+        assert comm.recv({"a": table, "b": table[:]}, 0)["b"].tolist() == [1] * len(table)
+    else:
+        comm.send({"b": table + 2, "a": table + 1}, 1)
+
+
+@pytest.mark.worlds(sizes=(3,))
+def test_send_recv_of_trees_at_the_ends_of_a_line_and_with_other_shapes(comm):
+    rank = comm.rank
+    peers = {"dest": rank + 1 if rank < 2 else None, "source": rank - 1 if rank else None}
+    got = comm.send_recv({"n": rank, "x": np.ones(2)}, **peers)
+    assert got is None if not rank else (type(got["n"]), got["n"]) == (int, rank - 1)
+    x, out = ([np.full(length, 7), np.full(2 * length, 8)] for length in (rank + 1, rank))
+    x, before = None if rank == 2 else pynccl.tree(x), comm.history()[-1].sequence
+    zeros = [0 * y for y in out]
+    assert comm.send_recv(x, **peers, out=pynccl.tree(zeros)) is zeros
+    assert_same_tree(zeros, out)
+    assert comm.history()[-1][:2] == (before + 1, "send_recv")
+    assert comm.send_recv({"n": 1}, dest=None, source=None) is None
+
+
+@pytest.mark.parametrize("name", ["all_gather", "reduce_scatter", "gather", "scatter"])
+@pytest.mark.worlds(sizes=(2,))
+def test_small_leaves_are_fused_along_any_axis(comm, name):
+    x, issued = {n: np.ones((3, 2), "f4") for n in range(200)}, comm._state.issued
+    getattr(comm, name)(x, axis=1, tiled=True)
+    assert comm._state.issued == issued + 1
 
 
 @pytest.mark.parametrize("check", [False, True])
@@ -189,6 +284,7 @@ def test_bad_trees_are_refused_before_anything_is_sent(comm):
     for _ in range(40):
         wide = {0: wide, 1: wide}
     tied, matrix = {"a": x["a"], "b": x["a"]}, np.zeros((3, 3))
+    crossed = {0: matrix, 1: matrix.T}
     for error, words, arguments, out in [
         (TypeError, r"x\['b'\]\[0\]: op 'avg'", (x, "avg"), None),
         (TypeError, r"x\['p'\].bias: dtype object", ({"p": Pair(1, object())},), None),
@@ -200,13 +296,28 @@ def test_bad_trees_are_refused_before_anything_is_sent(comm):
         (ValueError, "holds itself", (loop,), None),
         (ValueError, "more than 262144 items", (wide,), None),
         (TypeError, "means nothing to another process", ({object(): 1},), None),
-        (ValueError, r"\['a'\] and \['b'\] share memory", (tied,), tied),
+        (ValueError, r"\['a'\] and \['b'\] share memory", ({"a": x["a"], "b": np.ones(2)},), tied),
+        (ValueError, "share memory", (crossed,), crossed),
+        (TypeError, "x is None", (None,), x),
         (ValueError, "share memory", ({0: matrix[0], 1: matrix[1]},), {0: matrix[1], 1: matrix[2]}),
     ]:
         with nothing_sent(comm), pytest.raises(error, match=f"all_reduce on rank .*{words}"):
             comm.all_reduce(*arguments, out=out)
-    with nothing_sent(comm), pytest.raises(TypeError, match="only all_reduce, reduce"):
-        comm.all_gather(x)
+    other = {"dest": 1 - comm.rank, "source": 1 - comm.rank}
+    for error, words, attempt in [
+        (TypeError, "all_to_all, .* take none", lambda: comm.all_to_all(x)),
+        (ValueError, r"x\['b'\]\[0\]: .* do not divide", lambda: comm.reduce_scatter(x)),
+        (ValueError, r"x\['a'\]: axis is 2", lambda: comm.all_gather(x, axis=2)),
+        (TypeError, "x is None", lambda: comm.scatter(None, root=comm.rank, out=x)),
+        (TypeError, "x is None", lambda: comm.send_recv(None, **other, out=x)),
+        (
+            TypeError,
+            r"out\[0\] has dtype",
+            lambda: comm.send_recv({0: 1}, **other, out={0: matrix}),
+        ),
+    ]:
+        with nothing_sent(comm), pytest.raises(error, match=words):
+            attempt()
     columns = {0: matrix[:, 0], 1: matrix[:, 1]}
     assert comm.all_reduce(columns, out=columns) is columns
     assert list(comm.all_reduce(tied)) == ["a", "b"]

@@ -24,6 +24,12 @@ def results(comm: Communicator, x: Floats, y: Array, grads: dict[str, Floats]) -
     assert_type(comm.broadcast(None, root=1, out=grads), dict[str, Floats])
     assert_type(comm.all_reduce(pynccl.tree((x, y))), tuple[Floats, Array])
     assert_type(comm.recv(pynccl.tree([x]), 0), list[Floats])
+    assert_type(comm.all_gather(grads, tiled=True), dict[str, Floats])
+    assert_type(comm.all_gather({"loss": 1.0}), Any)
+    assert_type(comm.gather(pynccl.tree([y])), list[Array] | None)
+    assert_type(comm.reduce_scatter(State(x)), State)
+    assert_type(comm.scatter(None, out=pynccl.tree([x])), list[Floats])
+    assert_type(comm.send_recv(grads, dest=0, source=1), dict[str, Floats])
     assert_type(comm.reduce(x), Floats | None)
     assert_type(comm.scan(y, exclusive=True), Array)
     assert_type(comm.all_gather(x, axis=-1), Floats)
@@ -65,6 +71,20 @@ def numbers_and_classes(comm: Communicator, n: int, loss: float, done: bool, z: 
     assert_type(comm.send_recv(loss, dest=0, source=1), float)
     assert_type(comm.all_reduce(State(np.ones(2, np.float32))), State)
     assert_type(comm.reduce(Stats(loss)), Stats | None)
+
+
+class Tensor:
+    """It has what tells PyTorch's from other arrays."""
+
+    def new_empty(self, size: tuple[int, ...]) -> "Tensor":
+        return self
+
+
+def tensors(comm: Communicator, t: Tensor, state: dict[str, Tensor]) -> None:
+    assert_type(comm.all_reduce(t, "avg"), Tensor)
+    assert_type(comm.gather(t), Tensor | None)
+    assert_type(comm.all_to_all_v(t, [1, 2]), tuple[Tensor, Counts])
+    assert_type(comm.reduce_scatter(state), dict[str, Tensor])
 
 
 def communicators(color: int | None, u: Floats) -> None:

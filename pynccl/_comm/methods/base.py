@@ -38,6 +38,11 @@ Scalar = TypeVar("Scalar", bound=np.generic)
 Kept = TypeVar("Kept", bound=_OnDevice)  # in any shape
 Same = TypeVar("Same", bound=_Leaf)
 SameOrTree = TypeVar("SameOrTree", bound=_Leaf | Mapping[Any, Any] | _Dataclass | _NamedTuple)
+# The class stays when the shapes change. In a mapping, a number would not.
+KeptOrTree = TypeVar(
+    "KeptOrTree",
+    bound=_OnDevice | Mapping[Any, _OnDevice | NDArray[Any]] | _Dataclass | _NamedTuple,
+)
 
 Average: TypeAlias = Literal["avg"] | NativeOp  # the ops that may make a float of ints
 Counts: TypeAlias = NDArray[np.int64]

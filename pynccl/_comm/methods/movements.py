@@ -11,7 +11,7 @@ from ..._arrays.trees import Tree
 from ..._plans.calls import ALL_GATHER, ALL_TO_ALL, BROADCAST, GATHER, SCATTER
 from ..call import call
 from ..redistribute import redistribute
-from .base import Kept, Methods, Out, SameOrTree, Scalar, Slices
+from .base import Kept, KeptOrTree, Methods, Out, SameOrTree, Scalar, Slices
 
 
 class Movements(Methods):
@@ -43,8 +43,24 @@ class Movements(Methods):
 
     @overload
     def all_gather(
-        self, x: Kept, *, axis: int = 0, tiled: bool = False, out: None = None, stream: Any = None
-    ) -> Kept: ...
+        self,
+        x: KeptOrTree,
+        *,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> KeptOrTree: ...
+    @overload
+    def all_gather(
+        self,
+        x: Tree[Out],
+        *,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Out: ...
     @overload
     def all_gather(
         self,
@@ -61,6 +77,10 @@ class Movements(Methods):
     ) -> Any: ...
     @overload
     def all_gather(
+        self, x: Any, *, axis: int = 0, tiled: bool = False, out: Tree[Out], stream: Any = None
+    ) -> Out: ...
+    @overload
+    def all_gather(
         self, x: Any, *, axis: int = 0, tiled: bool = False, out: Out, stream: Any = None
     ) -> Out: ...
     def all_gather(
@@ -69,7 +89,7 @@ class Movements(Methods):
         """Give every rank `np.stack(xs, axis)`, or `np.concatenate(xs, axis)` if `tiled`.
 
         With `axis=0` the shape goes from `s` to `(size, *s)`, or tiled from `(m, *s)` to
-        `(size * m, *s)`.
+        `(size * m, *s)`. `x` may be a tree of arrays.
 
             comm.all_gather(comm.rank)                            # [0, 1] on both of 2 ranks
             comm.all_gather(np.ones((3, 4)), axis=1, tiled=True)  # shape (3, 8)
@@ -79,14 +99,25 @@ class Movements(Methods):
     @overload
     def gather(
         self,
-        x: Kept,
+        x: KeptOrTree,
         *,
         root: int = 0,
         axis: int = 0,
         tiled: bool = False,
         out: None = None,
         stream: Any = None,
-    ) -> Kept | None: ...
+    ) -> KeptOrTree | None: ...
+    @overload
+    def gather(
+        self,
+        x: Tree[Out],
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Out | None: ...
     @overload
     def gather(
         self,
@@ -117,6 +148,17 @@ class Movements(Methods):
         root: int = 0,
         axis: int = 0,
         tiled: bool = False,
+        out: Tree[Out],
+        stream: Any = None,
+    ) -> Out | None: ...
+    @overload
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
         out: Out,
         stream: Any = None,
     ) -> Out | None: ...
@@ -133,7 +175,7 @@ class Movements(Methods):
         """As `all_gather` on `root`. The other ranks get None, and their `out` is left alone.
 
         With `axis=0` the shape goes from `s` to `(size, *s)`, or tiled from `(m, *s)` to
-        `(size * m, *s)`.
+        `(size * m, *s)`. `x` may be a tree of arrays.
 
             comm.gather(comm.rank)  # of 2 ranks: [0, 1] on rank 0, None on rank 1
         """
@@ -142,14 +184,25 @@ class Movements(Methods):
     @overload
     def scatter(
         self,
-        x: Kept,
+        x: KeptOrTree,
         *,
         root: int = 0,
         axis: int = 0,
         tiled: bool = False,
         out: None = None,
         stream: Any = None,
-    ) -> Kept: ...
+    ) -> KeptOrTree: ...
+    @overload
+    def scatter(
+        self,
+        x: Tree[Out],
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Out: ...
     @overload
     def scatter(
         self,
@@ -180,6 +233,17 @@ class Movements(Methods):
         root: int = 0,
         axis: int = 0,
         tiled: bool = False,
+        out: Tree[Out],
+        stream: Any = None,
+    ) -> Out: ...
+    @overload
+    def scatter(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        tiled: bool = False,
         out: Out,
         stream: Any = None,
     ) -> Out: ...
@@ -197,6 +261,7 @@ class Movements(Methods):
 
         With `axis=0` the shape goes from `(size, *s)` to `s`, or tiled from `(size * m, *s)` to
         `(m, *s)`. Off the root, `x` gives only the shape and dtype, and may be None if `out` does.
+        Both may be trees of arrays.
 
             comm.scatter(np.arange(4), tiled=True)  # of 2 ranks: [0, 1] on rank 0, [2, 3] on rank 1
         """

@@ -11,7 +11,7 @@ from ..._plans.calls import ALL_REDUCE, BARRIER, REDUCE, REDUCE_SCATTER, SCAN
 from ..._plans.ops import OpLike
 from ..call import call
 from ..work import finish_all
-from .base import Average, Kept, Methods, Out, Same, SameOrTree, Scalar
+from .base import Average, KeptOrTree, Methods, Out, Same, SameOrTree, Scalar
 
 
 class Reductions(Methods):
@@ -101,14 +101,25 @@ class Reductions(Methods):
     @overload
     def reduce_scatter(
         self,
-        x: Kept,
+        x: KeptOrTree,
         op: OpLike = "sum",
         *,
         axis: int = 0,
         tiled: bool = False,
         out: None = None,
         stream: Any = None,
-    ) -> Kept: ...
+    ) -> KeptOrTree: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: Tree[Out],
+        op: OpLike = "sum",
+        *,
+        axis: int = 0,
+        tiled: bool = False,
+        out: None = None,
+        stream: Any = None,
+    ) -> Out: ...
     @overload
     def reduce_scatter(
         self,
@@ -139,6 +150,17 @@ class Reductions(Methods):
         *,
         axis: int = 0,
         tiled: bool = False,
+        out: Tree[Out],
+        stream: Any = None,
+    ) -> Out: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: OpLike = "sum",
+        *,
+        axis: int = 0,
+        tiled: bool = False,
         out: Out,
         stream: Any = None,
     ) -> Out: ...
@@ -155,7 +177,7 @@ class Reductions(Methods):
         """Reduce `x`, and give rank r index r of `axis`, or the r-th equal block if `tiled`.
 
         With `axis=0` the shape goes from `(size, *s)` to `s`, or tiled from `(size * m, *s)` to
-        `(m, *s)`.
+        `(m, *s)`. `x` may be a tree of arrays.
         `op` is "sum", "prod", "max", "min", "avg", "and", "or", "xor", a NumPy ufunc such as
         `np.fmax`, `premul_sum(scale)` or `native(op)`. "max" and "min" propagate NaN.
 

@@ -7,7 +7,7 @@ from typing import Any, overload
 from ..._arrays.trees import Tree, unmarked
 from ..._plans.calls import RECV, SEND, SEND_RECV
 from ..call import call
-from .base import Methods, Out, Same
+from .base import Methods, Out, SameOrTree
 
 
 class Transfers(Methods):
@@ -48,12 +48,20 @@ class Transfers(Methods):
 
     @overload
     def send_recv(
-        self, x: Same, *, dest: int | None, source: int, out: None = None, stream: Any = None
-    ) -> Same: ...
+        self, x: SameOrTree, *, dest: int | None, source: int, out: None = None, stream: Any = None
+    ) -> SameOrTree: ...
+    @overload
+    def send_recv(
+        self, x: Tree[Out], *, dest: int | None, source: int, out: None = None, stream: Any = None
+    ) -> Out: ...
     @overload
     def send_recv(
         self, x: Any, *, dest: int | None, source: int | None, out: None = None, stream: Any = None
     ) -> Any: ...
+    @overload
+    def send_recv(
+        self, x: Any, *, dest: int | None, source: int | None, out: Tree[Out], stream: Any = None
+    ) -> Out: ...
     @overload
     def send_recv(
         self, x: Any, *, dest: int | None, source: int | None, out: Out, stream: Any = None
@@ -63,10 +71,11 @@ class Transfers(Methods):
     ) -> Any:
         """Send `x` to `dest` while receiving from `source`, into `out` or a new array like `x`.
 
-        Either may be None. With no `source` the result is `out`, untouched, or None.
+        Either may be None. With no `source` the result is `out`, untouched, or None. `x` and
+        `out` may be trees of one structure.
 
             right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
             comm.send_recv(np.array([comm.rank]), dest=right, source=left)  # [left]
         """
         result = call(self._state, SEND_RECV, (dest, source), x, out, stream)
-        return result if out is None else out
+        return result if out is None else unmarked(out)

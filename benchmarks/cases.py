@@ -45,6 +45,14 @@ CASES = (
     Case("host", "all_reduce", 128 * MIB, 3.5),
     *(Case("host", "all_reduce", MIB, 10, dtype) for dtype in ("bool", "float16")),
     *(Case("host", call, *each) for call in OTHERS for each in ((MIB, 1), (16 * MIB, 1.1))),
+    Case("registered", "all_reduce", MIB, 3.5),
+    Case("registered", "all_reduce", 16 * MIB, 2.3),
+    Case("registered", "all_reduce", 16 * MIB, 1.5, "in_place"),
+    *(
+        Case("registered", call, nbytes, 1.7 if (call, nbytes) == ("all_gather", MIB) else 1)
+        for call in OTHERS
+        for nbytes in (MIB, 16 * MIB)
+    ),
     *(Case("busy", "all_reduce", nbytes, 1) for nbytes in (KIB, 64 * KIB)),
     *(Case("crowded", "all_reduce", MIB, 1, ranks=ranks) for ranks in (4, 8)),
     *(Case("open_mpi", "all_reduce", nbytes, 1.5) for nbytes in (MIB, 16 * MIB)),

@@ -1,6 +1,8 @@
 """One rank of a CPU job: `cpu_rank PEER EFFORT KEY...` times pynccl and the peer turn about."""
 
+import contextlib
 import os
+import re
 import sys
 from typing import Any
 
@@ -161,6 +163,12 @@ class DefaultMode:
         return {"": "default.all_reduce(x, out=y)"}
 
 
+def registered_copy(comm: pynccl.Communicator, x: np.ndarray, stack: contextlib.ExitStack) -> Any:
+    window = pynccl.empty(x.shape, x.dtype, registrable=True)
+    window[...] = x
+    return np.from_dlpack(stack.enter_context(comm.register(window, symmetric=True)))
+
+
 def measure(case: Case, comm: pynccl.Communicator, peer: Any, effort: timing.Effort) -> None:
     x, y, expected = buffers(case, comm.rank, comm.size)
     names = {"comm": comm, "x": x, "y": y, "other": 1 - comm.rank}
@@ -168,17 +176,23 @@ def measure(case: Case, comm: pynccl.Communicator, peer: Any, effort: timing.Eff
     ours = spelling(case, comm.rank)[0]
     if case.variant == "prepared":
         names["prepared"], ours = comm.prepare("all_reduce", x, out=y), "prepared()"
+    windows = contextlib.ExitStack()
+    if case.part == "registered":  # the peer keeps NumPy's memory, as its users would
+        names["our_x"], names["our_y"] = (registered_copy(comm, each, windows) for each in (x, y))
+        ours = re.sub(r"\b[xy]\b", r"our_\g<0>", ours)
     statements = {"pynccl": ours, **peer.ways(case, comm.rank, names)}
     if case.part == "busy":  # a turn must span many time slices
         effort = effort._replace(seconds=6 * effort.seconds)
     times = timing.turn_about(statements, names, peer.team, effort)
     for way, statement in statements.items():  # afterwards, so that it is the hot path's result
         in_place = way == "in place" or case.variant == "in_place" or case.call == "broadcast"
-        y[:] = x if in_place else 0
+        result = names.get("our_y", y) if way == "pynccl" else y
+        result[:] = x if in_place else 0
         exec(statement, names)
         peer.team.barrier()
-        if expected is not None and not np.array_equal(y, expected):
+        if expected is not None and not np.array_equal(result, expected):
             raise SystemExit(f"{case.key}: `{statement}` gave rank {comm.rank} a wrong result")
+    windows.close()
     if comm.rank == 0:
         timing.answer(key=case.key, times=times, statements=statements, versions=peer.versions)
 

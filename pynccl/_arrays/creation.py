@@ -31,7 +31,7 @@ def empty(
 ) -> Array:
     """An array whose values are not set; float64 by default.
 
-    With `registrable=True` NCCL allocates it, as `register(x, symmetric=True)` needs.
+    With `registrable=True` other ranks can map it, as `register(x, symmetric=True)` needs.
     """
     element = np.empty(0, plain(dtype))  # NumPy gives "U" a length, and unfolds "(2,)f4"
     lengths = _shape(shape) + element.shape[1:]

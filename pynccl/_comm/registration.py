@@ -1,4 +1,4 @@
-"""`register`: NCCL's buffer and window registration."""
+"""`register`: buffer and window registration."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 
 from .. import nccl
 from .._errors import Error
-from .._glue import Buffer
+from .._glue import Buffer, address
 from .._plans.arguments import flag_argument
+from .._plans.dtypes import NDArray
 from .._plans.plan import other_device
 from . import graphs
 from .call import blaming, queue_for
@@ -49,6 +50,11 @@ class Registration:
             state.alone("register", undo)
 
 
+def _first_byte(x: NDArray, state: CommState) -> Buffer:
+    """The host engine registers the whole allocation around it, whatever the view's strides."""
+    return Buffer(state.runtime, address(x), min(1, x.nbytes), None, None, x, None, False)
+
+
 def _buffer_to_register(state: CommState, x: Any, *, symmetric: bool) -> Buffer | None:
     queue = queue_for(state, "register", None)
     refuse_in_group("it takes effect at once")
@@ -57,6 +63,8 @@ def _buffer_to_register(state: CommState, x: Any, *, symmetric: bool) -> Buffer 
     buffer = convert(x, queue, None, False)
     if isinstance(buffer, Buffer) and buffer.runtime is not state.runtime:
         raise other_device(buffer.runtime.name, state.runtime.name)
+    if state.engine.backend == "host":
+        return buffer if isinstance(buffer, Buffer) else _first_byte(buffer, state)
     if not state.runtime.is_gpu:
         return None
     if not isinstance(buffer, Buffer):

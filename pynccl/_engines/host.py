@@ -95,6 +95,7 @@ class HostEngine(LibraryEngine):
         self._c, self._identifier, self._splits = self.library.cdll, b"", 0
         self._shrinks: Counter[tuple[int, ...]] = Counter()
         self._attempts: Counter[bytes] = Counter()  # to join each derived communicator
+        self._registered: dict[object, _glue.Buffer] = {}  # kept alive for as long as its window
         self.obstacle = ""  # why this rank could not join, if no other rank is to blame
         self.pyncclHostLabel = address_of("Label")
         self.pyncclHostDependOn = address_of("DependOn") if size > 1 else 0
@@ -228,6 +229,24 @@ class HostEngine(LibraryEngine):
         if not clean:
             self.library.ncclCommRevoke(handle, 0)
         self.library.ncclCommDestroy(handle)
+        self._registered.clear()
+
+    def register(self, buffer: _glue.Buffer, *, symmetric: bool) -> Callable[[], None]:
+        """Both kinds of registration make a window here."""
+        library, window, token = self.library, ctypes.c_void_p(), object()
+
+        def undo() -> None:
+            with self.handle_lock:
+                if self.comm:
+                    library.ncclCommWindowDeregister(self.comm, window)
+            self._registered.pop(token, None)
+
+        with self.handle_lock:
+            if self.comm:
+                self._registered[token] = buffer
+                span = buffer.address, buffer.nbytes
+                library.ncclCommWindowRegister(self.comm, *span, ctypes.byref(window), 0)
+        return undo
 
     def _derive(self, name: str, members: Sequence[int], *purpose: object) -> Engine:
         """The members compute the same new id, so no message is needed, even if this one failed."""

@@ -22,7 +22,7 @@ class Allocation(_glue.Allocation):
         self.nbytes = self.size = nbytes  # the pool lends out the first `nbytes` of `size`
         self.kind = kind  # None if it is another library's
         self.reusable = True  # False once work that pynccl cannot follow may be using it
-        self.memory: object = None  # on the CPU, the NumPy array that it lies in
+        self.memory: object = None  # on the CPU, the object that owns the memory
 
     def follow(self, queue: Queue) -> None:
         """From now on, treat whatever is put on that stream as if it wrote to this memory."""

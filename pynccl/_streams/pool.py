@@ -11,20 +11,23 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import functools
 import gc
 import math
 import os
 import time
+import weakref
 from typing import TypeAlias
 
 import numpy as np
 
 from .. import _glue
 from .._devices.base import MemoryKind, Runtime
+from .._devices.cpu import library
 from .._devices.cuda import LEGACY_STREAM, OUT_OF_MEMORY, CudaRuntime
 from .._engines import gpus
-from .._errors import CudaError
+from .._errors import CudaError, NcclError
 from .._glue import Buffer
 from .._plans.dtypes import DType, Shape
 from .allocation import Allocation
@@ -48,6 +51,19 @@ def size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
+class RegistrableMemory:
+    """CPU memory that other ranks can map. It is freed when this object is."""
+
+    def __init__(self, nbytes: int) -> None:
+        pointer = ctypes.c_void_p()
+        try:
+            library().ncclMemAlloc(ctypes.byref(pointer), max(1, nbytes))
+        except NcclError:
+            raise MemoryError(f"could not allocate {nbytes} bytes of registrable memory") from None
+        self.address = pointer.value or 0
+        weakref.finalize(self, library().ncclMemFree, self.address).atexit = False
+
+
 class Pool:
     """One device's memory. This base serves the CPU, where NumPy allocates."""
 
@@ -66,8 +82,13 @@ class Pool:
         if self._time_to_look(nbytes):
             self._catch_up(kind, math.inf if kind == "pinned" else 0.25)
             self._release_idle()
-        memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        address = _glue.address(memory)
+        memory: object
+        if kind == "registrable":
+            memory = registrable = RegistrableMemory(nbytes)
+            address = registrable.address
+        else:
+            memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+            address = _glue.address(memory)
         allocation = Allocation(address + -address % _ALIGNMENT, nbytes, kind)
         allocation.memory = memory
         lease = allocation.lease(nbytes, self._dropped, False)

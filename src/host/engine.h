@@ -48,6 +48,8 @@ enum kind {
     SEND, RECV,
 };
 
+static inline bool reduces(enum kind kind) { return kind <= REDUCE_SCATTER; }
+
 struct op;
 
 /* out[i] = rows[0][i] op rows[1][i] op ..., with a row for each rank. `out` may be a row. */
@@ -97,6 +99,20 @@ void engine_destroy(struct comm *comm);
 
 /* memmove, without a slow case that some processors have. */
 void engine_copy(void *to, const void *from, size_t bytes);
+
+/* ---- Registered memory ---- */
+
+struct window;
+
+/* Page-aligned memory that can be registered; NULL if memory is short. */
+void *engine_allocate(size_t bytes);
+void engine_free(void *memory);
+
+/* Lets the other ranks read the allocation around `memory` in place, when it is a call's input.
+ * They need not do the same. *window is NULL for other memory, and false means out of memory.
+ * Neither may be called during a call, and the allocation must outlive its window. */
+bool engine_register(struct comm *comm, const void *memory, struct window **window);
+void engine_deregister(struct comm *comm, struct window *window);
 
 /* ---- Diagnosis. Any thread may ask, at any time. ---- */
 

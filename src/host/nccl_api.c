@@ -5,6 +5,7 @@
  *   - types and operations are those of fold/job.h, of which NCCL's are the first few;
  *   - a reduction is always the fold in rank order;
  *   - the calls of one communicator in a group go to the stream of the first;
+ *   - registering involves no other rank, and only ncclMemAlloc's memory gains from it;
  *   - the pyncclHost... calls add deadlines, labels and diagnosis. */
 #include <math.h>
 #include <stdatomic.h>
@@ -211,6 +212,38 @@ EXPORT void pyncclHostReportRank(ncclComm_t handle, int rank, struct rank_report
     engine_report_rank(handle->comm, rank, report);
 }
 
+/* ---- Registered memory. No call may be in flight while it is registered or deregistered. ---- */
+
+EXPORT ncclResult_t ncclMemAlloc(void **memory, size_t bytes)
+{
+    if (!memory)
+        return ncclInvalidArgument;
+    return (*memory = engine_allocate(bytes)) ? ncclSuccess : ncclSystemError;
+}
+
+EXPORT ncclResult_t ncclMemFree(void *memory)
+{
+    engine_free(memory);
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommWindowRegister(ncclComm_t handle, void *memory, size_t bytes,
+                                           struct window **window, int flags)
+{
+    (void)bytes, (void)flags;
+    if (!handle || !window)
+        return ncclInvalidArgument;
+    return engine_register(handle->comm, memory, window) ? ncclSuccess : ncclSystemError;
+}
+
+EXPORT ncclResult_t ncclCommWindowDeregister(ncclComm_t handle, struct window *window)
+{
+    if (!handle)
+        return ncclInvalidArgument;
+    engine_deregister(handle->comm, window);
+    return ncclSuccess;
+}
+
 /* ---- Batches: the calls of one communicator that run together ---- */
 
 struct batch {
@@ -317,12 +350,11 @@ EXPORT ncclResult_t ncclGroupEnd(void)
 static ncclResult_t call(enum kind kind, const void *in, void *out, size_t count, int type,
                          int reduction, int peer, ncclComm_t handle, struct stream *stream)
 {
-    bool reduces = kind == ALL_REDUCE || kind == REDUCE || kind == REDUCE_SCATTER;
     ncclResult_t result = ncclInvalidArgument;
     if (handle && handle->occupied) {
         result = ncclInvalidUsage;
     } else if (handle && peer >= 0 && peer < handle->size && type >= 0 && type < FOLD_TYPES &&
-        (!reduces || fold_supports(type, reduction))) {
+        (!reduces(kind) || fold_supports(type, reduction))) {
         struct op op = {kind, in, out, count, type, reduction, peer, NULL, handle->sequence,
                         handle->label};
         if (!stream && !group.depth)

@@ -120,6 +120,11 @@ def segments():
     return found
 
 
+def registrable(count, dtype="int64"):
+    """A NumPy view of new memory that the host engine can register."""
+    return np.from_dlpack(pynccl.empty(count, dtype, device="cpu", registrable=True))
+
+
 class Rank:
     def __init__(self, board, place, rank):
         self.board, self.place, self.rank, self.size = board, place, rank, place.size

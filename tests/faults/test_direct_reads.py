@@ -65,6 +65,13 @@ def test_what_is_read_after_its_rank_gave_up_is_not_a_result(count_reads, call):
     assert count_reads("lender gives up", call) >= 1
 
 
+@pytest.mark.parametrize("call", [*CALLS, "all_reduce", "reduce", "reduce_scatter"])
+def test_a_window_that_is_read_after_its_rank_gave_up_gives_no_result_and_no_crash(call):
+    command = [build("window_check"), str(list(FUNCTIONS).index(call))]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_an_all_to_all_in_place_keeps_to_the_slots(count_reads):
     assert count_reads("in place", "all_to_all") == 0
 

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from faults.support import eventually, gpus, host, on, on_wheel, ones, segments, within
+from faults.support import eventually, gpus, host, on, on_wheel, ones, registrable, segments, within
 
 import pynccl
 
 pytestmark = pytest.mark.thorough
 
 COUNTS = [1, 100, 2_000, 40_000]  # for each rank; the last takes several turns of the slots
+WINDOW_COUNT = 66_000  # shorter calls may keep to the slots
 CALLS = ["all_reduce", "all_gather", "broadcast", "reduce_scatter", "all_to_all", "ring", "split"]
 
 
@@ -26,14 +27,19 @@ def contribution(rank, step, count):
     return np.arange(count, dtype=np.int64) * (rank + 1) + step * 1009 + rank
 
 
-def checked_call(comm, choices, step):
+def checked_call(comm, choices, step, window=None):
     rank, size = comm.rank, comm.size
     name, count, root = choices.choice(CALLS), choices.choice(COUNTS), choices.randrange(size)
+    count = count if window is None else WINDOW_COUNT
     rows = np.stack([contribution(each, step, count * size) for each in range(size)])
     x = pynccl.asarray(rows[rank]) if choices.random() < 0.5 else rows[rank]
+    out = None
+    if window is not None:
+        x, apart = window[: count * size], window[-count * size :]
+        x[:], out = rows[rank], choices.choice([x, apart])
     mine = slice(rank * count, (rank + 1) * count)
     if name == "all_reduce":
-        found, expected = comm.all_reduce(x), rows.sum(0)
+        found, expected = comm.all_reduce(x, out=out), rows.sum(0)
     elif name == "all_gather":
         found, expected = comm.all_gather(x), rows
     elif name == "broadcast":
@@ -77,6 +83,32 @@ def test_a_rank_killed_at_a_random_moment_causes_no_hang_and_no_wrong_result(job
         choices = random.Random(-seed)
         for step in range(2):
             checked_call(survivors, choices, step)
+
+
+@pytest.mark.parametrize(("job", "seed"), rounds(range(2)) + rounds(range(2, 62), pytest.mark.slow))
+def test_a_rank_that_dies_or_aborts_at_a_random_moment_spoils_no_window(job, seed):
+    choices, comm = random.Random(seed), job.init()
+    victim, moment = choices.randrange(job.size), 1e-4 + choices.uniform(0, 0.08)
+    window, dies = registrable(2 * WINDOW_COUNT * job.size), seed // 4 % 2 == seed % 2
+    if job.rank == victim and dies:
+        job.expect_status(-signal.SIGALRM)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, moment)
+    elif job.rank == victim:
+        threading.Timer(moment, comm.abort).start()
+    expected = (pynccl.Error, ValueError) if job.rank == victim else pynccl.PeerLostError
+    with within(4), pytest.raises(expected):
+        for step in range(0, 10**9, 4):
+            with comm.register(window, symmetric=True):
+                for each in range(4):
+                    checked_call(comm, choices, step + each, window)
+    window.fill(-1)  # others may still be reading it
+    if job.rank != victim:
+        spare, choices = registrable(len(window)), random.Random(-seed)
+        with comm, comm.shrink([victim]) as survivors, survivors.register(spare, symmetric=True):
+            for step in range(2):
+                checked_call(survivors, choices, step, spare)
+    assert (window == -1).all()
 
 
 def holdings(job):

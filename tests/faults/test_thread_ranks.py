@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from faults.support import PATIENCE, SHORT, either_kind, host, ones
+from faults.support import PATIENCE, SHORT, either_kind, host, ones, registrable
 
 import pynccl
 
@@ -55,6 +55,22 @@ def test_every_call_at_every_length(kind, size):
     def work(comm):
         for count in (0, 1, 1, 1, 300, 120_000 // size):
             every_call(comm, kind, count)
+
+    on_threads(work, size)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_windows_are_made_read_and_freed_while_other_ranks_do_the_same(size):
+    def work(comm):
+        left, right, count = (comm.rank - 1) % size, (comm.rank + 1) % size, size << 16
+        for step in range(6):
+            x = registrable(count)
+            with comm.register(x, symmetric=True):
+                x.fill(step + comm.rank)
+                assert (comm.send_recv(x, dest=right, source=left) == step + left).all()
+                assert comm.all_gather(x)[:, -1].tolist() == list(range(step, step + size))
+                assert (comm.all_reduce(x, "max", out=x) == step + size - 1).all()
+                x.fill(-1)
 
     on_threads(work, size)
 

@@ -24,6 +24,8 @@ _COPY_IN_PLACE = ("all_to_all", "send_recv")
 def allocate(comm: Communicator, nbytes: int, *, arrays: bool, registrable: bool = False) -> Any:
     if arrays:
         return empty(nbytes, np.uint8, device=comm.device, registrable=registrable)
+    if registrable:
+        return np.from_dlpack(empty(nbytes, np.uint8, device="cpu", registrable=True))
     return np.empty(nbytes, np.uint8)
 
 

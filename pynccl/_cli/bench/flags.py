@@ -87,7 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-a", "--average", type=int, choices=range(4), default=1, help=average)
     graph = "capture the timed calls as a CUDA graph, and launch it N times (0)"
     add("-G", "--cudagraph", type=_whole(0), default=0, metavar="N", help=graph)
-    register = "register the buffers with NCCL: 0 no (default), 1 yes, 2 as symmetric windows"
+    register = "register the buffers: 0 no (default), 1 yes, 2 as symmetric windows"
     add("-R", "--local_register", type=int, choices=range(3), default=0, help=register)
     timeout = "fail after waiting this long; 0 for init's timeout (0)"
     add("-T", "--timeout", type=_timeout, metavar="SECONDS", help=timeout)

@@ -6,7 +6,9 @@
  * is known to be done with it. Messages of any length pass through in chunks.
  *
  * Every meeting compares a hash of the call, and nothing is written to the caller's buffer before
- * the first one. So ranks that disagree find out with their data untouched. */
+ * the first one. So ranks that disagree find out with their data untouched.
+ *
+ * Long inputs in registered memory need no slots: they are read where they lie. See windows.c. */
 #include <string.h>
 
 #include "../../fold/fold.h"
@@ -16,6 +18,7 @@
  * divide the work and meet a second time. */
 #define FOLD_ALONE_BYTES 8192
 #define FOLD_BLOCK_BYTES 32768 /* a result is copied on while it is still in a near cache */
+#define WINDOWS_FROM_BYTES ((size_t)512 << 10) /* below it, the extra meetings cost what is saved */
 
 static struct post *post_of(const struct comm *comm, int rank, uint64_t step)
 {
@@ -98,6 +101,12 @@ static size_t rounds_for(size_t bytes, size_t piece) { return bytes ? (bytes - 1
 
 /* ---- Reductions ---- */
 
+/* How much of a long message each rank folds: whole cache lines. */
+static size_t part_of(const struct comm *comm, size_t bytes)
+{
+    return (bytes / (size_t)comm->size + 64) / 64 * 64;
+}
+
 static void fold_rows(struct comm *comm, const struct op *op, void *out, size_t bytes)
 {
     size_t count = bytes / fold_type_size(op->type);
@@ -135,7 +144,7 @@ static enum failure reduce_long(struct comm *comm, const struct op *op, size_t b
     const bool scatter = op->kind == REDUCE_SCATTER;
     const bool wants_all = op->kind == ALL_REDUCE || (op->kind == REDUCE && me == op->peer);
     const size_t piece = share_of_slot(comm);
-    const size_t part = scatter ? bytes : (bytes / (size_t)n + 64) / 64 * 64;
+    const size_t part = scatter ? bytes : part_of(comm, bytes);
     const size_t total = scatter ? bytes * (size_t)n : bytes;
     const size_t rounds = rounds_for(part, piece), last = scatter ? rounds : rounds + 1;
     /* In place, `out` is in the cache. Otherwise the input crowds it out, so count that too. */
@@ -198,6 +207,8 @@ static struct role role_in(const struct comm *comm, const struct op *op)
     const bool personal = op->kind == SCATTER || op->kind == ALL_TO_ALL;
     if (op->kind == BROADCAST || op->kind == SCATTER)
         return (struct role){is_root, personal, op->peer, 1};
+    if (op->kind == REDUCE)
+        return (struct role){true, personal, 0, is_root ? comm->size : 0};
     if (op->kind == GATHER)
         return (struct role){!is_root, personal, 0, is_root ? comm->size : 0};
     return (struct role){true, personal, 0, comm->size};
@@ -289,7 +300,7 @@ static enum failure move(struct comm *comm, const struct op *op, size_t bytes, u
         return move_through_slots(comm, op, bytes, hash);
 
     bool overwrites_input = op->kind == ALL_TO_ALL && op->in == op->out;
-    struct offer mine = {op->in, overwrites_input ? CANNOT : prefers_direct(costs) ? PREFERS : CAN};
+    struct offer mine = {op->in, overwrites_input ? CANNOT : prefers_other(costs) ? PREFERS : CAN};
     bool direct = exchange_offers(comm, mine, hash) && offer_of(comm, 0).liking == PREFERS;
     double began = now();
     if (direct && !move_directly(comm, op, bytes, hash))
@@ -300,13 +311,178 @@ static enum failure move(struct comm *comm, const struct op *op, size_t bytes, u
     return engine_failure(comm);
 }
 
+/* ---- Reading registered memory where it lies ---- */
+
+enum answer { SILENT, AGREES, DECLINES };
+
+/* A rank with no window to offer takes no notice of offers. It just comes to the next meeting. */
+static enum answer answer_of(const struct comm *comm, int rank, uint64_t hash)
+{
+    const struct post *post = post_of(comm, rank, comm->step + 1);
+    bool arrived = LOAD(post->step) == comm->step + 1; /* first, since an offer comes before it */
+    if (LOAD(post->offer_step) == comm->step + 1)
+        return post->offer_hash == hash ? AGREES : DECLINES;
+    return arrived ? DECLINES : SILENT;
+}
+
+struct tally {
+    uint64_t hash;
+    bool declined;
+};
+
+static enum failure mark_silent(struct comm *comm, void *context)
+{
+    struct tally *tally = context;
+    for (int rank = 0; rank < comm->size; rank++) {
+        enum answer answer = answer_of(comm, rank, tally->hash);
+        STORE(comm->peers[rank].awaited, answer == SILENT);
+        tally->declined |= answer == DECLINES;
+    }
+    return FAILURE_NONE;
+}
+
+/* Returns whether every rank offers windows for this same call. All come to the same answer. */
+static bool offer_windows(struct comm *comm, const struct op *op, size_t bytes, uint64_t hash)
+{
+    const struct role role = role_in(comm, op);
+    size_t blocks = role.personal || op->kind == REDUCE_SCATTER ? (size_t)comm->size : 1;
+    struct post *mine = post_of(comm, comm->rank, comm->step + 1);
+    if (bytes < WINDOWS_FROM_BYTES || (op->kind == ALL_TO_ALL && op->in == op->out) ||
+        (role.posts && !find_in_window(comm, op->in, blocks * bytes, &mine->input)) ||
+        (op->kind == ALL_REDUCE && !find_in_window(comm, op->out, bytes, &mine->result)))
+        return false;
+    mine->offer_hash = hash;
+    STORE(mine->offer_step, comm->step + 1);
+    announce_progress(comm);
+
+    struct tally tally = {hash, false};
+    struct wait wait = {.mark_awaited = mark_silent, .context = &tally};
+    for (int rank = comm->size - 1; rank >= 0 && !tally.declined;) {
+        enum answer answer = answer_of(comm, rank, hash);
+        if (answer == SILENT && idle(comm, &wait, rank))
+            return false;
+        tally.declined |= answer == DECLINES;
+        rank -= answer == AGREES;
+    }
+    stop_waiting(comm, &wait);
+    return !tally.declined;
+}
+
+/* Sets `input` and `result` for the peers that this rank reads from, unless the system refuses. */
+static bool map_offers(struct comm *comm, const struct op *op)
+{
+    const struct role role = role_in(comm, op);
+    for (int rank = role.first_source; rank < role.first_source + role.sources; rank++) {
+        const struct post *post = post_of(comm, rank, comm->step + 1);
+        struct peer *peer = &comm->peers[rank];
+        if (rank == comm->rank)
+            peer->input = op->in;
+        else if (!(peer->input = map_place(comm, rank, &post->input)) ||
+                 (op->kind == ALL_REDUCE && !(peer->result = map_place(comm, rank, &post->result))))
+            return false;
+    }
+    return true;
+}
+
+/* This must come between reading and the next meeting, after which a rank may rightly leave. */
+static enum failure confirm_reads(struct comm *comm)
+{
+    for (int rank = 0; rank < comm->size; rank++)
+        if (confirm_read(comm, rank))
+            return engine_failure(comm);
+    return FAILURE_NONE;
+}
+
+static void fold_inputs(struct comm *comm, const struct op *op, char *out, size_t start, size_t bytes)
+{
+    for (int rank = 0; rank < comm->size; rank++)
+        comm->rows[rank] = comm->peers[rank].input + start;
+    fold_rows(comm, op, out, bytes);
+}
+
+/* As in reduce_long, each rank folds one part. It folds from the inputs into its own result, and
+ * the others collect each piece from there after the next meeting. */
+static void all_reduce_windows(struct comm *comm, const struct op *op, size_t bytes, uint64_t hash)
+{
+    const int n = comm->size, me = comm->rank;
+    const size_t part = part_of(comm, bytes), rounds = rounds_for(part, READ_BYTES);
+    const size_t block = FOLD_BLOCK_BYTES, written = op->in == op->out ? 0 : 2 * bytes;
+    for (size_t round = 0; round <= rounds; round++) {
+        for (size_t done = round * READ_BYTES; done < (round + 1) * READ_BYTES; done += block) {
+            size_t start = me * part + done;
+            size_t length = clip(start, block, smaller((me + 1) * part, bytes));
+            if (length)
+                fold_inputs(comm, op, op->out + start, start, length);
+            for (int rank = 0; rank < n && round; rank++) {
+                size_t from = rank * part + done - READ_BYTES;
+                length = clip(from, block, smaller((rank + 1) * part, bytes));
+                if (rank != me && length)
+                    copy_out(op->out + from, comm->peers[rank].result + from, length, written,
+                             (uintptr_t)comm->peers[rank].input + start + block);
+            }
+        }
+        if (confirm_reads(comm) || meet(comm, hash))
+            return;
+    }
+}
+
+/* In every other collective, each rank reads what it needs and then meets the others once. */
+static void read_windows(struct comm *comm, const struct op *op, size_t bytes, uint64_t hash)
+{
+    const struct role role = role_in(comm, op);
+    const bool folds = op->kind == REDUCE_SCATTER || (op->kind == REDUCE && comm->rank == op->peer);
+    const size_t first = role.personal || op->kind == REDUCE_SCATTER ? comm->rank * bytes : 0;
+    for (size_t done = 0; done < bytes && role.sources; done += READ_BYTES) {
+        size_t length = smaller(READ_BYTES, bytes - done);
+        if (folds)
+            fold_inputs(comm, op, op->out + done, first + done, length);
+        for (int i = 0; i < role.sources && !folds; i++) {
+            const char *from = comm->peers[role.first_source + i].input + first + done;
+            char *to = op->out + i * bytes + done;
+            if (to != from)
+                copy_out(to, from, length, role.sources * bytes, 0);
+        }
+        if (confirm_reads(comm))
+            return;
+    }
+    meet(comm, hash);
+}
+
+/* Returns false if the call is still to be made. Moving data always gains from windows. A reduction
+ * may not, where the slots stay in a near cache, so rank 0 chooses by what each way has cost. */
+static bool run_on_windows(struct comm *comm, const struct op *op, size_t bytes, uint64_t hash)
+{
+    if (!offer_windows(comm, op, bytes, hash))
+        return engine_failure(comm);
+    struct costs *costs =
+        reduces(op->kind) ? &comm->window_costs[op->kind][op->in == op->out][size_class(bytes)] : NULL;
+    enum liking liking = !map_offers(comm, op) ? CANNOT : costs && prefers_other(costs) ? CAN : PREFERS;
+    /* No input is overwritten before it is certain that every rank can read the windows. */
+    if ((comm->windows_refused = !exchange_offers(comm, (struct offer){NULL, liking}, hash)))
+        return engine_failure(comm);
+
+    bool slots = offer_of(comm, 0).liking != PREFERS;
+    double began = now();
+    if (slots)
+        reduce_long(comm, op, bytes, hash);
+    else if (op->kind == ALL_REDUCE)
+        all_reduce_windows(comm, op, bytes, hash);
+    else
+        read_windows(comm, op, bytes, hash);
+    if (costs)
+        note_cost(costs, slots, (now() - began) / (double)bytes);
+    return true;
+}
+
 enum failure run_collective(struct comm *comm, const struct op *op)
 {
     size_t bytes = op->count * fold_type_size(op->type);
     uint64_t hash = mix(mix(op->label.hash, op->count), (uint64_t)op->peer << 24 | op->kind << 16 |
                                                             op->type << 8 | op->reduction);
     publish_call(comm, op);
-    if (op->kind != ALL_REDUCE && op->kind != REDUCE && op->kind != REDUCE_SCATTER)
+    if (comm->windows && run_on_windows(comm, op, bytes, hash))
+        return engine_failure(comm);
+    if (!reduces(op->kind))
         return move(comm, op, bytes, hash);
     if (op->kind != REDUCE_SCATTER && bytes * (size_t)comm->size <= FOLD_ALONE_BYTES)
         return reduce_short(comm, op, bytes, hash);

@@ -163,6 +163,7 @@ void engine_destroy(struct comm *comm)
     }
     if (comm->segment)
         segment_detach(comm->segment);
+    end_windows(comm);
     free(comm->peers);
     free(comm->rows);
     free(comm);

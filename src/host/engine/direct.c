@@ -52,15 +52,20 @@ bool read_directly(struct comm *comm, int rank, void *to, const char *from, size
 
 /* ---- Choosing ---- */
 
+size_t size_class(size_t bytes)
+{
+    return smaller((size_t)(63 - __builtin_clzll(bytes / DIRECT_FROM_BYTES)), DIRECT_SIZES - 1);
+}
+
 struct costs *costs_of_reading(struct comm *comm, enum kind kind, size_t bytes)
 {
     if (bytes < DIRECT_FROM_BYTES || bytes >= DIRECT_FROM_BYTES << DIRECT_SIZES)
         return NULL;
-    return &comm->direct_costs[kind][63 - __builtin_clzll(bytes / DIRECT_FROM_BYTES)];
+    return &comm->direct_costs[kind][size_class(bytes)];
 }
 
 /* The first few calls try both ways, and after that the slower one gets a trial now and then. */
-bool prefers_direct(struct costs *costs)
+bool prefers_other(struct costs *costs)
 {
     unsigned call = costs->uses++;
     if (call < 2 * TRIAL_CALLS)

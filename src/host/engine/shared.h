@@ -22,8 +22,9 @@
 #define PARCELS 4
 #define INLINE_BYTES 48
 #define CPU_WORDS 16
-#define DIRECT_FROM_BYTES ((size_t)128 << 10) /* a direct read is tried from this size, */
-#define DIRECT_SIZES 8                        /* and for so many powers of two */
+#define DIRECT_FROM_BYTES ((size_t)128 << 10) /* reading in place begins at this size, */
+#define DIRECT_SIZES 8                        /* and is timed for so many powers of two */
+#define READ_BYTES ((size_t)256 << 10)        /* of a window, between two looks at its owner */
 
 #define NOBODY 0 /* values of sleeps_on; otherwise it is the rank plus one */
 #define ANYBODY (-1)
@@ -42,12 +43,28 @@ struct header {
     _Atomic unsigned departures; /* counts the ranks that left or failed */
 };
 
+/* An allocation of registrable memory. See memory.c. */
+struct region {
+    uintptr_t address;
+    size_t bytes, offset; /* in its file */
+    uint64_t inode;
+    int fd;
+};
+
+/* Where a rank's buffer lies, as it tells the others. See windows.c. */
+struct place {
+    struct region window;
+    size_t start;
+    uint64_t windows_ended; /* how many the rank has deregistered */
+};
+
 /* One chunk of a send, lying in one of the sender's slots. */
 struct parcel {
     _Alignas(64) _Atomic int addressee; /* rank plus one, or 0 if the slot is free */
     uint32_t serial;                    /* counts the parcels for this addressee */
     bool refusal;                       /* holds a description of the send, not data */
     const char *loan;                   /* if set, it is empty: read the whole send from here */
+    bool in_window;                     /* the loan's struct place is in the slot */
     bool declined;                      /* the addressee's answer: it was not allowed to */
 };
 
@@ -81,6 +98,9 @@ struct post {
     _Atomic uint64_t step;
     uint64_t hash;
     char tiny[INLINE_BYTES];
+    _Alignas(LINE) _Atomic uint64_t offer_step; /* before that step, it offers these places */
+    uint64_t offer_hash;
+    struct place input, result; /* only an all-reduce offers its result */
     _Alignas(LINE) char data[];
 };
 
@@ -105,6 +125,9 @@ struct peer {
     uint32_t parcels_out, parcels_in;
     uint64_t stall, looks;       /* as last seen by the deadlock test */
     uint64_t send_pass, recv_pass;
+    void *mappings;              /* of its windows: a search tree of regions, by file and offset */
+    uint64_t windows_ended;      /* as it last said */
+    const char *input, *result;  /* of the collective in progress, if that reads windows */
 };
 
 /* What each of two ways to do something has lately cost per byte. 0 is untried. */
@@ -137,7 +160,11 @@ struct comm {
     const void **rows;
     struct costs copy_costs[RECV + 1]; /* each kind of call shares lines in its own way */
     struct costs direct_costs[SEND + 1][DIRECT_SIZES];
+    struct costs window_costs[REDUCE_SCATTER + 1][2][DIRECT_SIZES]; /* [1]: in place */
     bool direct_moves, direct_transfers; /* no direct read has been refused in one of these */
+    void *windows;                       /* a search tree, by address */
+    uint64_t windows_ended;
+    bool windows_refused; /* since the last registration, a rank has failed to map one */
     _Atomic bool attached; /* the pointers above are set */
     _Atomic bool abort;
     _Atomic int failed;
@@ -195,7 +222,7 @@ bool segment_claim(struct segment *segment, int rank);
 void segment_release(struct segment *segment, int rank);
 bool segment_holder_lives(struct segment *segment, int rank);
 enum failure segment_check_door(struct comm *comm);
-#define LAYOUT 3
+#define LAYOUT 4
 
 /* comm.c */
 enum failure refuse_join(struct comm *comm, const char *format, ...)
@@ -243,7 +270,20 @@ void publish_pid_namespace(struct comm *comm);
 bool can_read_directly(const struct comm *comm);
 bool read_directly(struct comm *comm, int rank, void *to, const char *from, size_t bytes);
 struct costs *costs_of_reading(struct comm *comm, enum kind kind, size_t bytes); /* NULL: not worth it */
-bool prefers_direct(struct costs *costs);
+size_t size_class(size_t bytes);
+bool prefers_other(struct costs *costs);
+
+/* memory.c */
+int compare_addresses(const void *first, const void *second); /* of two regions */
+bool find_region(const void *address, struct region *region);
+void *map_region(int fd, size_t offset, size_t bytes, int protection); /* NULL if it fails */
+void use_huge_pages(const struct region *region);
+
+/* windows.c */
+bool find_in_window(const struct comm *comm, const char *memory, size_t bytes, struct place *place);
+const char *map_place(struct comm *comm, int rank, const struct place *place);
+enum failure confirm_read(struct comm *comm, int rank);
+void end_windows(struct comm *comm);
 
 /* collectives.c, transfers.c, copy.c */
 enum failure meet(struct comm *comm, uint64_t hash);

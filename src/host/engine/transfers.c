@@ -6,7 +6,8 @@
  * Between two ranks, transfers match in the order of their calls.
  *
  * When ranks exchange long messages, a sender may instead lend its buffer, for the receiver to read
- * directly. Of two ranks, the lower one chooses for both directions. See direct.c. */
+ * directly. Of two ranks, the lower one chooses for both directions. See direct.c.
+ * A buffer in a window is always lent. See windows.c. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +29,7 @@ struct batch {
     size_t count;
     enum liking liking; /* for direct reads */
     bool direct;        /* it has made one */
+    bool windows;       /* it has read one, so its time says nothing of the other two ways */
     uintptr_t soon;     /* what a send will read next, or 0 */
 };
 
@@ -71,11 +73,12 @@ static enum failure differ(struct comm *comm, int sender, const char *send, cons
 /* Each function below does what it can at once, and says if that was anything. */
 
 /* The parcel of a loan is not free for another send before its lender has seen the answer. */
-static bool end_loan(struct transfer *t)
+static bool end_loan(struct comm *comm, struct transfer *t)
 {
     if (LOAD(t->loan->addressee))
         return false;
     t->stage = t->loan->declined ? BEGUN : FINISHED;
+    comm->windows_refused |= t->loan->in_window && t->loan->declined;
     t->loan->loan = NULL;
     return true;
 }
@@ -84,9 +87,10 @@ static bool advance_send(struct comm *comm, struct batch *batch, struct transfer
 {
     struct peer *peer = &comm->peers[t->op->peer];
     const struct request *request = request_of(comm, t->op->peer, comm->rank);
-    bool refuse = false, lend = false;
+    bool refuse = false, lend = false, in_window = false;
+    struct place place;
     if (t->stage == LENT)
-        return end_loan(t);
+        return end_loan(comm, t);
     if (t->stage == REFUSED)
         return false; /* the receiver will fail with both labels, and we with it */
     if (t->stage == QUEUED) {
@@ -96,6 +100,8 @@ static bool advance_send(struct comm *comm, struct batch *batch, struct transfer
         lend = !refuse && request->direct != CANNOT && batch->liking != CANNOT &&
                (comm->rank < t->op->peer ? batch->liking : request->direct) == PREFERS &&
                costs_of_reading(comm, SEND, t->bytes);
+        in_window = !refuse && find_in_window(comm, t->op->in, t->bytes, &place);
+        lend |= in_window;
     }
     for (int index = 0; index < PARCELS; index++) {
         struct parcel *parcel = &comm->members[comm->rank].parcels[index];
@@ -104,10 +110,13 @@ static bool advance_send(struct comm *comm, struct batch *batch, struct transfer
         size_t length = lend ? 0 : next_length(comm, t);
         if (refuse)
             describe(parcel_data(comm, comm->rank, index), t->op);
+        else if (in_window)
+            memcpy(parcel_data(comm, comm->rank, index), &place, sizeof place);
         else if (length)
             copy_in(comm, t->op, parcel_data(comm, comm->rank, index), t->op->in + t->done, length);
         parcel->refusal = refuse;
         parcel->loan = lend ? t->op->in : NULL;
+        parcel->in_window = in_window;
         parcel->serial = peer->parcels_out++;
         STORE(parcel->addressee, t->op->peer + 1);
         ring_if_asleep(comm, t->op->peer);
@@ -132,6 +141,18 @@ static bool request(struct comm *comm, const struct batch *batch, struct transfe
     return true;
 }
 
+/* Returns false if the system refuses, or if the communicator has failed. */
+static bool read_window(struct comm *comm, const struct transfer *t, const struct place *place)
+{
+    const char *from = map_place(comm, t->op->peer, place);
+    for (size_t done = 0; from && done < t->bytes; done += READ_BYTES) {
+        copy_out(t->op->out + done, from + done, smaller(READ_BYTES, t->bytes - done), t->bytes, 0);
+        if (confirm_read(comm, t->op->peer))
+            return false;
+    }
+    return from;
+}
+
 static bool advance_recv(struct comm *comm, struct batch *batch, struct transfer *t)
 {
     const int sender = t->op->peer;
@@ -151,7 +172,11 @@ static bool advance_recv(struct comm *comm, struct batch *batch, struct transfer
             t->stage = BORROWING; /* the read takes long, so this rank's sends get a turn first */
             return true;
         }
-        if (parcel->loan) {
+        if (parcel->in_window) {
+            parcel->declined = !read_window(comm, t, (void *)parcel_data(comm, sender, index));
+            batch->windows = true;
+            length = parcel->declined ? 0 : t->bytes;
+        } else if (parcel->loan) {
             parcel->declined = !read_directly(comm, sender, t->op->out, parcel->loan, t->bytes);
             comm->direct_transfers &= !parcel->declined;
             batch->direct = true;
@@ -273,7 +298,7 @@ enum failure run_transfers(struct comm *comm, const struct op *ops, size_t count
 
     struct costs *costs =
         comm->direct_transfers ? costs_of_reading(comm, SEND, smaller(sent, received)) : NULL;
-    batch.liking = !costs ? CANNOT : prefers_direct(costs) ? PREFERS : CAN;
+    batch.liking = !costs ? CANNOT : prefers_other(costs) ? PREFERS : CAN;
     double began = costs ? now() : 0;
     request_first(comm, &batch);
 
@@ -288,7 +313,7 @@ enum failure run_transfers(struct comm *comm, const struct op *ops, size_t count
         if (batch.count && LOAD(comm->abort))
             fail(comm, FAILURE_ABORTED, "it was aborted");
     }
-    if (costs)
+    if (costs && !batch.windows)
         note_cost(costs, batch.direct, (now() - began) / (double)(sent + received));
     if (batch.open != few)
         free(batch.open);

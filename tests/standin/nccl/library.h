@@ -172,11 +172,6 @@ struct call {
 };
 
 static inline bool is_transfer(enum kind kind) { return kind == SEND || kind == RECV; }
-static inline bool reduces(enum kind kind)
-{
-    return kind == ALL_REDUCE || kind == REDUCE || kind == REDUCE_SCATTER;
-}
-
 const char *name_of(enum kind kind);
 ncclResult_t check_type(ncclDataType_t type);
 ncclResult_t check_together(const struct call *calls, size_t count);

@@ -18,6 +18,9 @@ set -euo pipefail
 # Give up on a rank that has been silent for two minutes, rather than use up the allocation.
 export PYNCCL_TIMEOUT=120
 
+# If the nodes do not share your home folder, the ranks need a secret with which to meet:
+#     export PYNCCL_SECRET=$(openssl rand -hex 32)
+
 # Without srun the script would run once, as a job of one rank. Without --kill-on-bad-exit,
 # Slurm leaves the other ranks running when one fails. For CPUs on several nodes, add the
 # --mpi= that your MPI needs, such as --mpi=pmix.

@@ -8,6 +8,9 @@ In three terminals, in any order:
 
 Start the last one again without --die-at, and all end with the same weights. The trainers have a
 communicator of their own. Their rank 0 is also rank 0 of a second one, which meets by name.
+
+On several machines, give all --rendezvous tcp://TRAINER:PORT, and the same PYNCCL_SECRET unless
+they share a home folder.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""`Array`'s arithmetic on the CPU against NumPy's, on 16 MiB. Each of ours is waited for."""
+"""`Array`'s arithmetic on the CPU against NumPy's, on 16 MiB.
+
+In-place operators are queued one behind another, and the wait for the last is timed with them. The
+other rows wait after each statement, and so pay for waking the stream's thread and then the caller.
+"""
 
 import sys
 from statistics import median
@@ -16,6 +20,7 @@ from .report import Row, Run
 NBYTES, TARGET = 16 * MIB, 0.9
 ROWS = {  # the dtype, and a statement that leaves its result in z
     "arithmetic/add": ("float32", "z = x; z += y"),
+    "arithmetic/add/waited": ("float32", "z = x; z += y"),
     "arithmetic/add/bfloat16": ("bfloat16", "z = x; z += y"),
     "arithmetic/scale": ("float32", "z = x; z *= -1.0"),
     "arithmetic/astype/float32/float16": ("float32", "z = x.astype('float16')"),
@@ -32,7 +37,8 @@ def measure(run: Run) -> None:
     for answer in jobs.answers(command):
         ours, theirs = answer["times"].values()
         figures = median(ours), {"NumPy": median(theirs)}, timing.median_ratio(theirs, ours)
-        run.rows.append(Row(answer["key"], *figures, TARGET, details=answer))
+        target = None if "waited" in answer["key"] else TARGET
+        run.rows.append(Row(answer["key"], *figures, target, details=answer))
 
 
 def one_rank(effort: str, *keys: str) -> None:
@@ -47,7 +53,8 @@ def one_rank(effort: str, *keys: str) -> None:
             "theirs": [each.copy() for each in values],
         }
         statements = {
-            "pynccl": f"x, y = ours; {statement}; z.wait()",
+            "pynccl": f"x, y = ours; {statement}"
+            + "; z.wait()" * ("astype" in key or "waited" in key),
             "NumPy": f"x, y = theirs; {statement}",
         }
         results = set()
@@ -56,7 +63,9 @@ def one_rank(effort: str, *keys: str) -> None:
             results.add(np.asarray(names.pop("z")).tobytes())
         if len(results) > 1:
             raise SystemExit(f"{key}: the two results differ")
-        times = timing.turn_about(statements, names, timing.Team(), getattr(timing, effort))
+        times = timing.turn_about(
+            statements, names, timing.Team(), getattr(timing, effort), finish=names["ours"][0].wait
+        )
         timing.answer(key=key, times=times, statements=statements)
 
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from .._errors import describe_mismatch
 from .._plans.arguments import axis_argument, flag_argument, integer_argument, shape_argument
-from .._plans.calls import Collective, Request
-from .._plans.dtypes import Shape, plain
-from .._plans.halos import halo_plan
-from .._plans.plan import Plan
+from .._plans.buckets import digest_of
+from .._plans.calls import Collective, Planned, Request
+from .._plans.dtypes import Shape, plain, spelling
+from .._plans.halos import Field, halo_plan, halo_tree_plan
+from .._plans.overlap import Operand
 from .._plans.signature import Signature
 from . import prepared
 from .call import blaming, call, gather_own
@@ -66,6 +67,13 @@ def _per_axis(name: str, value: Any, ndim: int, check: Callable[[str, Any], Any]
     return tuple([check(name, each) for each in (value if several else [value] * ndim)])
 
 
+def _axes_argument(value: Any, ndim: int) -> Shape:
+    axes = tuple(value) if isinstance(value, Sequence) or getattr(value, "ndim", None) else (value,)
+    if len(axes) != ndim:
+        raise ValueError(f"axes is {value!r}; pass an axis of u for each of the grid's {ndim} axes")
+    return tuple([integer_argument("an axis", axis) for axis in axes])
+
+
 def _spell(shape: Shape, periodic: Sequence[bool]) -> str:
     return f"grid={shape}, periodic={tuple(map(int, periodic))}"
 
@@ -81,29 +89,64 @@ def _neighbour(
     return found
 
 
-def plan_exchange(request: Request, shape: Shape, periodic: Sequence[bool], width: Any) -> Plan:
-    u, plans = request.array(), request.plans
-    ndim, dtype = len(shape), plain(u.dtype)
-    widths = _per_axis("width", width, ndim, integer_argument)
+def _field(u: Operand, grid: Shape, widths: Shape, axes: Sequence[int] | None) -> Field:
+    plain(u.dtype)  # NumPy makes a scalar of any object, and that is the better complaint
+    if len(u.shape) < len(grid):
+        raise ValueError(f"u has shape {u.shape}, but needs the grid's {len(grid)} axes at least")
+    why = f"u has shape {u.shape}"
+    cut = [axis_argument("an axis", axis, len(u.shape), why) for axis in axes or range(len(grid))]
+    if len(set(cut)) < len(cut):
+        raise ValueError(f"axes is {axes}, which names an axis twice; pass {len(grid)} that differ")
+    for axis, layers, ranks in zip(cut, widths, grid, strict=True):
+        # A neighbour's ghosts come from this block alone. Its own may take it several times.
+        if u.shape[axis] < (least := 2 * layers + (layers if ranks > 1 else min(layers, 1))):
+            raise ValueError(
+                f"{why}, so on axis {axis} a halo of width {layers} is wider than the block inside "
+                f"it; that axis needs a length of {least} at least"
+            )
+    return Field(u, cut, widths)
+
+
+def _spell_field(field: Field, grid: Shape) -> str:
+    """Blocks may differ between ranks, but not on the axes that the grid leaves whole."""
+    cut = [axis for axis, ranks in zip(field.axes, grid, strict=True) if ranks > 1]
+    lengths = ["*" if axis in cut else str(n) for axis, n in enumerate(field.u.shape)]
+    usual = list(field.axes) == list(range(len(grid)))
+    return f"axes={tuple(field.axes)}, " * (not usual) + f"blocks of ({', '.join(lengths)})"
+
+
+def plan_exchange(
+    request: Request, grid: Shape, periodic: Sequence[bool], width: Any, axes: Any
+) -> Planned:
+    plans, widths = request.plans, _per_axis("width", width, len(grid), integer_argument)
     if min(widths) < 0:
         raise ValueError(f"width is {width}; pass a number of layers, which may be 0")
-    if len(u.shape) < ndim:
-        raise ValueError(f"u has shape {u.shape}, but needs the grid's {ndim} axes at least")
-    for axis, layers in enumerate(widths):
-        if u.shape[axis] < 3 * layers:
-            raise ValueError(
-                f"u has shape {u.shape}, so on axis {axis} a halo of width {layers} is wider "
-                f"than the block inside it; that axis needs a length of {3 * layers} at least"
-            )
-    toward = partial(_neighbour, plans.rank, shape, periodic)
-    # Blocks may differ between ranks, but not on the axes that the grid leaves whole.
-    blocks = ["*" if axis < ndim and shape[axis] > 1 else str(n) for axis, n in enumerate(u.shape)]
-    detail = f"width={widths}, blocks of ({', '.join(blocks)}), {_spell(shape, periodic)}"
-    shown = Signature("exchange", dtype=dtype, detail=detail)
-    return halo_plan(plans, shown, u.shape, dtype, widths, toward)
+    if axes is not None:
+        axes = _axes_argument(axes, len(grid))
+    toward = partial(_neighbour, plans.rank, grid, periodic)
+
+    if request.tree is None:
+        field = _field(request.array(), grid, widths, axes)
+        detail = f"width={widths}, {_spell_field(field, grid)}, {_spell(grid, periodic)}"
+        shown = Signature("exchange", dtype=plain(field.u.dtype), detail=detail)
+        return halo_plan(plans, shown, field, toward)
+
+    fields, outline = {}, [(path, what, what) for path, what in request.tree.others.items()]
+    for (path, _, dtype), u in zip(request.leaves(), request.tree.arrays, strict=True):
+        try:
+            fields[path] = _field(u, grid, widths, axes)
+        except (TypeError, ValueError) as error:
+            error.args = (f"u{path}: {error}",)
+            raise
+        blocks, dtype = _spell_field(fields[path], grid), plain(dtype)
+        outline.append((path, repr((blocks, spelling(dtype))), f"{blocks} and dtype {dtype}"))
+    outline.sort()
+    detail = f"width={widths}, {_spell(grid, periodic)}, tree of {len(fields)} arrays"
+    shown = Signature("exchange", detail=f"{detail} #{digest_of(outline)}")
+    return halo_tree_plan(plans, shown, fields, outline, toward)
 
 
-EXCHANGE = Collective("exchange", plan_exchange)
+EXCHANGE = Collective("exchange", plan_exchange, takes_trees=True)
 
 
 class BaseGrid(Generic[Line]):
@@ -177,12 +220,20 @@ class BaseGrid(Generic[Line]):
             slices[axis] = slice(*(index * each + min(index, extra) for index in (at, at + 1)))
         return tuple(slices)
 
-    def exchange(self, u: Any, width: int | Sequence[int] = 1, *, stream: Any = None) -> None:
+    def exchange(
+        self,
+        u: Any,
+        width: int | Sequence[int] = 1,
+        *,
+        axes: int | Sequence[int] | None = None,
+        stream: Any = None,
+    ) -> None:
         """Fill the ghost cells of `u` from the neighbours' blocks, corners included.
 
-        `u` is this rank's block with `width` more layers on each side of each of the grid's axes,
-        which are its first. Ghosts past an edge that is not periodic are left alone. Every rank
-        calls it, with the same width and dtype, and neighbours' blocks must fit side by side.
+        `u` is this rank's block with `width` more layers on each side of each axis that the grid
+        cuts, or a tree of such blocks. `axes` names those axes of `u`; by default they are its
+        first. Ghosts past an edge that is not periodic are left alone. Every rank calls it, with
+        the same width, axes and dtype, and neighbours' blocks must fit side by side.
         It reads only the layers that it sends and writes only ghosts, so after a group
         with `wait=False` the rest of `u` may be updated meanwhile.
 
@@ -192,7 +243,7 @@ class BaseGrid(Generic[Line]):
         if self._closed:
             with blaming(self._state, "exchange"):
                 raise ValueError("the grid is closed; make a new one with comm.grid")
-        call(self._state, EXCHANGE, (self._shape, self._periodic, width), u, u, stream)
+        call(self._state, EXCHANGE, (self._shape, self._periodic, width, axes), u, u, stream)
 
     def prepare(self, name: Literal["exchange"], *args: Any, **options: Any) -> Callable[[], None]:
         """As `Communicator.prepare`, for `exchange`."""

@@ -13,13 +13,13 @@ import numpy as np
 
 from .._arrays.claims import Claims
 from .._arrays.trees import LEAF, Structure, outline
-from .._glue import Buffer, Call, Program, Scope, bounds, unwrap
+from .._glue import Buffer, Call, Program, Scope, unwrap
 from .._plans import staging
 from .._plans.buckets import Leaf, Leaves, TreePlan
 from .._plans.calls import Collective, Request
 from .._plans.dtypes import is_native
 from .._plans.ops import NativeOp, PremulSum
-from .._plans.overlap import Operand, overlap
+from .._plans.overlap import Operand, overlap, view_key
 from .._plans.plan import Plan
 from .._plans.signature import Signature
 from .state import CommState
@@ -62,7 +62,7 @@ def resolve(
         others = dict(outline(structure[0]))
         paths = [path for path, what in others.items() if what == LEAF]
         others = {path: what for path, what in others.items() if what != LEAF}
-        leaves = Leaves(_leaves(paths, xs), _leaves(paths, outs), others)
+        leaves = Leaves(_leaves(paths, xs), _leaves(paths, outs), others, xs)
         request = Request(plans, collective.name, deterministic, None, None, leaves)
         planned = collective.plan(request, *arguments)
         trees = planned if type(planned) is list else [planned]
@@ -170,8 +170,8 @@ def _repeated_outs(
     for number in sorted(range(len(paths)), key=paths.__getitem__):
         x, out, plans = xs[number], outs[number], [tree.leaves[number] for tree in trees]
         if out is not None and out.nbytes and any(plan.writes for plan in plans):
-            first = first_with.setdefault(_view(out), number)
-            is_tied = first != number and x is not None and _view(x) == _view(xs[first])
+            first = first_with.setdefault(view_key(out), number)
+            is_tied = first != number and x is not None and view_key(x) == view_key(xs[first])
             if first != number and (is_tied or not any(p.reads and p.writes for p in plans)):
                 repeats.add(number)
                 plans = [plan for plan in plans if not (is_tied or plan.writes)]
@@ -185,9 +185,3 @@ def _repeated_outs(
             claims.add(call)
             owners[call] = paths[number]
     return repeats
-
-
-def _view(array: Operand) -> object:
-    """Equal for arrays that have the same elements in the same order."""
-    is_plain = isinstance(array, np.ndarray) and array.flags.c_contiguous
-    return bounds(array), array.shape, None if is_plain else array.strides, array.dtype

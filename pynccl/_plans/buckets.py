@@ -36,6 +36,7 @@ class Leaves(NamedTuple):
     xs: Sequence[Leaf] | None
     outs: Sequence[Leaf] | None
     others: Mapping[str, str]  # for the path of each None and empty container, which it is
+    arrays: Sequence[Any]  # of the xs; only where a rank finds its own bytes may depend on these
 
 
 class TreePlan(NamedTuple):
@@ -92,8 +93,7 @@ def plan_tree(
     texts = {plan: _describe(plan.signature) for plan in stand_ins.values()}
     outline = [(leaf.path, *texts[plan]) for leaf, plan in zip(leaves, each, strict=True)]
     outline = sorted(outline + [(path, what, what) for path, what in others.items()])
-    agreed = repr([item[:2] for item in outline]).encode()
-    digest = hashlib.blake2b(agreed, digest_size=6).hexdigest()
+    digest = digest_of(outline)
     detail = "deterministic, " * (deterministic and row.reduces)
     detail += f"tree of {len(leaves)} arrays #{digest}"
 
@@ -126,6 +126,11 @@ def plan_tree(
         made.order.extend(numbers)
         shown = shown._replace(continues=not shown.internal)
     return made
+
+
+def digest_of(outline: Outline) -> str:
+    agreed = repr([item[:2] for item in outline]).encode()
+    return hashlib.blake2b(agreed, digest_size=6).hexdigest()
 
 
 def _describe(leaf: Signature) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from .dtypes import Type
 from .planner import Planner, Stretch, refuse_too_many_pieces
 from .steps import SCRATCH, Box, Capabilities, Steps
-from .views import View, packing, reverse, window
+from .views import View, packing, paired, reverse, window
 
 # For each other rank, the views whose bytes make up the one message to it, or from it.
 Messages: TypeAlias = Mapping[int, Sequence[View]]
@@ -50,16 +50,17 @@ def exchange(
             for peer, views in messages.items():
                 parts = window(views, start, start + piece)
                 nbytes = sum(part.nbytes for part in parts)
-                if len(parts) == 1 and parts[0].contiguous:
+                # Only a strided copy can reach the leaves of a tree.
+                if len(parts) == 1 and parts[0].contiguous and parts[0].place.leaf is None:
                     stretches[side][peer] = parts[0].place, nbytes
                 elif parts:
                     stretches[side][peer] = SCRATCH.plus(used), nbytes
                     boxes[side].extend(packing(SCRATCH.plus(used), parts))
                     used += nbytes + -nbytes % _ALIGNMENT
         planner.scratch_bytes = max(planner.scratch_bytes, used)
-        planner.copy(boxes[0])
+        planner.copy(paired(boxes[0]))
         planner.transfer(*stretches)
-        planner.copy([reverse(each) for each in boxes[1]])
+        planner.copy([reverse(each) for each in paired(boxes[1])])
     steps = planner.steps()
     # Messages of different lengths take different numbers of rounds. Ranks that one thread drives
     # must still begin the next call of a group in the same round, so each claims more than any has.

@@ -54,3 +54,9 @@ def overlap(first: Operand, second: Operand) -> bool:
     if isinstance(first, Buffer) or isinstance(second, Buffer):
         return True
     return bool(np.shares_memory(first, second))
+
+
+def view_key(array: Operand) -> object:
+    """Equal for arrays that have the same elements in the same order."""
+    is_plain = isinstance(array, np.ndarray) and array.flags.c_contiguous
+    return bounds(array), array.shape, None if is_plain else array.strides, array.dtype

@@ -15,7 +15,7 @@ from .views import Region, View, box, shape_of
 
 
 def region_argument(name: str, value: Any, shape: Shape) -> Region | None:
-    """Slices, as `np.s_` makes them. Unlike NumPy, this does not clip them to the shape."""
+    """Slices, as `np.s_` makes them, clipped to the shape as NumPy clips them."""
     if value is None:
         return None
     parts = list(value) if isinstance(value, tuple) else [value]
@@ -29,11 +29,8 @@ def region_argument(name: str, value: Any, shape: Shape) -> Region | None:
     region = []
     for axis, (part, length) in enumerate(zip(parts, shape, strict=True)):
         for end in (part.start, part.stop):
-            if end is not None and abs(integer_argument(f"an end of {name}", end)) > length:
-                raise ValueError(
-                    f"{name} reaches {end} on axis {axis}, outside shape {shape}; "
-                    f"keep it between 0 and {length}"
-                )
+            if end is not None:
+                integer_argument(f"an end of {name}", end)
         if part.step not in (None, 1):
             raise ValueError(f"{name} has step {part.step!r} on axis {axis}; pass slices of step 1")
         start, stop, _ = part.indices(length)

@@ -38,6 +38,13 @@ class Staging(_glue.Staging):
         self.nbytes += -(-max(1, nbytes) // _ALIGNMENT) * _ALIGNMENT
         return offset
 
+    def reserve_out(self, plan: Plan) -> int:
+        # A copy of x is pynccl's own, so a call that has an in-place form may overwrite it.
+        in_place = self.x_at >= 0 and not plan.in_place and plan.shape == plan.out_shape
+        in_place = in_place and not isinstance(plan, HaloPlan)  # whose x is then only the faces
+        self.out_at = self.x_at if in_place else self.reserve(plan.out_bytes)
+        return self.out_at
+
 
 def _needs_staging(operand: Operand | None, on_gpu: bool, written: bool) -> bool:
     if operand is None or isinstance(operand, Buffer):
@@ -60,8 +67,7 @@ def bucket(plan: Plan) -> Staging:
 def discarding(plan: Plan, x: Operand | None, snapshot: bool) -> Staging:
     """For a call that has no out, and leaves its result in scratch."""
     staging = stage(plan, x, None, snapshot)[1] or Staging()
-    in_place = staging.x_at >= 0 and not plan.in_place and plan.shape == plan.out_shape
-    staging.out_at = staging.x_at if in_place else staging.reserve(plan.out_bytes)
+    staging.reserve_out(plan)
     return staging
 
 
@@ -70,15 +76,18 @@ def stage(
 ) -> tuple[Plan, Staging | None]:
     """The plan to run, and its staging if it needs any. x and out are operands, or None."""
     on_gpu = plan.runtime.is_gpu
-    if not (plan.reads and (snapshot or _needs_staging(x, on_gpu, False))):
-        x = None
-    if not (plan.writes and _needs_staging(out, on_gpu, True)):
-        out = None
-    if x is None and out is None:
-        return plan, None
     faces = ghosts = None
     if isinstance(plan, HaloPlan):  # its interior may be updated meanwhile, so that is left alone
-        faces, ghosts, plan, x = plan.faces, plan.ghosts, plan.packed(), out
+        if plan.staged is None:
+            return plan, None
+        faces, ghosts = plan.staged
+    else:
+        if not (plan.reads and (snapshot or _needs_staging(x, on_gpu, False))):
+            x = None
+        if not (plan.writes and _needs_staging(out, on_gpu, True)):
+            out = None
+        if x is None and out is None:
+            return plan, None
 
     staging, on_stream, on_cpu = Staging(), Round(), Round()
     staging.snapshot = snapshot
@@ -89,9 +98,7 @@ def stage(
             (on_cpu if uploads else on_stream).before.append(Strided(tuple(boxes)))
             on_stream.before += [Copy(SCRATCH.plus(at), PINNED.plus(at), plan.in_bytes)] * uploads
     if out is not None:
-        # The copy of x is pynccl's own, so a call that has an in-place form may overwrite it.
-        in_place = x is not None and not plan.in_place and plan.shape == plan.out_shape
-        at = staging.out_at = staging.x_at if in_place else staging.reserve(plan.out_bytes)
+        at = staging.reserve_out(plan)
         downloads = on_gpu and not isinstance(out, Buffer)
         whole = isinstance(out, Buffer) or _glue.owns_padding(out)
         if boxes := _packing((PINNED if downloads else SCRATCH).plus(at), OUT, out, ghosts, whole):
@@ -110,10 +117,7 @@ def _packing(
 
     `whole`: the gaps between a record's fields may be copied too.
     """
-    shape, itemsize = array.shape, array.dtype.itemsize
-    view = View.whole(place, (*shape, itemsize))
-    if array.strides:
-        view = view._replace(strides=(*array.strides, 1))
+    view = View.of(place, array)
     boxes, pieces = [], _pieces(array.dtype, 0, whole=whole)
     for source in [view] if regions is None else map(view.part, regions):
         target = View.whole(packed, source.shape)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from .dtypes import Shape
+from .overlap import Operand
 from .steps import Box, Place
 
 Region: TypeAlias = tuple[tuple[int, int], ...]  # a start and a stop on each axis
@@ -31,6 +32,12 @@ class View(NamedTuple):
     def whole(cls, place: Place, shape: Shape) -> View:
         """A C-contiguous array."""
         return cls(place, shape, _c_strides(shape))
+
+    @classmethod
+    def of(cls, place: Place, array: Operand) -> View:
+        """An array in any layout."""
+        shape = (*array.shape, array.dtype.itemsize)
+        return cls(place, shape, (*array.strides, 1) if array.strides else _c_strides(shape))
 
     @property
     def nbytes(self) -> int:
@@ -77,15 +84,21 @@ def window(views: Sequence[View], start: int, stop: int) -> list[View]:
 
 
 def box(target: View, source: View) -> Box:
-    """The copy between two views of one shape, with as few axes as will do."""
+    """The copy between two views of one shape, with as few axes as will do.
+
+    The axes with the shortest strides go innermost, which follows memory in any layout.
+    """
     axes = [(1, 1, 1)]
-    for axis in reversed(list(zip(target.shape, target.strides, source.strides, strict=True))):
+    given = zip(target.shape[::-1], target.strides[::-1], source.strides[::-1], strict=True)
+    for axis in sorted(given, key=lambda axis: max(abs(axis[1]), abs(axis[2]))):
         (length, to, source_stride), (inner, inner_to, inner_source) = axis, axes[-1]
         if (to, source_stride) == (inner * inner_to, inner * inner_source):
             axes[-1] = inner * length, inner_to, inner_source
         elif length != 1:
             axes.append(axis)
-    return Box(target.place, source.place, axes[0][0], tuple(axes[1:]))
+    # In a transpose, the next pass should complete the cache lines that the last one has begun.
+    outer = sorted(axes[2:], key=lambda axis: min(abs(axis[1]), abs(axis[2])))
+    return Box(target.place, source.place, axes[0][0], (*axes[1:2], *outer))
 
 
 def packing(place: Place, views: Sequence[View]) -> Iterator[Box]:
@@ -93,6 +106,27 @@ def packing(place: Place, views: Sequence[View]) -> Iterator[Box]:
     for view in views:
         yield box(View.whole(place, view.shape), view)
         place = place.plus(view.nbytes)
+
+
+def paired(boxes: Sequence[Box]) -> list[Box]:
+    """The same copies, with two as one wherever they take turns along the same rows of an array.
+
+    Opposite faces of a block, at the two ends of each row, are then reached in one pass.
+    """
+    found: list[Box] = []
+    single: dict[object, int] = {}  # the latest box of each form that has no partner
+    for each in boxes:
+        target, source, run, axes = each
+        form = target._replace(offset=0), source._replace(offset=0), run, axes
+        if len(axes) > 1 and (index := single.pop(form, None)) is not None:
+            first = found[index]
+            to, away = target.offset - first.target.offset, source.offset - first.source.offset
+            if abs(to) < abs(axes[0][1]) or abs(away) < abs(axes[0][2]):
+                found[index] = first._replace(axes=((2, to, away), *axes))
+                continue
+        single[form] = len(found)
+        found.append(each)
+    return found
 
 
 def reverse(copy: Box) -> Box:

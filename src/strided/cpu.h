@@ -7,8 +7,14 @@
 #include "job.h"
 
 #define COPY_RUNS(bytes)                                                          \
-    for (long long i = 0; i < (long long)axis.length; i++)                        \
-        memcpy(to + i * axis.to, from + i * axis.from, bytes);                    \
+    if (in_pairs)                                                                 \
+        for (long long i = 0; i < (long long)axis.length; i++) {                  \
+            memcpy(to + i * axis.to, from + i * axis.from, bytes);                \
+            memcpy(to + i * axis.to + pair.to, from + i * axis.from + pair.from, bytes); \
+        }                                                                         \
+    else                                                                          \
+        for (long long i = 0; i < (long long)axis.length; i++)                    \
+            memcpy(to + i * axis.to, from + i * axis.from, bytes);                \
     break
 
 static void copy_box(char *to, const char *from, size_t run, const struct strided_axis *axes, int rank)
@@ -17,8 +23,9 @@ static void copy_box(char *to, const char *from, size_t run, const struct stride
         memcpy(to, from, run);
         return;
     }
-    const struct strided_axis axis = axes[rank - 1];
-    if (rank > 1) {
+    const struct strided_axis axis = axes[rank - 1], pair = axes[0];
+    const int in_pairs = rank == 2 && pair.length == 2; /* too short for a loop of their own */
+    if (rank > 1 && !in_pairs) {
         for (long long i = 0; i < (long long)axis.length; i++)
             copy_box(to + i * axis.to, from + i * axis.from, run, axes, rank - 1);
         return;

@@ -47,7 +47,8 @@ def test_contestants_take_turns_in_alternating_order():
 def test_every_part_runs_and_reports(tmp_path):
     names = ["call", "host/1MiB", "host/8B", "4ranks", "open_mpi/1MiB", "launch"]
     names += ["mpi/all_reduce/1MiB", "deterministic/8B", "memory/default", "curve/8B", "curve/2KiB"]
-    names += ["busy/1KiB", "operations/64KiB", "records/64KiB", "waking/1ms", "arithmetic/add"]
+    names += ["busy/1KiB", "operations/64KiB", "records/64KiB", "waking/1ms", "arithmetic/scale"]
+    names += ["halos/fortran"]
     files = ["--json", tmp_path / "figures.json", "--plot", tmp_path / "curves.svg"]
     done = run("benchmarks", "--quick", *files, *names)
     assert done.returncode == 0, done.stderr

@@ -19,13 +19,14 @@ def shapes_of(size):
     return [shape for shape in shapes if math.prod(shape) == size]
 
 
-def check_halo(comm, grid, periodic, shared, own):
-    ndim = len(grid.shape)
-    widths = shared.integers(0, 3, ndim).tolist() if shared.integers(2) else [1] * ndim
-    shape = [
-        parts * w + int(shared.integers(6)) for parts, w in zip(grid.shape, widths, strict=True)
+def halo_case(comm, grid, periodic, widths, axes, shared, own):
+    """A padded block of some kind, with its axes moved to `axes`, and its result."""
+    least = [
+        parts * w if parts > 1 else min(w, 1) for parts, w in zip(grid.shape, widths, strict=True)
     ]
-    shape += shared.integers(1, 4, shared.integers(2)).tolist()
+    shape = [each + int(shared.integers(6) * shared.integers(2)) for each in least]
+    extra = int(shared.integers(2)) if axes is None else len(axes) - len(widths)
+    shape += shared.integers(1, 4, extra).tolist()
     dtype = DTYPES[shared.integers(len(DTYPES))]
     whole, block = values(shared, shape, dtype), grid.block(shape)
     # Where in the whole each cell of the padded block lies, and whether that is past an edge.
@@ -39,16 +40,34 @@ def check_halo(comm, grid, periodic, shared, own):
     expected[np.ix_(*inside)] = whole[cells][np.ix_(*inside)]
     u[tuple(slice(w, n - w) for w, n in zip(widths, u.shape, strict=False))] = whole[block]
 
-    u, how = given(comm, own, u), own.choice(["plain", "group", "prepared"])
-    width = 1 if set(widths) == {1} else widths
+    if axes is not None:
+        u, expected = (np.moveaxis(each, range(len(axes)), axes).copy() for each in (u, expected))
+    return given(comm, own, u), expected
+
+
+def check_halo(comm, grid, periodic, shared, own):
+    ndim = len(grid.shape)
+    widths = shared.integers(0, 3 + (ndim < 3), ndim).tolist() if shared.integers(2) else [1] * ndim
+    axes, options = None, {}
+    if shared.integers(2):
+        count = ndim + shared.integers(3)
+        axes = (shared.permutation(count) - count * shared.integers(0, 2, count)).tolist()
+        options["axes"] = axes[:ndim]
+    fields = shared.choice([1, 1, 1, 1, 0, 2])
+    made = [halo_case(comm, grid, periodic, widths, axes, shared, own) for _ in range(fields)]
+    u = {f"field {n}": made[n][0] for n in own.permutation(fields).tolist()}
+    u = made[0][0] if fields == 1 and shared.integers(4) else u
+
+    how, width = own.choice(["plain", "group", "prepared"]), 1 if set(widths) == {1} else widths
     if how == "group":
         with pynccl.group():
-            grid.exchange(u, width)
+            grid.exchange(u, width, **options)
     elif how == "plain":
-        grid.exchange(u, width=width)
+        assert grid.exchange(u, width=width, **options) is None
     else:
-        grid.prepare("exchange", u, width)()
-    assert_same(u, expected)
+        grid.prepare("exchange", u, width, **options)()
+    for found, expected in made:
+        assert_same(found, expected)
 
 
 @pytest.mark.worlds(sizes=(2,))
@@ -96,7 +115,26 @@ def test_of_a_strided_gpu_array_only_faces_and_ghosts_are_copied(comm):
     with comm.grid((-1, 1), periodic=True) as grid, pynccl.group() as work:
         grid.exchange(u)
         (call,) = work.calls
-    assert [step.nbytes for step in call.staging.steps.flat] == [8 * (30**2 - 28**2)] * 2
+    packed, _, _, unpacked = call.plan.steps.flat  # the columns stay on this rank
+    assert (packed.nbytes, unpacked.nbytes, call.staging) == (8 * 116, 8 * 60, None)
+
+
+@pytest.mark.worlds(sizes=(2,))
+def test_a_tree_of_fields_is_one_message_and_a_thin_axis_wraps(comm):
+    whole = np.arange(16.0).reshape(8, 2)
+    expected = np.pad(whole, 3, "wrap")[4 * comm.rank :][:10]
+    u = np.pad(expected[3:-3, 3:-3], 3)
+    fields = {"density": u.astype("i2"), "flow": [np.stack([u, -u]), np.asfortranarray(u)]}
+    fields["tied"] = fields["flow"][1] if comm.rank else u  # on one rank only
+    with comm.grid((-1, 1), periodic=True) as grid, pynccl.group() as work:
+        grid.exchange(fields, 3, axes=(-2, -1))
+        natives = [
+            each for call in work.calls for step in call.plan.steps.rounds for each in step.natives
+        ]
+    assert [each.function for each in natives] == ["ncclSend", "ncclRecv"]
+    for found in fields["density"], fields["flow"][0][0], -fields["flow"][0][1], fields["flow"][1]:
+        assert (found == expected).all()
+    assert (fields["tied"] == expected).all()
 
 
 @pytest.mark.worlds("host", sizes=(1,))
@@ -159,7 +197,18 @@ def test_bad_input_is_refused_before_anything_is_sent(comm):
             (TypeError, "2.0", lambda: comm.grid(2.0)),
             (ValueError, "one for each of 1 axes", lambda: comm.grid(2, periodic=(True, True))),
             (TypeError, "periodic is 'no'", lambda: comm.grid(2, periodic="no")),
-            (ValueError, "axis 1 a halo of width 2 is wider", lambda: grid.exchange(u, 2)),
+            (ValueError, "axis 0 a halo of width 2 is wider", lambda: grid.exchange(u.T, 2)),
+            (ValueError, "axis 1 .* length of 7 at least", lambda: grid.exchange(u, (1, 3))),
+            (
+                ValueError,
+                r"\(1, -1\), which names an axis twice",
+                lambda: grid.exchange(u, axes=(1, -1)),
+            ),
+            (ValueError, "axis is 2.*-2 to 1", lambda: grid.exchange(u, axes=(0, 2))),
+            (ValueError, "axes is 1; .* grid's 2 axes", lambda: grid.exchange(u, axes=1)),
+            (TypeError, "axis is 0.0", lambda: grid.exchange(u, axes=(0.0, 1))),
+            (ValueError, r"u\['b'\]: u has shape \(5,\)", lambda: grid.exchange({"b": u[0]})),
+            (ValueError, "share memory", lambda: grid.exchange({"a": u, "b": u[1:]})),
             (ValueError, "width is -1", lambda: grid.exchange(u, -1)),
             (TypeError, "width is True", lambda: grid.exchange(u, True)),
             (ValueError, "each of 2 axes", lambda: grid.exchange(u, [1])),
@@ -185,6 +234,15 @@ def test_different_grids_are_a_mismatch(comm):
 def test_blocks_that_do_not_fit_together_are_a_mismatch(comm):
     with comm.grid((2, 1)) as grid, pytest.raises(pynccl.MismatchError, match=r"\(\*, 5\)"):
         grid.exchange(np.zeros((4, 4 + comm.rank)))
+
+
+@pytest.mark.parametrize("what", ["axes", "keys", "dtypes"])
+@pytest.mark.worlds(sizes=(2,))
+def test_other_axes_or_fields_are_a_mismatch(comm, what):
+    u, odd = np.zeros((4, 4)), what if comm.rank else None
+    fields = {"b" if odd == "keys" else "a": u.view("i8" if odd == "dtypes" else "f8")}
+    with comm.grid(2) as grid, pytest.raises(pynccl.MismatchError, match="exchange"):
+        grid.exchange(u if what == "axes" else fields, axes=int(odd == "axes"))
 
 
 @pytest.mark.worlds(sizes=(2,))

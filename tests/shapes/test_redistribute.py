@@ -11,7 +11,8 @@ def random_box(random, shape):
     if random.random() < 0.15:
         return None
     ends = [sorted(random.integers(-1, length + 2, 2).clip(0, length).tolist()) for length in shape]
-    return tuple(slice(*pair) for pair in ends)
+    past = [(a or -n - 2, b + 2**70 * (b == n)) for (a, b), n in zip(ends, shape, strict=True)]
+    return tuple(slice(*pair) for pair in (past if sum(shape) % 2 else ends))  # NumPy clips those
 
 
 @pytest.mark.worlds(sizes=(3,))
@@ -94,8 +95,6 @@ def test_x_and_out_may_overlap(comm):
 def test_bad_boxes_are_refused_before_anything_is_sent(comm):
     good = {"x": np.zeros((2, 3)), "shape": (4, 3), "have": np.s_[:2], "want": np.s_[:1]}
     for error, words, changes in [
-        (ValueError, r"want reaches 5 on axis 0, outside shape \(4, 3\)", {"want": np.s_[:5]}),
-        (ValueError, "have reaches -4 on axis 1", {"have": np.s_[:2, -4:]}),
         (ValueError, "step 2", {"want": np.s_[::2]}),
         (ValueError, "has 2 axes", {"want": np.s_[:, :, :]}),
         (TypeError, "pass slices", {"want": np.s_[1]}),

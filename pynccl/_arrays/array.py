@@ -293,7 +293,7 @@ class Array(Handle, NumpyProtocols):
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> object:
+    ) -> Any:
         """A DLPack capsule. On a GPU `stream` waits for the array; on the CPU the caller does."""
         array = self
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 _H = TypeVar("_H", bound=Handle)
 
 SIGNAL_HOOK: int
+SIGNATURE_BYTES: int
 LAUNCH_COST: int
 BUDGET: int
 ENTRIES: int
@@ -44,7 +45,7 @@ class Hooks(Protocol):
     def verify(self, task: Task, /) -> None:
         """Raise if another rank has made another call, or the communicator has stopped."""
     def await_turn(self, task: Task, /) -> None:
-        """Wait until what must come before it has been launched, or delivered."""
+        """Wait until what must come before it has been launched, verified or delivered."""
     def run_guarded(self, tasks: tuple[Task, ...], /) -> None:
         """Call `run` under a tracer, or under a deadline because NCCL may block in it."""
     def start_launcher(self, task: Task, /) -> bool:
@@ -55,6 +56,8 @@ class Hooks(Protocol):
         """Wait for the steps that it has issued so far."""
     def look_around(self, tasks: tuple[Task, ...], /) -> None:
         """This thread has been inside an engine for a while. Find out if that is in vain."""
+    def await_signatures(self, task: Task, /) -> None:
+        """Wait until it is known to match the other ranks' calls, or raise."""
     def settle(self, engine: Any, /) -> None:
         """Wait until a non-blocking communicator has launched a round."""
     def exchange(self, engine: Any, operations: list[Any], begun: object, /) -> None:
@@ -154,7 +157,9 @@ class Steps:
     round_count: int
     cost: int
     scratch_bytes: int
+    transfer_count: int
     fusable: bool
+    among_neighbours: bool
 
 class Plan:
     steps: Any
@@ -247,6 +252,9 @@ class CommState:
     tracer: Any
     scratch: Buffer | None
     pinned: Buffer | None
+    signatures: Buffer | None
+    signatures_used: int
+    signers: int
     holder: Task | None
     last: Task | None
     issued: int
@@ -289,11 +297,16 @@ class Task:
     launching: bool
     done: bool
     is_shared: bool
+    signature_room: int
+    is_verified: bool
+    doubtful_signature: tuple[int, int, int, int] | None
+    unverified_input: Task | None
     def __init__(
         self, state: CommState | None, queue: Queue, calls: tuple[Call, ...], /
     ) -> None: ...
     def poll(self) -> bool: ...
     def deliver(self) -> None: ...
+    def take_signatures(self) -> bool: ...
     def join(self, queue: Queue, waits_in_turn: bool, /) -> None: ...
     def spoil(self, failure: object, /) -> None: ...
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from . import _ending, _glue
 
@@ -21,6 +24,10 @@ class Resident(Protocol):
     def disown(self) -> None:
         """This is a forked child, and the communicator is the parent's."""
 
+
+_MPI_PROBES, _MPI_SECONDS = 500, 0.002  # at most, for each look that a long wait takes
+_RARE_TAG = 32767  # a probe that finds a message moves nothing
+_is_mpi_inherited = False  # from the process that this one was forked from
 
 residents: dict[Resident, None] = {}  # an ordered set
 
@@ -53,6 +60,24 @@ def abandon_mpi(patience: float = 0) -> None:
     finalize_limit = patience if finalize_limit is None else min(finalize_limit, patience)
 
 
+def let_mpi_move() -> None:
+    """MPI moves the program's own requests only while it is called, and a peer may need those to
+    end before it makes the call that this rank is waiting in."""
+    mpi: Any = sys.modules.get("mpi4py.MPI")
+    if _is_mpi_inherited or not hasattr(mpi, "Is_finalized"):  # it may be half imported
+        return
+    if not mpi.Is_initialized() or mpi.Is_finalized():
+        return
+    level = mpi.Query_thread()
+    is_free = level < mpi.THREAD_SERIALIZED or threading.active_count() == 1
+    if level == mpi.THREAD_MULTIPLE or (is_free and mpi.Is_thread_main()):
+        until = time.monotonic() + _MPI_SECONDS
+        for _ in range(_MPI_PROBES):
+            mpi.COMM_WORLD.Iprobe(tag=_RARE_TAG)
+            if time.monotonic() > until:
+                return
+
+
 def leave_all(status: int) -> int:
     """Close the communicators, or abort them after a failure. Returns the exit status then."""
     for resident in reversed(list(residents)):
@@ -77,6 +102,8 @@ def _at_exit() -> None:
 
 
 def _disown_all() -> None:
+    global _is_mpi_inherited
+    _is_mpi_inherited = "mpi4py.MPI" in sys.modules
     for resident in list(residents):
         resident.disown()
     leaked.append(list(residents))

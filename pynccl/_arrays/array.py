@@ -16,6 +16,7 @@ from .._plans.dtypes import DType, NDArray, Shape, plain
 from .._plans.overlap import overlap
 from .._streams.launch import touch
 from .._streams.pool import pool_of
+from .._streams.signatures import await_signatures
 from .._streams.stream import queue_for_arrays, queue_of
 from . import arithmetic, copies, cuda_array, dlpack, recognize
 from .claims import refuse_early_use
@@ -267,6 +268,8 @@ class Array(Handle, NumpyProtocols):
         """Hand the array to a library that will use it on this CUDA stream."""
         self._guard(writes=False)
         runtime, allocation = self._buffer.runtime, self._buffer.allocation
+        for task in allocation.writers:
+            await_signatures(task)
         allocation.refuse_garbage(self._buffer)
         allocation.follow(queue_of(LEGACY_STREAM, runtime))
         if stream == dlpack.NO_SYNC:

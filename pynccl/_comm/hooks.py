@@ -6,12 +6,13 @@ import os
 import time
 from typing import Any
 
-from .. import _glue
+from .. import _glue, _process
 from .._devices.base import Runtime
 from .._engines.base import Engine, Operation, Stalled
 from .._engines.gpus import Launcher
 from .._errors import Error
 from .._glue import Task
+from .._streams import signatures
 from .._streams.queue import Queue
 from .._streams.scope import running_task as running_task
 from .._streams.task import TICK, Deadline, Failure, block_on, upstream, wait_for_launch
@@ -61,6 +62,13 @@ def await_turn(task: Task) -> None:
             deadline.tick()
             if state is not None and state.failure is not None:
                 raise state.failure.exception()
+    if state is not None and (failure := signatures.await_inputs(task)) is not None:
+        raise Error(f"it was to send on the result of a call that failed: {failure.error}")
+
+
+def await_signatures(task: Task) -> None:
+    if (failure := signatures.await_signatures(task)) is not None:
+        raise failure.exception()
 
 
 def run_guarded(tasks: tuple[Task, ...]) -> None:
@@ -96,6 +104,7 @@ def start_launcher(task: Task) -> bool:
 
 
 def look_around(tasks: tuple[Task, ...]) -> None:
+    _process.let_mpi_move()
     states = review_tasks(tasks)
     if len(upstream(tasks)) == len(tasks):  # else it may return before the earlier ones end
         block_on(states)

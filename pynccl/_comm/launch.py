@@ -20,6 +20,7 @@ from .state import CommState
 from .work import await_earlier, finish_oldest, is_decided, pending_before
 
 _KEPT_BYTES = 1 << 20  # of staging that a communicator keeps; more comes from the pool each time
+_SIGNATURES_AT_ONCE = 1024
 _BYTE = Type.UINT8.dtype
 
 
@@ -61,6 +62,9 @@ def _find_memory(state: CommState, task: Task) -> None:
         task.pinned = pool.allocate((task.pinned_bytes,), _BYTE, None, "pinned")
         if task.pinned_bytes <= _KEPT_BYTES:
             state.pinned = task.pinned
+    while not task.take_signatures():
+        nbytes = max(_SIGNATURES_AT_ONCE, task.signature_room) * _glue.SIGNATURE_BYTES
+        state.signatures, state.signatures_used = pool.allocate((nbytes,), _BYTE, None, "pinned"), 0
 
 
 def refuse_lone_halves(calls: Sequence[Call]) -> None:

@@ -24,7 +24,7 @@ from .._streams.stream import Stream, queue_of
 from .._streams.task import GRACE, Failure, Stall, deferred_tasks, spread_failure, upstream, wait
 from .._watch import halts
 from .._watch.watcher import Pending, Watcher
-from . import history
+from . import history, signatures
 from .halting import ANSWER_SECONDS, Halting
 from .options import Options
 from .work import Work, abandon
@@ -84,13 +84,18 @@ class CommState(_glue.CommState):
     def keep_watch(self, watcher: Watcher) -> None:
         engine, self.watcher = self.engine, watcher
         engine.site_of = watcher.site_of
-        can = engine.capabilities
         # A rank that refused its call would keep other machines from seeing its signature.
-        leaves_it = can.compares_calls or (can.signs_messages and not watcher.is_on_one_machine)
+        leaves_it = engine.capabilities.compares_calls or not watcher.is_on_one_machine
         self.rank_log = watcher.comm_log.rank_log(
             compares=not leaves_it, like_nccl=engine.backend == "nccl"
         )
         self.halting.listen(self, watcher)
+
+    def sign_calls(self) -> None:
+        """From now on, on all ranks alike. Only NCCL needs to be told."""
+        if self.engine.backend == "nccl" and self.size > 1:
+            self.signers = self.size
+            self.engine.forget_connections()
 
     @property
     def ready(self) -> bool:
@@ -185,8 +190,19 @@ class CommState(_glue.CommState):
             self.fail(alarm, report and report.sequence)
         elif (watcher := self.watcher) is not None and watcher.comm_log.notice_count:
             self._read_halt_notices(watcher)
+        if self.signers and self.failure is None:
+            self._check_signatures(may_be_cut_off=report is not None)
         if report is not None:
             self.fail(report.error, report.sequence)
+
+    def _check_signatures(self, *, may_be_cut_off: bool) -> None:
+        ended = self.good if may_be_cut_off else self._last_ended()
+        if doubt := signatures.first_wrong(self._in_flight(), may_be_cut_off=may_be_cut_off):
+            if (watcher := self.watcher) is not None and watcher.comm_log.notice_count:
+                self._read_halt_notices(watcher)  # an aborted kernel may have just spoilt it
+            if self.failure is None:
+                error, sequence = signatures.explain(doubt, self.watcher, self.names)
+                self.fail(error, ended + 1, call=history.describe(self, sequence))
 
     def _read_halt_notices(self, watcher: Watcher) -> None:
         """Fail if another rank may abort a kernel that one of this rank's calls depends on."""
@@ -203,14 +219,16 @@ class CommState(_glue.CommState):
 
     def _in_flight(self) -> list[Task]:
         """Its tasks that have calls and are not done, oldest first."""
-        tasks = upstream([self.holder] if self.holder else [])
+        tasks = upstream(filter(None, [self.holder, self.last]))
         return [task for task in tasks if task.comm is self and task.sequence]
 
     def _last_ended(self) -> int:
-        """The sequence of the last call that its stream has passed, for better or worse."""
+        """The sequence of the last call that its stream has passed, and whose signatures have."""
         ended = self.good
         for task in self._in_flight():
             if task.launching or (task.event and not self.runtime.wait_event(task.event, 0)):
+                break
+            if task.doubtful_signature is not None:
                 break
             ended = task.sequence
         return ended
@@ -270,7 +288,8 @@ class CommState(_glue.CommState):
         found = self.engine.awaited()
         if self.watcher is not None and (pending := self._oldest_pending()) is not None:
             found = self.watcher.at_deadline(pending)
-        if self.watcher is None and not self.options.check and self.engine.backend != "host":
+        compares = self.options.check or self.signers or self.engine.backend != "nccl"
+        if self.watcher is None and not compares:
             found += " init(check=True) finds calls that differ."
         lines = [str(error), found, history.latest_text(self)]
         lines.append("If the ranks are only slow, raise init(timeout=...) or PYNCCL_TIMEOUT.")
@@ -422,7 +441,7 @@ class CommState(_glue.CommState):
         abandon(self.unfinished)
         if self.tracer is not None:
             self.tracer.flush()
-        self.scratch = self.pinned = self.half_done = None
+        self.scratch = self.pinned = self.signatures = self.half_done = None
         if clean and not _process.residents:
             self.pool.trim()
         else:

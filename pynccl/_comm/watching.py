@@ -20,10 +20,10 @@ from .call import gather_own
 from .state import CommState
 
 _OFFER = np.dtype([("pid", np.int64), ("file", np.int64), ("key", np.uint8, 32)])
-_ADDRESS = np.dtype([("host", "S16"), ("port", np.int64)])
+_ADDRESS = np.dtype([("host", "S64"), ("port", np.int64)])
 _WITHOUT = (
     "The job runs all the same, but only its deadline ends a wait for such a rank if it is lost or "
-    "in another call. PYNCCL_WATCH=0 turns the watch off, and this warning with it."
+    "has skipped a call. PYNCCL_WATCH=0 turns the watch off, and this warning with it."
 )
 _FAR, _ALL = 1, 2  # which ranks cannot be watched: those of other machines, or any
 
@@ -86,7 +86,8 @@ def watch_job(state: CommState) -> None:
                     address = watch_file.listen(offers["key"][0].tobytes(), on_loopback=one_network)
             addresses = _share(state, address, _ADDRESS).tolist()
             if watch_file is not None and all(port for _, port in addresses):
-                watch_file.addresses = [(host.decode(), port) for host, port in addresses]
+                everyone = [(host.decode(), port) for host, port in addresses]
+                watch_file.introduce(everyone, facts["space"].tolist())
             elif watch_file is not None:
                 watch_file.stop_listening()
         with attempt(_ALL):
@@ -102,6 +103,8 @@ def watch_job(state: CommState) -> None:
                 watcher.keep_to_this_machine()
             state.keep_watch(watcher)
             unless_agreed.pop_all()
+    if unseen.max() == _ALL or not here.all():
+        state.sign_calls()
     if troubles and unseen.argmax() == state.rank:
         _warn(state, troubles[max(troubles)], max(troubles))
 
@@ -120,6 +123,8 @@ def watch_together(states: Sequence[CommState]) -> None:
 
 def watch_part(state: CommState, parent: CommState) -> None:
     """The same for a communicator that was split or shrunk. It needs no exchange."""
+    if parent.signers and (parent.watcher is None or len(set(state.facts["space"].tolist())) > 1):
+        state.sign_calls()
     if parent.watcher is not None and state.size > 1:
         try:
             _join(state, parent.watcher.watch_file)

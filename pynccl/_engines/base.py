@@ -64,6 +64,9 @@ class Engine(_glue.Engine, abc.ABC):
         """
         _glue.run(tasks)
 
+    def forget_connections(self) -> None:
+        """Calls of a kind that has run before may have to connect anew."""
+
     def settle(self) -> None:
         """Wait until a communicator that is not `blocking` has launched the latest round."""
 

@@ -83,10 +83,16 @@ class Connections:
             sum(self._size if native.function in _FOR_EACH_RANK else 1 for native, _ in group)
             for group in groups
         ]
+        sums: list[Need] = []
+        if task.signature_room:  # a word goes before each transfer, and a sum before collectives
+            operations = [2 * count for count in operations]
+            if not all(plan.transfer or plan.steps.among_neighbours for plan in plans):
+                sums.append(Need("signatures", 0))
+        natives = [native for group in groups for native, _ in group]
         return Profile(
-            [_need(group) for group in groups],
+            [*map(_need, groups), *sums],
             sum(count for count in operations if count > _FEW_OPERATIONS),
-            any(native.function in _MULTICAST for group in groups for native, _ in group),
+            bool(sums) or any(native.function in _MULTICAST for native in natives),
             any(native.elements * repeats for group in groups for native, repeats in group),
             plans[0].steps if len(plans) == 1 and plans[0].steps.fusable else None,
         )

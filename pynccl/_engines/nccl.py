@@ -292,6 +292,9 @@ class NcclEngine(LibraryEngine):
                     engine._worker.wait_for(self._worker)
             raise
 
+    def forget_connections(self) -> None:
+        self._connections.clear()
+
     def settle(self) -> None:
         self._settle(self._running_on)
 

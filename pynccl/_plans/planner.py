@@ -20,6 +20,7 @@ from .steps import (
     FUNCTIONS,
     OUT,
     SCRATCH,
+    TRANSFERS,
     Box,
     Capabilities,
     Copy,
@@ -41,8 +42,6 @@ PACKET_BYTES = 16  # a GPU folds rows at full speed only if they are a multiple 
 LONG_BYTES = 1 << 20  # from here on that is worth one more, short chunk
 MOST_BYTES = 1 << 40  # of what goes in pieces, each of which takes time and memory to plan
 HALF_RANKS = 8  # up to this many, float16 and bfloat16 may be rounded at every hop
-
-_PAIRWISE = FUNCTIONS["send"], FUNCTIONS["recv"]
 
 # Integers that sort as floats do, with NaN at the end that wins. See src/fold/arithmetic.h.
 _KEY_TYPES = {Type.FLOAT32: Type.UINT32, Type.FLOAT64: Type.UINT64}
@@ -121,7 +120,7 @@ class Planner:
             if self.can.compares_calls:
                 rounds = [Round(natives=[empty]), *rounds]
             elif self.can.signs_messages and all(
-                each.function in _PAIRWISE for each in first.natives
+                each.function in TRANSFERS for each in first.natives
             ):
                 rounds = [Round(first.before, [empty, *first.natives], first.after), *rounds[1:]]
         return Steps(rounds, self.scratch_bytes, self.route)

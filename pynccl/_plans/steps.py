@@ -29,6 +29,7 @@ FUNCTIONS = {
     "send": "ncclSend",
     "recv": "ncclRecv",
 }
+TRANSFERS = FUNCTIONS["send"], FUNCTIONS["recv"]
 _LOCAL_KINDS = "copy", "memset", "fold", "elementwise", "boxes"
 _KINDS = {name: code for code, name in enumerate([*FUNCTIONS.values(), *_LOCAL_KINDS])}
 _BUFFERS = {"x": 1, "out": 2, "scratch": 3, "pinned": 4}
@@ -193,6 +194,9 @@ class Steps(_glue.Steps):
         # "native", "substituted", "ordered", "transfers", "packed", "strided", "halo" or "local"
         self.route = route
         self.fusable = len(rounds) == 1 and route in ("native", "substituted")
+        self.among_neighbours = route == "halo"
+        natives = (native for each in rounds for native in each.natives)
+        self.transfer_count = sum(native.function in TRANSFERS for native in natives)
         staged = [
             (3 * number + phase, simple)
             for number, each in enumerate(rounds)

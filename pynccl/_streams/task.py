@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
-from .. import _glue
+from .. import _glue, _process
 from .._errors import CommTimeoutError, Error
 from .._glue import Task
 from .._stopwatch import Stopwatch
@@ -155,6 +155,7 @@ class Deadline:
         self._tasks, self._endless, self._stall = tasks, endless, Stall()
 
     def tick(self) -> None:
+        _process.let_mpi_move()
         states, ahead = review(self._tasks), upstream(self._tasks)
         if self._endless:
             block_on(states)

@@ -69,6 +69,11 @@ class Status:
     def count(self, lane: int) -> int:
         return self.lanes.get(lane, (0, 0))[0]
 
+    def with_only(self, number: int) -> Status:
+        """The same, with just the entry of that number."""
+        entries = [entry for entry in self.entries if entry.number == number]
+        return dataclasses.replace(self, entries=entries)
+
     @property
     def last_call(self) -> str:
         return "init" if self.latest is None else str(self.latest)

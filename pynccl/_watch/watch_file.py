@@ -6,8 +6,9 @@ empty. Each communicator takes the place in it that its key names, so a split ne
 
 from __future__ import annotations
 
+import itertools
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .. import _glue
 from .._plans.dtypes import NDArray
@@ -15,7 +16,7 @@ from .comm_log import CommLog, layout
 from .status import Query, Status
 
 if TYPE_CHECKING:
-    from .relay import Address, Message, Relay
+    from .relay import Address, Contact, Message, Relay
 
 _FILE_BYTES = 1 << 62
 
@@ -37,7 +38,7 @@ class WatchFile:
         self._stride = 1 << (layout(size, local_size).itemsize + (1 << 20)).bit_length()
         self.comm_logs: dict[int, CommLog] = {}
         self.relay: Relay | None = None  # if the job has other machines
-        self.addresses: list[Address] = []  # of each rank of the job
+        self.contacts: list[Contact] = []  # of each rank of the job
 
     def listen(self, key: bytes, *, on_loopback: bool) -> Address:
         from . import relay  # asyncio is slow to import, and one machine needs none
@@ -45,6 +46,21 @@ class WatchFile:
         host = "127.0.0.1" if on_loopback else relay.own_address()
         self.relay = relay.Relay(host, key, self._answer)
         return self.relay.address
+
+    def introduce(self, addresses: list[Address], machines: list[int]) -> None:
+        """Each rank's witness has the same place among the ranks of the next machine."""
+        from .relay import Contact
+
+        ranks: dict[int, list[int]] = {}
+        for rank, machine in enumerate(machines):
+            ranks.setdefault(machine, []).append(rank)
+        groups = list(ranks.values())
+        witnesses: dict[int, int] = {}
+        for own, following in zip(groups, groups[1:] + groups[:1], strict=True):
+            witnesses |= dict(zip(own, itertools.cycle(following)))
+        self.contacts = [
+            Contact(address, addresses[witnesses[rank]]) for rank, address in enumerate(addresses)
+        ]
 
     def enter(self, key: int, rank: int, local_ranks: NDArray) -> CommLog:
         offset = key % (_FILE_BYTES // self._stride) * self._stride
@@ -67,7 +83,7 @@ class WatchFile:
             relay.close()
 
     def _answer(self, question: Message) -> Message:
-        """The statuses of this machine's ranks, or of one; none if this rank cannot see them."""
+        """The statuses of this machine's ranks; none if this rank cannot see them."""
         comm_log = self.comm_logs.get(question["key"])
         if comm_log is None:
             return {}
@@ -81,5 +97,5 @@ class WatchFile:
         if notice := question.get("notice"):
             comm_log.post_halt_notice(question["from"], Status.from_json(notice))
         query = question.get("query") and Query(*question["query"])
-        ranks: Any = question.get("ranks") or comm_log.local
-        return {"statuses": [(rank, comm_log.status(rank, query).to_json()) for rank in ranks]}
+        found = [(rank, comm_log.status(rank, query).to_json()) for rank in comm_log.local]
+        return {"statuses": found}

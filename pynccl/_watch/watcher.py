@@ -89,13 +89,13 @@ class Watcher:
         self._warned, self._suspicion = False, circles.Graph()
         self._entangled: list[str] = []  # the keys of the communicators that are in its circle
         self.remote: Remote | None = None
-        self._stop_comparing: Callable[[], object] = lambda: None
+        self._stop_asking: Callable[[], object] = lambda: None
         if watch_file.relay is not None and not here.all():
             from .remote import Remote
 
-            addresses = [watch_file.addresses[each] for each in names.job_ranks]
-            self.remote = Remote(watch_file.relay, self.comm_log, key, machines, addresses)
-            self._stop_comparing = watch_file.relay.start(self._keep_comparing(self.remote))
+            contacts = [watch_file.contacts[each] for each in names.job_ranks]
+            self.remote = Remote(watch_file.relay, self.comm_log, key, machines, contacts)
+            self._stop_asking = watch_file.relay.start(self._keep_asking(self.remote))
         _watchers[self] = None
 
     def _wait_of(self, rank: int) -> str:
@@ -127,7 +127,7 @@ class Watcher:
 
     def keep_to_this_machine(self) -> None:
         """Some other machine cannot be reached, so none will be asked."""
-        self._stop_comparing()
+        self._stop_asking()
         self.remote = None
         self.watch_file.stop_listening()
 
@@ -161,11 +161,6 @@ class Watcher:
         others = range(self.size) if lane == COLLECTIVES else [peer_of(lane)]
         return [r for r in others if r != self.rank], Query(other_end(lane, self.rank), number)
 
-    def _table(self, lane: int, number: int, far: dict[int, Status]) -> dict[int, Status]:
-        others, query = self._parties(lane, number)
-        found = self.statuses(others, query) | {rank: far[rank] for rank in others if rank in far}
-        return dict(sorted((found | self.statuses([self.rank], Query(lane, number))).items()))
-
     def sequence_of(self, lane: int, number: int) -> int:
         """Of this rank's call with that number, or else of its latest."""
         status = self.comm_log.status(self.rank, Query(lane, number))
@@ -174,35 +169,52 @@ class Watcher:
     def dispute(self, lane: int, number: int) -> MismatchError:
         """This rank's call differs from that of a rank which came before it."""
         others, query = self._parties(lane, number)
-        near, far = [rank for rank in others if self.comm_log.local_ranks[rank] >= 0], {}
         poll_until(
-            lambda: all(self.comm_log.status(rank).count(query.lane) >= number for rank in near),
+            lambda: all(self.comm_log.status(rank).count(query.lane) >= number for rank in others),
             _STRAGGLERS,
             longest_pause=0.005,
         )
-        if self.remote is not None and lane == COLLECTIVES:
+        found = self.statuses(others, query) | self.statuses([self.rank], Query(lane, number))
+        return MismatchError(words.mismatch(self.names, lane, dict(sorted(found.items()))))
+
+    def compare(self, first: int, last: int, sender: int) -> tuple[MismatchError, int] | None:
+        """One of this rank's calls with those sequences differs from another rank's, or from that
+        of `sender`. Returns the error and the call's sequence, if the others can be asked."""
+        spans = self.comm_log.spans(first - 1, last)
+        lane = next((lane for lane in spans if lane and peer_of(lane) == sender), COLLECTIVES)
+        if lane not in spans:
+            return None
+        start, stop = spans[lane]
+        others, query = self._parties(lane, stop)
+        query = query._replace(most=stop - start + 1)
+        found = self.statuses(others, query)
+        if self.remote is not None:
             far = self.remote.relay.run(self.remote.survey({"query": query}), {})
-        return MismatchError(words.mismatch(self.names, lane, self._table(lane, number, far)))
+            found |= {rank: far[rank] for rank in others if rank in far}
+            self._adopt_verdict(far)
+        found |= self.statuses([self.rank], query._replace(lane=lane))
+        for mine in found[self.rank].entries:
+            table = {rank: found[rank].with_only(mine.number) for rank in sorted(found)}
+            digests = {entry.digest for status in table.values() for entry in status.entries}
+            # The counts of a _v call are not in its entry, which may thus be the same everywhere.
+            if len(digests) > 1 or (sender >= 0 and table[sender].entries):
+                text = words.mismatch(self.names, lane, table, in_pairs=len(digests) == 1)
+                return MismatchError(text), mine.sequence
+        alarm = self.alarm()
+        return (alarm, first) if isinstance(alarm, MismatchError) else None
 
-    async def _compare(self, remote: Remote, statuses: dict[int, Status]) -> None:
-        """Raises the alarm if ranks on other machines have made other calls, or say so."""
-        if self.comm_log.alarm is not None:
-            return
-        text = None
+    def _adopt_verdict(self, statuses: dict[int, Status]) -> None:
+        """Raises the alarm if a rank on another machine has found calls that differ."""
         for status in statuses.values():
-            if (verdict := status.verdict).get("kind") == "mismatch":
-                text, self._entangled = verdict["text"], verdict["entangled"]
-        if text is None and (found := await remote.first_difference(statuses)):
-            lane, number, first = found
-            far = await remote.survey({"query": self._parties(lane, number)[1]})
-            text = words.mismatch(self.names, lane, self._table(lane, number, far), first=first)
-        if text is not None:
-            self._post_verdict(MismatchError(text))
+            if (verdict := status.verdict).get(
+                "kind"
+            ) == "mismatch" and self.comm_log.alarm is None:
+                self._entangled = verdict["entangled"]
+                self._post_verdict(MismatchError(verdict["text"]))
 
-    async def _keep_comparing(self, remote: Remote) -> None:
-        sent: dict[int, int] = {}
+    async def _keep_asking(self, remote: Remote) -> None:
         while True:
-            await self._compare(remote, await remote.next_round(sent))
+            self._adopt_verdict(await remote.next_round())
 
     def alarm(self) -> Error | None:
         """The fault that some rank has found, and that concerns all."""
@@ -446,9 +458,9 @@ class Watcher:
         circles.waits.pop(self.name, None)
 
     def say_farewell(self) -> Error | None:
-        """Tell the other machines, and compare with them one last time."""
+        """Tell the other machines, and hear of a mismatch that only they have seen."""
         self.comm_log.set_presence(CLOSED)
-        self._stop_comparing()
+        self._stop_asking()
         if (remote := self.remote) is None:
             return self.alarm()
         status = self.comm_log.status(self.rank, Query(COLLECTIVES, 0, 32))
@@ -456,7 +468,7 @@ class Watcher:
 
         async def farewell() -> None:
             remote.known = await remote.survey({"from": self.rank, "farewell": status.to_json()})
-            await self._compare(remote, remote.known)
+            self._adopt_verdict(remote.known)
 
         remote.relay.run(farewell(), None)
         return self.alarm()
@@ -480,7 +492,7 @@ class Watcher:
 
     def leave(self, *, warn_of_groups: bool) -> None:
         _watchers.pop(self, None)
-        self._stop_comparing()
+        self._stop_asking()
         circles.waits.pop(self.name, None)
         self.watch_file.leave(self.key)
         if self.comm_log.count_up(_LEAVERS) < len(self.comm_log.local):

@@ -32,8 +32,13 @@ def grouped(entry: Entry) -> str:
     return f"{entry}, {how}"
 
 
-def mismatch(names: Names, lane: int, statuses: Mapping[int, Status], *, first: bool = True) -> str:
-    """`statuses` are those of the lane's ranks, each with its entry for the call if it has one."""
+def mismatch(
+    names: Names, lane: int, statuses: Mapping[int, Status], *, in_pairs: bool = False
+) -> str:
+    """`statuses` are those of the lane's ranks, each with its entry for the call if it has one.
+
+    `in_pairs`: a send and its recv are known to differ, though the entries do not show it.
+    """
     entries = {rank: status.entries[-1] for rank, status in statuses.items() if status.entries}
     alike = len({entry.call for entry in entries.values()}) == 1
     by_groups = alike and len({entry.fused for entry in entries.values()}) > 1
@@ -45,14 +50,11 @@ def mismatch(names: Names, lane: int, statuses: Mapping[int, Status], *, first: 
         for rank, status in statuses.items()
     }
     describe = partial(describe_mismatch, rows, names)
-    if not first:
-        what = "the ranks made different calls, these or earlier ones"
-        return describe(what=what, advice=SAME_ORDER)
     if by_groups:
         return describe(what="the ranks grouped their calls differently", advice=SAME_GROUPS)
-    if lane == COLLECTIVES:
+    if lane == COLLECTIVES and not in_pairs:
         return describe(advice=SAME_ORDER)
-    if len(entries) == len(statuses):
+    if len(entries) == len(statuses) and not in_pairs:
         return describe(what="a send and its recv differ")
     return describe(
         what="a send and its recv differ, and at least one is a part of a collective",

@@ -159,7 +159,9 @@ typedef struct {
     PyObject *packed; /* bytes: an array of struct step */
     PyObject *flat;   /* the same steps as Python objects */
     Py_ssize_t round_count, cost, scratch_bytes;
-    char fusable; /* one collective, which may share an NCCL group with others */
+    Py_ssize_t transfer_count; /* of its sends and recvs */
+    char fusable;              /* one collective, which may share an NCCL group with others */
+    char among_neighbours;     /* a halo exchange, in which no rank waits for a far one */
 } Steps;
 
 /* A checked call without buffers: what all ranks agree on. */
@@ -283,10 +285,14 @@ typedef struct CommState {
     PyObject *tracer;
     Buffer *scratch; /* one will do, because its tasks run one after another */
     Buffer *pinned;  /* for small NumPy arrays; it is free while no task refers to it */
+    Buffer *signatures; /* pinned too (signatures.c) */
     Task *holder;    /* the latest task to take its turn */
     Task *last;      /* the latest task to reach a stream */
     Py_ssize_t issued, good, hidden;
     Py_ssize_t inside; /* how many threads are launching on it */
+    Py_ssize_t signers; /* how many ranks it has, if its calls carry signatures; else 0 */
+    Py_ssize_t signatures_used;
+    uint64_t digest;   /* of the collectives that it has signed */
     char open;         /* it takes calls */
     char exchanges_checks;
 } CommState;
@@ -324,7 +330,7 @@ struct Task {
     CommState *comm; /* NULL for local work. The references down to `after` end when it is done. */
     Queue *queue;
     PyObject *calls; /* a tuple. It is dropped at launch, unless it keeps borrowed memory alive. */
-    Buffer *scratch, *pinned;
+    Buffer *scratch, *pinned, *signatures;
     PyObject *sharers;   /* a dict of further streams that it is ordered with (sharing.c), or NULL */
     PyObject *after;     /* a dict of the groups that must be delivered first, or NULL */
     PyObject *failure;   /* why what it wrote is garbage, or NULL */
@@ -337,11 +343,12 @@ struct Task {
     Py_ssize_t serial;   /* the order in which launches were noted */
     Py_ssize_t ticket;   /* the order in which they reached their streams */
     Py_ssize_t sequence; /* the number of its last call */
-    Py_ssize_t named;    /* the latest search of `name_sources` that has passed it */
+    Py_ssize_t named;    /* the latest search through inputs that has passed it */
     Py_ssize_t cost;
     Py_ssize_t leaves; /* how many of its calls are leaves */
     /* Its scratch holds that of the plans, which take turns, and then each call's staging. */
     Py_ssize_t plan_bytes, staging_bytes, pinned_bytes;
+    Py_ssize_t first_signature, signature_room, signature_count; /* its part of `signatures` */
     uint64_t thread; /* that made it; unlike a thread's ident, the number is never used again */
     uint64_t kind;   /* equal for one thread's tasks with the same plans */
     uint64_t launcher; /* the number of the one that is to make it, if it is deferred */
@@ -354,6 +361,7 @@ struct Task {
     char urgent;    /* another stream or library relies on its being launched when the call returns */
     char may_defer; /* the caller never waits, and no task of the launch is urgent */
     char resumed;   /* it was deferred, and a thread has taken it up */
+    char receives_signatures; /* of sends, which other ranks do not see */
     char downloads; /* its calls are kept until `deliver` has copied their results */
 };
 
@@ -368,15 +376,16 @@ struct item {
     const char *label;
     void *stream;
     size_t count;
-    Py_ssize_t stage, position, index, sequence;
-    int op;
+    Py_ssize_t stage, position, index, sequence; /* `index` is among `steps`, or -1 for a signature */
+    int op, peer;
     Py_ssize_t call_index; /* in its task */
 };
 
 /* All that C calls in Python. `Hooks` in pynccl/_glue.pyi says what each does. */
 #define HOOKS(X)                                                                                \
     X(raise_error) X(review) X(verify) X(await_turn) X(run_guarded) X(start_launcher) X(break_off) \
-    X(catch_up) X(look_around) X(settle) X(exchange) X(site_of) X(running_task) X(leave_group)
+    X(catch_up) X(look_around) X(await_signatures) \
+    X(settle) X(exchange) X(site_of) X(running_task) X(leave_group)
 #define AS_FIELD(name) PyObject *name;
 extern struct hooks { HOOKS(AS_FIELD) } hooks;
 #define HOOK(name, ...) PyObject_CallFunctionObjArgs(hooks.name, __VA_ARGS__, NULL)
@@ -481,6 +490,23 @@ bool find_sharers(Task *task, const Buffer *buffer);
 bool wait_for_sharers(Task *task);
 bool make_sharers_wait(Task *task);
 
+/* signatures.c. None of these sets an exception, but for the getters. */
+struct signature {
+    uint64_t sent, received, expected;
+    Py_ssize_t first, last; /* the sequences of its calls */
+    Py_ssize_t sender;      /* the rank that it comes from, plus 1; 0 if it is a sum or is sent */
+};
+bool take_signatures(Task *task); /* false if Python must find memory */
+void drop_signatures(Task *task);
+struct signature *sign_collective(struct item *item);
+void sign_fused(struct signature *signature, const struct item *item);
+void sign_transfer(struct item *item);
+const struct signature *doubtful_signature(const Task *task);
+Task *unverified_input(const Task *task);
+PyObject *get_doubtful_signature(PyObject *task, void *unused);
+PyObject *get_is_verified(PyObject *task, void *unused);
+PyObject *get_unverified_input(PyObject *task, void *unused);
+
 /* watch.c */
 enum { FUSED_BEFORE = 1, FUSED_AFTER = 2 };
 void publish_call(RankLog *rank_log, const Call *call, Py_ssize_t sequence, int fused);
@@ -502,6 +528,7 @@ PyObject *garbage_in(const struct side *side);
 bool wait_for(Task *task, Task *other);
 bool find_predecessors(Task *task);
 bool note_on_buffers(Task *task);
+Py_ssize_t new_search(void); /* a number for `named` */
 
 /* strided.c */
 bool copy_boxes(const Steps *steps, const struct step *step, Task *task, Py_ssize_t index, void *stream);

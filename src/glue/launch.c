@@ -23,7 +23,8 @@ static bool is_any_launching(const struct tasks *list)
 
 bool must_await_turn(const Task *task)
 {
-    return task->after || is_any_launching(&task->waits) || is_any_launching(&task->turn);
+    return task->after || is_any_launching(&task->waits) || is_any_launching(&task->turn) ||
+           (task->comm && task->inputs.count && unverified_input(task));
 }
 
 static bool look_ahead(Task *task, bool may_run_here)
@@ -137,9 +138,8 @@ static bool order_stream(Task *task)
     CommState *comm = task->comm;
     if (!task->event)
         return true;
-    static Py_ssize_t searches;
     if (comm && comm->engine->pyncclHostDependOn && comm->engine->comm)
-        name_sources(task, comm->engine, ++searches);
+        name_sources(task, comm->engine, new_search());
     /* A communicator runs its calls in order, also when it moves to another stream. */
     if (comm && is_set(comm->last) && !wait_for(task, comm->last))
         return false;
@@ -297,7 +297,13 @@ int commit(PyObject *tasks, enum intent intent)
     EACH_TASK(task, tasks)
         if (task->sharers && !wait_for_sharers(task))
             return -1;
-    return note_and_carry_out(tasks, may_run_here, NULL);
+    int launched = note_and_carry_out(tasks, may_run_here, NULL);
+    /* Another library may read the result as soon as the call returns, so it must be known to match. */
+    EACH_TASK(task, tasks)
+        if (launched > 0 && task->signatures && !task->blocks && intent != NEVER_WAITS &&
+            (task->borrows || task->shared || task->queue->exposed) && !succeeded(HOOK(await_signatures, task)))
+            return -1;
+    return launched;
 }
 
 /* A task without calls, for which the caller has made room. None if it would be NESTED. */

@@ -277,7 +277,7 @@ TYPE(Handle, buffer, , FIELDS({"_buffer", T_OBJECT_EX, offsetof(Handle, buffer),
 #define SELF Steps
 BASE_TYPE(Steps, flat, ,
           FIELDS(OBJECT(packed), OBJECT(flat), NUMBER(round_count), NUMBER(cost),
-                 NUMBER(scratch_bytes), FLAG(fusable)));
+                 NUMBER(scratch_bytes), NUMBER(transfer_count), FLAG(fusable), FLAG(among_neighbours)));
 #undef SELF
 
 #define SELF Plan
@@ -332,18 +332,19 @@ BASE_TYPE(CommState, last, ,
           FIELDS(OBJECT(engine), OBJECT(queue), OBJECT(programs), OBJECT(pinned), OBJECT(log), OBJECT(sites), OBJECT(rank_log),
                  FLAG(exchanges_checks), OBJECT(failure), OBJECT(tracer), OBJECT(scratch),
                  OBJECT(holder), OBJECT(last), NUMBER(issued), NUMBER(good), NUMBER(hidden),
-                 NUMBER(inside), FLAG(open)));
+                 OBJECT(signatures), NUMBER(signatures_used), NUMBER(signers), NUMBER(inside), FLAG(open)));
 #undef SELF
 
 bool add_objects(PyObject *module)
 {
+    enum { SIGNATURE_BYTES = sizeof(struct signature) };
 #define ADD(Name) add_type(module, &Name##_spec, &Name##Type)
 #define CONSTANT(name) !PyModule_AddIntConstant(module, #name, name)
 #define AND_CONSTANT(name) && CONSTANT(name)
     return ADD(Failure) && ADD(Runtime) && ADD(Engine) && ADD(Queue) && ADD(Allocation) && ADD(Lease) &&
            ADD(Buffer) && ADD(Handle) && ADD(Steps) && ADD(Plan) && ADD(Staging) && ADD(Program) &&
            ADD(Call) && ADD(Work) && ADD(Scope) && ADD(RankLog) && ADD(CommState) && CONSTANT(ENTRIES) && CONSTANT(TEXTS) &&
-           CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) && CONSTANT(GOES_ON) && CONSTANT(MAY_WAIT) &&
+           CONSTANT(SIGNATURE_BYTES) && CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) && CONSTANT(GOES_ON) && CONSTANT(MAY_WAIT) &&
            CONSTANT(NEVER_WAITS) && CONSTANT(LAUNCHED) && CONSTANT(DROPPED) OBSTACLES(AND_CONSTANT) &&
            (deferred = PyList_New(0)) && !PyModule_AddObjectRef(module, "deferred", deferred) &&
            prepare_sites() && prepare_scopes();

@@ -28,10 +28,17 @@ bool wait_for(Task *task, Task *other)
 static bool depend_on(Task *task, Task *writer)
 {
     /* A communicator's calls fail from some point on, so a later one stands for an earlier one. */
-    bool implied = task->comm && writer->comm == task->comm && !writer->inputs.count;
+    bool implied = task->comm && writer->comm == task->comm && !writer->inputs.count &&
+                   (!writer->signature_room || (writer->state == QUEUED && !writer->receives_signatures));
     if (!writer->failure && (writer->state == DONE || implied))
         return true;
     return add_task(&task->inputs, writer);
+}
+
+Py_ssize_t new_search(void)
+{
+    static Py_ssize_t searches;
+    return ++searches;
 }
 
 static bool is_whole(const struct side *side) { return side->stop - side->start >= side->allocation->nbytes; }

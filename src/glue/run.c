@@ -22,7 +22,7 @@ static int call_nccl(struct item *item)
     const Engine *engine = item->engine;
     void *in = item->source, *out = item->target, *comm = engine->comm, *stream = item->stream;
     size_t count = item->count;
-    int type = (int)step->type, op = item->op, peer = (int)step->peer;
+    int type = (int)step->type, op = item->op, peer = item->peer;
 
     if (engine->pyncclHostLabel)
         engine->pyncclHostLabel(comm, item->label, (uint64_t)item->sequence);
@@ -173,7 +173,7 @@ static const Steps *staging_steps(const Call *call)
 }
 
 /* Appends the steps to `items`. `like` has what they share, and the stage at which they begin. */
-static void add_items(const Steps *steps, struct item like, struct item *items, Py_ssize_t *count)
+static void add_items(const Steps *steps, struct item like, struct item *items, Py_ssize_t *count, bool signs)
 {
     const Call *call = like.call;
     const struct step *step = (void *)PyBytes_AsString(steps->packed);
@@ -186,7 +186,7 @@ static void add_items(const Steps *steps, struct item like, struct item *items, 
         *item = like;
         item->steps = steps, item->step = step, item->index = index, item->position = (*count)++;
         item->engine = step->kind < COPY ? like.task->comm->engine : NULL;
-        item->count = (size_t)(step->count * repeats), item->op = (int)step->op;
+        item->count = (size_t)(step->count * repeats), item->op = (int)step->op, item->peer = (int)step->peer;
         item->stage = !in_staging ? like.stage + step->stage : step->stage == BEFORE ? -1 : PY_SSIZE_T_MAX;
         char **addresses[] = {&item->target, &item->source, &item->second};
         const struct place places[] = {step->target, step->source, step->second};
@@ -194,24 +194,30 @@ static void add_items(const Steps *steps, struct item like, struct item *items, 
             char *base = places[k].buffer ? address_of(places[k].buffer, like.task, call, in_staging) : NULL;
             *addresses[k] = base ? base + places[k].offset : NULL;
         }
+        if (signs && (step->kind == SEND || step->kind == RECV)) {
+            item[1] = *item, item[1].position = (*count)++;
+            sign_transfer(item);
+        }
     }
 }
 
 /* Appends a task's steps to `items`, and returns how many rounds its collectives take. */
-static Py_ssize_t lay_out(Task *task, struct item *items, Py_ssize_t *count)
+static Py_ssize_t lay_out(Task *task, struct item *items, Py_ssize_t *count, bool signs)
 {
     Py_ssize_t rounds = 0, calls = LENGTH(task->calls);
     struct item like = {.task = task, .stream = task->here ? NULL : task->queue->stream,
                         .sequence = task->sequence - calls + task->leaves};
     bool fusing = false;
+    struct signature *sum = NULL;
     for (like.call_index = 0; like.call_index < calls; like.call_index++) {
         like.call = CALL_OF(task, like.call_index);
         const Plan *plan = like.call->plan;
         if (staging_steps(like.call))
-            add_items(staging_steps(like.call), like, items, count);
+            add_items(staging_steps(like.call), like, items, count, false);
         if (plan->leaf)
             continue;
-        Py_ssize_t first_round = rounds - (fusing && plan->steps->fusable);
+        bool is_fused = fusing && plan->steps->fusable;
+        Py_ssize_t first_round = rounds - is_fused;
         if (!plan->transfer) {
             rounds = first_round + plan->steps->round_count;
             fusing = plan->steps->fusable;
@@ -219,7 +225,13 @@ static Py_ssize_t lay_out(Task *task, struct item *items, Py_ssize_t *count)
         like.sequence++;
         like.stage = first_round * PHASES;
         like.label = is_set(plan->label) ? PyBytes_AsString(plan->label) : NULL;
-        add_items(plan->steps, like, items, count);
+        if (signs && !plan->transfer && is_fused) {
+            sign_fused(sum, &like);
+        } else if (signs && !plan->transfer && !plan->steps->among_neighbours) {
+            items[*count] = like, items[*count].position = *count;
+            sum = sign_collective(&items[(*count)++]);
+        }
+        add_items(plan->steps, like, items, count, signs);
     }
     return rounds;
 }
@@ -279,6 +291,8 @@ static Py_ssize_t count_steps(PyObject *tasks)
     Py_ssize_t total = 0;
     Task *task;
     EACH_TASK(task, tasks)
+        total += task->signature_room;
+    EACH_TASK(task, tasks)
         for (Py_ssize_t i = 0, count = LENGTH(task->calls); i < count; i++) {
             const Call *call = CALL_OF(task, i);
             total += LENGTH(call->plan->steps->flat);
@@ -288,11 +302,12 @@ static Py_ssize_t count_steps(PyObject *tasks)
 }
 
 /* Puts all the steps in the order in which they are issued, and returns how many there are. */
-static Py_ssize_t arrange(PyObject *tasks, struct item *items)
+static Py_ssize_t arrange(PyObject *tasks, struct item *items, bool with_signatures)
 {
     Py_ssize_t count = 0, rounds = 1;
     for (Py_ssize_t i = 0, task_count = LENGTH(tasks); i < task_count; i++) {
-        Py_ssize_t its_rounds = lay_out(TASK_OF(tasks, i), items, &count);
+        Task *task = TASK_OF(tasks, i);
+        Py_ssize_t its_rounds = lay_out(task, items, &count, with_signatures && task->signatures);
         rounds = its_rounds > rounds ? its_rounds : rounds;
     }
     bool sorted = true;
@@ -312,13 +327,13 @@ bool run_steps(PyObject *tasks)
     struct item few[16], *items = total <= 16 ? few : malloc((size_t)total * sizeof *items);
     if (!items)
         return PyErr_NoMemory();
-    bool ok = run_items(items, items + arrange(tasks, items), tasks);
+    bool ok = run_items(items, items + arrange(tasks, items, true), tasks);
     if (items != few)
         free(items);
     return ok;
 }
 
-/* steps_in_order(tasks), for a trace: a list of (stage, call, step), without the staging. NCCL's
+/* steps_in_order(tasks), for a trace: a list of (stage, call, step), without staging or signatures. NCCL's
  * calls of one stage are one NCCL group. */
 PyObject *steps_in_order(PyObject *module, PyObject *tasks)
 {
@@ -326,7 +341,7 @@ PyObject *steps_in_order(PyObject *module, PyObject *tasks)
     struct item *items = malloc((size_t)(count_steps(tasks) + 1) * sizeof *items);
     if (!items)
         return PyErr_NoMemory();
-    Py_ssize_t count = arrange(tasks, items);
+    Py_ssize_t count = arrange(tasks, items, false);
     PyObject *list = PyList_New(0);
     for (struct item *item = items; list && item < items + count; item++) {
         PyObject *step = PyList_GetItem(item->steps->flat, item->index);

@@ -116,9 +116,18 @@ static void take_staging(Task *task, Call *call)
     task->downloads |= staging->downloads;
 }
 
+static void count_signatures(Task *task, const Plan *plan, bool *fusing)
+{
+    const Steps *steps = plan->steps;
+    bool has_sum = !plan->transfer && !steps->among_neighbours && !(*fusing && steps->fusable);
+    *fusing = plan->transfer ? *fusing : steps->fusable;
+    task->signature_room += has_sum + steps->transfer_count;
+    task->cost += has_sum * (LAUNCH_COST + NCCL_LAUNCH_COST) + steps->transfer_count;
+}
+
 static bool take_calls(Task *task, PyObject *calls)
 {
-    bool on_nccl = task->comm && task->queue->runtime->context;
+    bool on_nccl = task->comm && task->queue->runtime->context, fusing = false;
     if (!PyTuple_Check(calls))
         return PyErr_Format(PyExc_TypeError, "expected a tuple of calls");
     assign(&task->calls, calls);
@@ -143,6 +152,8 @@ static bool take_calls(Task *task, PyObject *calls)
         task->cost += plan->steps->cost - (!i ? LAUNCH_COST : plan->steps->fusable ? LAUNCH_COST - 1 : 0);
         if (on_nccl && (!i || !plan->steps->fusable))
             task->cost += plan->steps->round_count * NCCL_LAUNCH_COST;
+        if (on_nccl && task->comm->signers && !task->capturing)
+            count_signatures(task, plan, &fusing);
         task->kind = mix(task->kind + 1, (uint64_t)plan->serial);
     }
     return true;
@@ -157,7 +168,7 @@ static void take_memory(Task *task, const CommState *comm)
         assign(&task->scratch, scratch);
     if (task->pinned_bytes && is_set(pinned) && Py_REFCNT((PyObject *)pinned) == 1 && pinned->nbytes >= task->pinned_bytes)
         assign(&task->pinned, pinned);
-    if ((nbytes && !task->scratch) || (task->pinned_bytes && !task->pinned))
+    if ((nbytes && !task->scratch) || (task->pinned_bytes && !task->pinned) || !take_signatures(task))
         task->obstacles |= NO_MEMORY;
 }
 
@@ -245,6 +256,7 @@ static void finish(Task *task)
     Py_CLEAR(task->comm);
     Py_CLEAR(task->queue);
     Py_CLEAR(task->scratch);
+    drop_signatures(task);
     Py_CLEAR(task->after);
 }
 
@@ -298,6 +310,9 @@ static bool retire(Task *last)
             /* An event also fires after a failure, so the library is asked second. */
             assign(&asked, task->comm);
             ok = is_healthy(asked) || succeeded(HOOK(review, asked));
+        } else if (task->signatures && !is_set(task->comm->failure) && doubtful_signature(task)) {
+            assign(&asked, task->comm); /* it then fails */
+            ok = succeeded(HOOK(review, asked));
         } else {
             queue->oldest = task->next;
             queue->load -= task->cost;
@@ -391,6 +406,13 @@ static PyObject *task_join(PyObject *self, PyObject *const *args, Py_ssize_t n)
     return expect(n, 2) && join((Task *)self, args[0], args[1] == Py_True) ? Py_NewRef(Py_None) : NULL;
 }
 
+/* Whether it has found room for its signatures with its communicator. */
+static PyObject *task_take_signatures(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(take_signatures((Task *)self));
+}
+
 static PyObject *get_tasks(PyObject *self, void *offset)
 {
     return tasks_as_tuple((struct tasks *)((char *)self + (size_t)offset));
@@ -429,7 +451,7 @@ static PyMemberDef fields[] = {
     FIELD(T_OBJECT, failure), FIELD(T_OBJECT, behind), FIELD(T_ULONGLONG, event),
     FIELD(T_PYSSIZET, serial), FIELD(T_PYSSIZET, ticket), FIELD(T_PYSSIZET, sequence),
     FIELD(T_PYSSIZET, cost), FIELD(T_ULONGLONG, kind), FIELD(T_ULONGLONG, thread),
-    FIELD(T_ULONGLONG, launcher),
+    FIELD(T_ULONGLONG, launcher), FIELD(T_PYSSIZET, signature_room),
     FIELD(T_PYSSIZET, plan_bytes), FIELD(T_PYSSIZET, staging_bytes), FIELD(T_PYSSIZET, pinned_bytes),
     FIELD(T_BOOL, here), FIELD(T_BOOL, capturing), FIELD(T_BOOL, blocks), FIELD(T_BOOL, may_defer),
     FIELD(T_INT, obstacles), WRITABLE(T_INT, cleared), WRITABLE(T_OBJECT, scratch),
@@ -443,6 +465,9 @@ static PyGetSetDef properties[] = {
     {"launching", get_launching, NULL, NULL, NULL},
     {"done", get_done, NULL, NULL, NULL},
     {"is_settled", get_is_settled, NULL, NULL, NULL},
+    {"is_verified", get_is_verified, NULL, NULL, NULL},
+    {"doubtful_signature", get_doubtful_signature, NULL, NULL, NULL},
+    {"unverified_input", get_unverified_input, NULL, NULL, NULL},
     {"is_shared", get_is_shared, NULL, NULL, NULL},
     {0},
 };
@@ -451,6 +476,7 @@ static PyMethodDef methods[] = {
     {"poll", task_poll, METH_NOARGS, NULL},
     {"spoil", task_spoil, METH_O, NULL},
     {"deliver", task_deliver, METH_NOARGS, NULL},
+    {"take_signatures", task_take_signatures, METH_NOARGS, NULL},
     {"join", FAST(task_join), NULL},
     {0},
 };

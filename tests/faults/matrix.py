@@ -53,8 +53,8 @@ def differ(job, seconds, how):
     comm = job.init()
     with raises_within(seconds, pynccl.MismatchError, "different calls") as caught:
         result = DIFFERENT[how](comm, job.last)
-        # Only a root has a right result without the others. Across machines, others may be wrong.
-        assert seconds > 2 or (how == "root" and result.tolist() == [1] * 8)
+        # Only a root has a right result without the others, and across machines it waits too.
+        assert seconds == 2 and how == "root" and result.tolist() == [1] * 8
         until_it_fails(comm)
     if how != "rows":  # its size headers show it, and hold no site
         table = rows(caught.value)
@@ -71,7 +71,7 @@ def send_and_recv_differ(job, seconds):
             comm.send(np.ones(4, "f4"), 2)
         elif job.last:
             comm.recv(np.ones(4, "i4"), 0)
-            assert seconds > 2, "it was handed floats as integers"
+            raise AssertionError("it was handed floats as integers")
         until_it_fails(comm)
 
 

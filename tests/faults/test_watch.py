@@ -24,7 +24,6 @@ from faults.support import (
     mpi,
     on,
     ones,
-    raises_within,
     soon,
     warm_up,
 )
@@ -152,16 +151,6 @@ def test_wrong_recv_counts_are_a_mismatch(comm):
     told = [1, 1] if comm.rank else [1, 2]
     with pytest.raises(pynccl.MismatchError, match="counts of a _v call"):
         comm.all_to_all_v(np.ones(2), [1, 1], recv_counts=told)
-
-
-@on(gpus(2))
-def test_a_mismatch_across_machines_that_nobody_waits_long_for_is_raised_at_close(job):
-    job.move_to(job.rank)
-    comm = job.init()
-    comm.all_reduce(np.ones(4, "u1" if job.rank else bool), "max")
-    job.meet()
-    with raises_within(3, pynccl.MismatchError, "dtype=bool(?s:.*)dtype=uint8"):
-        comm.close()
 
 
 # No false alarms

@@ -88,6 +88,7 @@ def test_what_the_page_says_of_the_cpu_backends_is_true():
     assert {op for (_, op), word in on_host.items() if word == "ordered"} == {"premul_sum"}
     narrow = {name for name in oracle.FLOATS if name not in ("float32", "float64")}
     ordered = {pair for pair in on_host if pair[0] in narrow or pair[1] in ("avg", "premul_sum")}
+    ordered.add(("bool", "xor"))
     on_mpi = routes(mpi.CAPABILITIES, deterministic=False)
     assert {pair for pair, word in on_mpi.items() if word == "ordered"} == ordered
 

@@ -177,7 +177,7 @@ class Watcher:
         found = self.statuses(others, query) | self.statuses([self.rank], Query(lane, number))
         return MismatchError(words.mismatch(self.names, lane, dict(sorted(found.items()))))
 
-    def compare(self, first: int, last: int, sender: int) -> tuple[MismatchError, int] | None:
+    def compare(self, first: int, last: int, sender: int = -1) -> tuple[MismatchError, int] | None:
         """One of this rank's calls with those sequences differs from another rank's, or from that
         of `sender`. Returns the error and the call's sequence, if the others can be asked."""
         spans = self.comm_log.spans(first - 1, last)
@@ -202,6 +202,17 @@ class Watcher:
                 return MismatchError(text), mine.sequence
         alarm = self.alarm()
         return (alarm, first) if isinstance(alarm, MismatchError) else None
+
+    def _differs_from(self, statuses: dict[int, Status]) -> bool:
+        """Across machines a signature shows that only once all ranks have come, and some may be
+        late. A rank can compare with those that are level with it or behind."""
+        latest = {each.lanes.get(COLLECTIVES, (0, 0)) for each in statuses.values()}
+        return not self.is_on_one_machine and any(
+            mine.digest != digest
+            for number, digest in latest
+            if digest
+            for mine in self.comm_log.entries(self.rank, Query(COLLECTIVES, number))
+        )
 
     def _adopt_verdict(self, statuses: dict[int, Status]) -> None:
         """Raises the alarm if a rank on another machine has found calls that differ."""
@@ -282,6 +293,10 @@ class Watcher:
     def look(self, pending: Pending, *, finds_losses: bool) -> Error | None:
         """Say what this rank waits for, and return the fault if that can never come."""
         statuses, late = self._survey(pending)
+        if self._differs_from(statuses) and (
+            found := self.compare(pending.after + 1, pending.issued)
+        ):
+            return found[0]
         if finds_losses and (lost := self._loss(statuses, late, self._looked)):
             return lost
         self._note_wait(pending, late)

@@ -496,6 +496,7 @@ struct signature {
     Py_ssize_t first, last; /* the sequences of its calls */
     Py_ssize_t sender;      /* the rank that it comes from, plus 1; 0 if it is a sum or is sent */
 };
+extern Py_ssize_t signed_tasks; /* that are not done. On one machine there are none. */
 bool take_signatures(Task *task); /* false if Python must find memory */
 void drop_signatures(Task *task);
 struct signature *sign_collective(struct item *item);

@@ -57,9 +57,25 @@ static void forget_deferred(PyObject *tasks)
             PyList_SetSlice(deferred, i, i + 1, NULL);
 }
 
+/* A call on pynccl's own arrays returns at once, also if it must wait for a signature, or behind one
+ * that does. */
+static bool waits_for_signatures(PyObject *tasks)
+{
+    bool waits = false;
+    Task *task;
+    EACH_TASK(task, tasks) {
+        if (task->blocks || task->urgent || task->borrows || task->capturing || !LENGTH(task->calls))
+            return false;
+        waits |= must_await_turn(task);
+    }
+    return waits;
+}
+
 bool should_defer(PyObject *tasks)
 {
     Task *task;
+    if (signed_tasks && waits_for_signatures(tasks))
+        return true;
     EACH_TASK(task, tasks)
         if (task->may_defer && (must_await_turn(task) || task->cost > BUDGET || may_block(task)))
             return true;

@@ -6,7 +6,7 @@
  * reads them, and no result is handed over before they have passed. */
 #include "core.h"
 
-static Py_ssize_t signed_tasks; /* that are not done. On one machine there are none. */
+Py_ssize_t signed_tasks;
 
 static struct signature *signatures_of(const Task *task)
 {

@@ -41,13 +41,11 @@ def both(size):
 def matrix(half, *shares):
     """Deals half of the cases out to the shares: a place, and the rank that is far, if any.
 
-    With ROUNDS, every share gets all the cases. Ranks that differ are kept on one machine, since
-    elsewhere they are compared only afterwards.
+    With ROUNDS, every share gets all the cases.
     """
     cases, dealt = giving_up.sample(2, ROUNDS or 1), []
     for index, (places, far) in enumerate(shares):
         mine = cases if ROUNDS else cases[half::2][index :: len(shares)]
-        mine = [case for case in mine if far in (None, 1) or case.way != "mismatch"]
         for place, run in itertools.product(places, giving_up.runs(mine)):
             dealt.append(pytest.param(place, far, run, id=f"{place}-{far}-{'-'.join(run[0])}"))
     return pytest.mark.parametrize(("place", "far", "cases"), dealt)
@@ -250,6 +248,7 @@ def test_what_a_graph_writes_raises_once_another_rank_has_aborted_a_replay(job):
     warm_up(comm, x)
     with Graph(stream) as graph:
         comm.all_reduce(x, out=x, stream=stream)
+    job.meet()
     with graph.replays() as replay:
         if job.rank == 0:
             replay()

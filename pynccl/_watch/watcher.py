@@ -293,10 +293,9 @@ class Watcher:
     def look(self, pending: Pending, *, finds_losses: bool) -> Error | None:
         """Say what this rank waits for, and return the fault if that can never come."""
         statuses, late = self._survey(pending)
-        if self._differs_from(statuses) and (
-            found := self.compare(pending.after + 1, pending.issued)
-        ):
-            return found[0]
+        calls = pending.after + 1, pending.issued
+        if self._differs_from(statuses) and (mismatch := self.compare(*calls)):
+            return mismatch[0]
         if finds_losses and (lost := self._loss(statuses, late, self._looked)):
             return lost
         self._note_wait(pending, late)

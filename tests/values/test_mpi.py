@@ -1,20 +1,25 @@
 """What only the mpi backend has to get right."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import subprocess
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from conformance import oracle
 from conformance.problems import Problem
+from faults.support import mpi as mpi_job
+from faults.support import on
 from harness import worlds
 
 import pynccl
 from pynccl._engines import mpi, mpi_library
+from pynccl._plans.collectives import Plans
 
 pair = pytest.mark.worlds("mpi", sizes=(2,))
 
@@ -189,12 +194,8 @@ def test_the_conformance_suite_on_mpich_and_intel_mpi(environment):
     assert "skipped" not in done.stdout.splitlines()[-1]
 
 
-if __name__ == "__main__":
-    with_few_threads()
-
-
 @pytest.mark.worlds("mpi", sizes=(2, 3))
-def test_long_all_gathers_go_pairwise_and_meet_no_other_message(comm):
+def test_long_all_gathers_meet_no_other_message(comm):
     rank, size = comm.rank, comm.size
     xs = np.arange(size * 20_000.0).reshape(size, -1)
     apart, in_place, received = np.zeros_like(xs), np.zeros_like(xs), np.zeros_like(xs[0])
@@ -206,3 +207,72 @@ def test_long_all_gathers_go_pairwise_and_meet_no_other_message(comm):
         comm.recv(received, (rank - 1) % size)
     np.testing.assert_array_equal([apart, -in_place], [xs, xs])
     np.testing.assert_array_equal(received, 2 * xs[rank - 1])
+
+
+@pytest.mark.worlds("mpi", sizes=(2, 3))
+@pytest.mark.parametrize("op", ["max", "min"])
+@pytest.mark.parametrize("count", [3, 20_000])
+def test_all_ranks_get_the_same_zero(comm, op, count):
+    zeros = np.where(np.random.default_rng(comm.rank).random(count) < 0.5, 0.0, -0.0)
+    signs = comm.all_gather(np.signbit(comm.all_reduce(zeros, op)))
+    assert (signs == signs[0]).all()
+
+
+@pytest.mark.parametrize("name", ["all_gather_v", "reduce_scatter_v", "reduce_scatter", "scan"])
+def test_no_short_call_sends_a_message_to_every_rank(name):
+    size, dtype = 64, np.dtype("f2")
+    plans, counts = Plans(mpi.CAPABILITIES, 5, size), [rank % 7 for rank in range(size)]
+    if name.endswith("_v"):
+        rows = counts[5] if name == "all_gather_v" else sum(counts)
+        plan = plans.uneven(name, "sum", None, (rows,), dtype, counts, counts)
+    else:
+        plan = plans.fixed(name, "sum", None, False, (size, 4), dtype)
+    assert plan.steps.transfer_count == 0 and plan.steps.round_count == 1
+
+
+@pair
+@pytest.mark.parametrize("backend", ["host", "mpi"])
+def test_a_wait_lets_the_programs_own_requests_move(comm, backend):
+    """Rank 0 cannot come before rank 1's MPI has taken its message."""
+    from mpi4py import MPI
+
+    message = np.full(1 << 20, comm.rank + 1.0)
+    with pynccl.init(backend=backend, timeout=20) as other:
+        if comm.rank:
+            request = MPI.COMM_WORLD.Irecv(message, 0)
+        comm.barrier()
+        if comm.rank == 0:
+            MPI.COMM_WORLD.Ssend(message, 1)
+        assert other.all_reduce(1.0) == 2
+        if comm.rank:
+            request.Wait()
+    assert (message == 1).all()
+
+
+@on(mpi_job())
+def test_a_call_after_finalize_raises(job):
+    from mpi4py import MPI
+
+    comm = job.init()
+    MPI.Finalize()
+    with pytest.raises(pynccl.Error, match="MPI has been finalized"):
+        comm.all_reduce(1.0)
+
+
+@on(mpi_job())
+def test_an_error_in_a_request_is_not_called_a_mismatch(job):
+    from mpi4py import MPI
+
+    comm = job.init()
+    failing = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: MPI.ERR_INTERN)
+    library = ctypes.CDLL(MPI.__file__)
+    library.MPI_Test = failing
+    with mock.patch.object(ctypes, "CDLL", return_value=library):
+        mpi_library.bind(MPI, 1 << 20, 1 << 20)
+    with pytest.raises(pynccl.Error, match=r"MPI failed: .*(?i:intern)") as caught:
+        comm.all_reduce(1.0)
+    assert not isinstance(caught.value, pynccl.MismatchError)
+
+
+if __name__ == "__main__":
+    with_few_threads()

@@ -298,6 +298,7 @@ class Task:
     done: bool
     is_shared: bool
     signature_room: int
+    awaits_sums: bool
     is_verified: bool
     doubtful_signature: tuple[int, int, int, int] | None
     unverified_input: Task | None

@@ -112,6 +112,9 @@ class Connections:
             # With NVLS the ranks compare their registrations in every call. And a call on a window
             # connects other things than the same call elsewhere.
             return (profile.multicast and self._nvls) or placement not in self._placements
+        return self.may_connect(task, profile)
+
+    def may_connect(self, task: _glue.Task, profile: Profile) -> bool:
         return task.kind not in self._profiles and not all(map(self._has, profile.needs))
 
     def make_room(self, task: _glue.Task, profile: Profile) -> None:

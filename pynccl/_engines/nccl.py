@@ -263,6 +263,9 @@ class NcclEngine(LibraryEngine):
             engine._connections.make_room(task, profile)
             engine._order.enter(task)
             may_block |= not engine.blocking or engine._connections.may_block(task, profile)
+            # In a launch of several, another communicator's ranks may be waiting for its part.
+            if engine.blocking and len(tasks) == 1 and not task.capturing and not profile.placement:
+                task.awaits_sums = engine._connections.may_connect(task, profile)
         gpus.await_frees(self.timeout, check)
         if may_block:
             self._run_on_worker(tasks, [engine for engine, _, _ in launches], check)

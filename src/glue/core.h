@@ -361,6 +361,7 @@ struct Task {
     char urgent;    /* another stream or library relies on its being launched when the call returns */
     char may_defer; /* the caller never waits, and no task of the launch is urgent */
     char resumed;   /* it was deferred, and a thread has taken it up */
+    char awaits_sums;         /* of signatures, before it gives NCCL the calls that they cover */
     char receives_signatures; /* of sends, which other ranks do not see */
     char downloads; /* its calls are kept until `deliver` has copied their results */
 };
@@ -502,6 +503,7 @@ void drop_signatures(Task *task);
 struct signature *sign_collective(struct item *item);
 void sign_fused(struct signature *signature, const struct item *item);
 void sign_transfer(struct item *item);
+bool await_sum(const struct item *item); /* this one can raise */
 const struct signature *doubtful_signature(const Task *task);
 Task *unverified_input(const Task *task);
 PyObject *get_doubtful_signature(PyObject *task, void *unused);

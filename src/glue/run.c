@@ -280,7 +280,8 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
         bool ok = first->step->kind == BOXES
                       ? copy_boxes(first->steps, first->step, first->task, first->call_index, first->stream)
                       : (first->engine && !library_of(first) ? run_on_mpi : issue_batch)(first, end);
-        if (!ok)
+        bool is_sum = first->index < 0 && first->step->kind == ALL_REDUCE;
+        if (!ok || (is_sum && first->task->awaits_sums && !await_sum(first)))
             return false;
     }
     return true;

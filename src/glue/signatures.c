@@ -6,6 +6,8 @@
  * reads them, and no result is handed over before they have passed. */
 #include "core.h"
 
+#include <time.h>
+
 Py_ssize_t signed_tasks;
 
 static struct signature *signatures_of(const Task *task)
@@ -101,6 +103,21 @@ void sign_transfer(struct item *item)
 static uint64_t received(const struct signature *signature)
 {
     return *(const volatile uint64_t *)&signature->received; /* a GPU writes it */
+}
+
+/* Ranks that connect for different calls would be stuck inside NCCL for good, where nothing can abort
+ * them. This runs on a worker, while the caller keeps the deadline and looks for a wrong sum. */
+bool await_sum(const struct item *item)
+{
+    const struct signature *signature = (const void *)item->source;
+    for (long pause = 10000; received(signature) != signature->expected; pause += pause < 1000000 ? pause / 4 : 0) {
+        if (!item->task->comm->open && !succeeded(HOOK(verify, item->task)))
+            return false;
+        Py_BEGIN_ALLOW_THREADS
+        nanosleep(&(struct timespec){.tv_nsec = pause}, NULL);
+        Py_END_ALLOW_THREADS
+    }
+    return true;
 }
 
 /* The first that has arrived and is wrong, or else the first that is not there yet, or NULL. */

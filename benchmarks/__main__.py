@@ -24,6 +24,7 @@ from . import (
     report,
     small_calls,
     sweep,
+    tensors,
     waking,
 )
 
@@ -33,6 +34,7 @@ PARTS = (
     sweep,
     programs,
     halos,
+    tensors,
     waking,
     cpu,
     network,

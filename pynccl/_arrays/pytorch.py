@@ -44,29 +44,38 @@ def cpu_views(tensors: Sequence[Any]) -> list[NDArray] | None:
 
 
 @functools.cache
-def _guarded_class(tensor: Any) -> type:
+def _guarded_class() -> type:
+    tensor = sys.modules["torch"].Tensor
+    made = type("Guarded", (tensor,), {"__torch_function__": classmethod(_intercept)})
+    GUARDED.add(made)
+    return made
+
+
+@functools.cache
+def _harmless() -> set[object]:
+    """The functions that read no values."""
+    tensor = sys.modules["torch"].Tensor
     attributes = "shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cpu", "is_cuda"
-    harmless = {getattr(tensor, name).__get__ for name in attributes}
-    harmless |= {tensor.size, tensor.dim, tensor.numel, tensor.__len__}
+    methods = tensor.size, tensor.dim, tensor.numel, tensor.__len__
+    return {*methods, *(getattr(tensor, name).__get__ for name in attributes)}
 
-    class Guarded(tensor):  # type: ignore[misc]
-        @classmethod
-        def __torch_function__(
-            cls, function: Any, types: Any, arguments: Any = (), options: Any = None
-        ) -> Any:
-            if function in harmless:
-                return super().__torch_function__(function, (cls,), arguments, options)
-            arguments, options = map_arguments(ready, cls, (arguments, options or {}))
+
+def _intercept(
+    cls: type, function: Any, types: Any, arguments: Any = (), options: Any = None
+) -> Any:
+    torch, options = sys.modules["torch"], options or {}
+    # While torch.compile traces on this thread, it looks at all of a tensor but its values.
+    if function in _harmless() or torch._guards.CompileContext.try_get() is not None:
+        with torch._C.DisableTorchFunctionSubclass():
             return function(*arguments, **options)
-
-    GUARDED.add(Guarded)
-    return Guarded
+    arguments, options = map_arguments(ready, cls, (arguments, options))
+    return function(*arguments, **options)
 
 
 def guard(tensor: Any, own: Any, wait: Callable[[], None]) -> None:
     """`own` is pynccl's array over the same memory. `wait` returns once its values are there."""
     tensor._pynccl = own, wait
-    tensor.__class__ = _guarded_class(sys.modules["torch"].Tensor)
+    tensor.__class__ = _guarded_class()
 
 
 def unguard(tensor: Any) -> None:

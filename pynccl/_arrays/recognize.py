@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterator, Sequence, ValuesView
 from typing import Any, cast
 
 import numpy as np
@@ -81,10 +82,14 @@ def in_cpu_memory(value: Any, *, writing: bool) -> NDArray:
     if isinstance(value, PLAIN):
         if not isinstance(value, SCALARS):
             look_inside(value)
+        if isinstance(value, list | tuple) and not writing:
+            return _stacked(value)
         if isinstance(value, np.ndarray) or not writing:
             return np.asarray(value)
     elif hasattr(value, "__dlpack__"):
         return dlpack.in_cpu_memory(value, writing=writing).as_numpy()
+    elif isinstance(value, Iterator | ValuesView):
+        raise TypeError(f"a {type(value).__name__} is no array; pass pynccl.tree(list(x))")
     elif not writing or hasattr(value, "__array_interface__"):
         return np.asarray(value)
     else:
@@ -96,6 +101,17 @@ def in_cpu_memory(value: Any, *, writing: bool) -> NDArray:
         f"out is a {type(value).__name__}, which cannot be written in place; pass a NumPy array or "
         "a pynccl.Array"
     )
+
+
+def _stacked(items: Sequence[Any]) -> NDArray:
+    remedy = "to pass its items as separate arrays, mark it with pynccl.tree(x)"
+    try:
+        return np.asarray(items)
+    except (TypeError, ValueError) as error:
+        why = "its items differ in shape" if "inhomogeneous" in str(error) else error
+        if type(error) in (TypeError, ValueError):
+            error.args = (f"the {type(items).__name__} cannot become one array: {why}; {remedy}",)
+        raise
 
 
 def borrow(value: Any, queue: Queue, writing: bool, lasting: bool = False) -> Buffer | None:

@@ -15,6 +15,7 @@ from .._glue import set_hooks
 from .._plans.signature import Record
 from .._streams.stream import Stream
 from . import history, hooks, membership, prepared
+from .compilers import keep_compilers_out
 from .grid import BaseGrid
 from .methods.movements import Movements
 from .methods.pickled import Pickled
@@ -46,6 +47,7 @@ class Communicator(Reductions, Movements, Rows, Transfers, Pickled):
         if not isinstance(state, CommState):
             raise TypeError("Communicator is not made directly; use pynccl.init()")
         self._state = state
+        keep_compilers_out()
 
     @property
     def rank(self) -> int:

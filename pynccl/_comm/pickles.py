@@ -6,16 +6,22 @@ parts: the pickle, and then the memory of each large array, which is not copied 
 
 from __future__ import annotations
 
+import copyreg
+import functools
+import io
 import pickle
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .._plans.dtypes import NDArray
+from .._arrays import recognize, results
+from .._plans.dtypes import TYPES, NDArray, Shape
 
 LONG_BYTES = 64 << 10  # from here on an array stays out of the pickle, and a stream is long
 _BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.int64)
+_COPYING_LIBRARIES = "torch", "jax", "ml_dtypes"  # they copy their arrays into the pickle
 
 
 def dump(obj: object) -> bytes | Outgoing:
@@ -28,11 +34,68 @@ def dump(obj: object) -> bytes | Outgoing:
             arrays.append(memory)
         return memory.nbytes < LONG_BYTES
 
-    data = pickle.dumps(obj, 5, buffer_callback=stays_inside)
+    if sys.modules.keys().isdisjoint(_COPYING_LIBRARIES):
+        data = pickle.dumps(obj, 5, buffer_callback=stays_inside)
+    else:
+        pickler = pickle.Pickler(file := io.BytesIO(), 5, buffer_callback=stays_inside)
+        pickler.dispatch_table = copyreg.dispatch_table | _reducers(len(sys.modules))
+        pickler.dump(obj)
+        data = file.getvalue()
     if len(data) < LONG_BYTES and not arrays:
         return data
     lengths = np.array([1 + len(arrays), len(data), *map(len, arrays)], _WORD)
     return Outgoing(lengths.tobytes(), data, *arrays)
+
+
+@functools.lru_cache(1)
+def _reducers(modules: int) -> dict[type, Any]:
+    """Each makes a large array in CPU memory into a plain NumPy array, which pickle leaves out.
+
+    They are looked for again when the number of imported `modules` has changed.
+    """
+    found: dict[Any, Any] = {np.ndarray: _reduce_numpy}
+    if torch := sys.modules.get("torch"):
+        found[getattr(torch, "Tensor", None)] = _reduce_tensor
+    if jax_arrays := sys.modules.get("jax._src.array"):  # jax.Array is only their abstract base
+        found[getattr(jax_arrays, "ArrayImpl", None)] = _reduce_jax
+    return found
+
+
+def _reduce_numpy(x: NDArray) -> Any:
+    is_large = x.nbytes >= LONG_BYTES and (x.flags.c_contiguous or x.flags.f_contiguous)
+    if not (is_large and x.dtype.isbuiltin == 2 and TYPES.get(x.dtype) is not None):
+        return x.__reduce_ex__(5)
+    return np.ndarray.view, (x.view(f"u{x.itemsize}"), x.dtype)  # bfloat16 and fp8
+
+
+def _reduce_tensor(x: Any) -> Any:
+    torch = sys.modules["torch"]
+    is_plain = x.is_cpu and x.layout is torch.strided and not (x.is_nested or x.is_quantized)
+    if not is_plain or x.is_conj() or x.is_neg() or vars(x) or x.nbytes < LONG_BYTES:
+        return x.__reduce_ex__(5)
+    extent = 1 + sum((length - 1) * step for length, step in zip(x.shape, x.stride(), strict=True))
+    flat = x.detach().as_strided((extent,), (1,)).view(torch.uint8)
+    memory = recognize.in_cpu_memory(flat, writing=False)
+    layout = x.dtype, tuple(x.shape), x.stride(), x.requires_grad
+    return _tensor, (torch.from_numpy, memory, *layout)
+
+
+def _tensor(
+    from_numpy: Any, memory: NDArray, dtype: Any, shape: Shape, strides: Shape, requires_grad: bool
+) -> Any:
+    view = from_numpy(memory).view(dtype).as_strided(shape, strides)
+    return view.detach().requires_grad_(requires_grad)
+
+
+def _reduce_jax(x: Any) -> Any:
+    is_plain = [each.platform for each in x.devices()] == ["cpu"] and TYPES.get(x.dtype) is not None
+    if not is_plain or x.weak_type or x.nbytes < LONG_BYTES:
+        return x.__reduce_ex__(5)
+    return _jax_array, (sys.modules["jax"].device_put, np.asarray(x))
+
+
+def _jax_array(device_put: Any, values: NDArray) -> Any:
+    return device_put(values, may_alias=True)
 
 
 class Outgoing:
@@ -72,7 +135,9 @@ class Incoming:
             lengths = np.empty(lengths[0], _WORD)
             yield lengths.view(_BYTE)
         for length in lengths.tolist():
-            self._parts.append(np.empty(length, _BYTE))
+            self._parts.append(
+                (results.aligned if length >= LONG_BYTES else np.empty)((length,), _BYTE)
+            )
             yield self._parts[-1]
 
     def room(self, nbytes: int) -> NDArray | None:

@@ -22,6 +22,7 @@ from .._plans.ops import NativeOp, PremulSum
 from .._plans.overlap import Operand, overlap, view_key
 from .._plans.plan import Plan
 from .._plans.signature import Signature
+from .compilers import keep_compilers_out
 from .state import CommState
 
 MOST_PROGRAMS = 1024  # that a communicator keeps
@@ -43,6 +44,7 @@ def resolve(
     given: Sequence[Any],
 ) -> None:
     """Check a call, fill in its program and remember that. `given` has each x, then each out."""
+    keep_compilers_out()  # PyTorch may have been imported since `init`
     plans, mode = state.plans, scope.deterministic
     deterministic = state.deterministic if mode is None else mode
     if structure is None:
@@ -68,7 +70,7 @@ def resolve(
         trees = planned if type(planned) is list else [planned]
         _add_trees(program, trees, paths, xs, outs)
         for tree in trees:
-            remember(state, ("tree", tree.digest), tree.outline)
+            remember(state, ("tree", tree.digest), tree.outline)  # for mismatches.py
     program.collective = collective
     for each in program.objects:
         if not isinstance(each, _VALUES) and each is not structure:

@@ -26,6 +26,7 @@ from .._watch import halts
 from .._watch.watcher import Pending, Watcher
 from . import history, signatures
 from .halting import ANSWER_SECONDS, Halting
+from .mismatches import explained
 from .options import Options
 from .work import Work, abandon
 
@@ -332,6 +333,8 @@ class CommState(_glue.CommState):
         cause = self._explain_timeout(error) if isinstance(error, CommTimeoutError) else error
         if isinstance(error, PeerLostError) and not error.ranks and self.watcher is not None:
             cause = self.watcher.who_is_lost(self._oldest_pending()) or error
+        if isinstance(error, MismatchError):
+            cause = explained(error, self.watcher, self.programs)
         error = copy.copy(cause)
         error.args = (f"{call} on {self.names.own(self.rank)}: {cause}",)
         failure = Failure(error)

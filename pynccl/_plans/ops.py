@@ -165,6 +165,8 @@ def _name(op: object, code: Type) -> str | None:
 
 def _hint(op: object, code: Type) -> str:
     """The spelling that was probably meant."""
+    if type(op) is int or hasattr(op, "shape"):
+        return "; pass a root as root=, and an array for the result as out="
     word = op if isinstance(op, str) else getattr(op, "__name__", None) or getattr(op, "name", "")
     if getattr(op, "is_predefined", None) is True:  # mpi4py's ops are pickled as their names
         word = op.__reduce__()

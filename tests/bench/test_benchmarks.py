@@ -49,6 +49,7 @@ def test_every_part_runs_and_reports(tmp_path):
     names += ["mpi/all_reduce/1MiB", "deterministic/8B", "memory/default", "curve/8B", "curve/2KiB"]
     names += ["busy/1KiB", "operations/64KiB", "records/64KiB", "waking/1ms", "arithmetic/scale"]
     names += ["halos/fortran"]
+    names += ["tensors/prepared"] * jobs.installed("Gloo")
     files = ["--json", tmp_path / "figures.json", "--plot", tmp_path / "curves.svg"]
     done = run("benchmarks", "--quick", *files, *names)
     assert done.returncode == 0, done.stderr

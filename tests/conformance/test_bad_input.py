@@ -140,7 +140,7 @@ def test_things_that_are_not_plain_arrays(comm, name):
     for x in (np.array([None]), {"a"}, [2**70], np.zeros(1, "i4,O"), np.array(["a"], "T")):
         refused(comm, TypeError, "holds Python objects.*broadcast_object", name, x)
     refused(comm, TypeError, "x is None", name, None)
-    refused(comm, ValueError, "inhomogeneous", name, [[1], [1, 2]])
+    refused(comm, ValueError, "items differ in shape", name, [[1], [1, 2]])
 
 
 def test_a_masked_array(comm):
@@ -239,3 +239,32 @@ def test_a_view_that_is_larger_than_any_memory_is_refused_at_once(comm, name, ar
         with pytest.raises(ValueError, match=f"^{name} on rank 0: .* over the limit of 1 TiB"):
             getattr(comm, name)(x, *arguments, **options)
     assert comm.all_reduce(comm.rank + 1) == 3
+
+
+@pytest.mark.worlds("host", sizes=(2,))
+def test_habits_from_other_libraries_get_a_hint(comm):
+    x, issued = np.ones(2), comm._state.issued
+    for words, attempt in [
+        (r"differ in shape; .* pynccl\.tree", lambda: comm.all_reduce([x, np.ones(3)])),
+        (r"pynccl\.tree\(list", lambda: comm.all_reduce(each for each in [x])),
+        (r"pynccl\.tree\(list", lambda: comm.all_reduce({"x": x}.values())),
+        ("^broadcast on rank .* root=0", lambda: comm.broadcast(x, 0)),
+        ("root=1", lambda: comm.reduce(x, "sum", 1)),
+        ("root=", lambda: comm.reduce(x, 1)),
+        ("root=1", lambda: comm.gather_object(x, 1)),
+        ("out=", lambda: comm.all_reduce(x, x)),
+        ("out=", lambda: comm.all_gather(x, x)),
+        ("'dest' and 'source'", lambda: comm.send_recv(x, 0, 1)),
+        (r"^Communicator\.scan\(\)", lambda: comm.scan(x, "sum", True)),
+        ("op='max'", lambda: comm.all_reduce(x, max)),
+        ("op='avg'", lambda: comm.all_reduce(x, "mean")),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=words):
+            attempt()
+    assert comm._state.issued == issued
+
+
+@pytest.mark.worlds(sizes=(2,))
+def test_an_uneven_all_gather_points_to_all_gather_v(comm):
+    with pytest.raises(pynccl.MismatchError, match=r"use all_gather_v\.$"):
+        comm.all_gather(np.ones(comm.rank + 1))

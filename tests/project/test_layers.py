@@ -101,6 +101,7 @@ def test_no_module_reads_the_private_fields_of_another():
         "_current_frames",
         "_get_running_loop",
         "_getframe",
+        "_guards",  # PyTorch's
         "_clear_type_cache",
         "_clear_internal_caches",
     }

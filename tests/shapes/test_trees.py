@@ -1,10 +1,12 @@
 """Trees: each leaf is what it alone would have given, whatever the order of the keys."""
 
 import collections
+import re
 import types
 
 import numpy as np
 import pytest
+from faults.support import gpus, mpi, on
 from shapes.support import (
     DTYPES,
     NUMBERS,
@@ -323,18 +325,70 @@ def test_bad_trees_are_refused_before_anything_is_sent(comm):
     assert list(comm.all_reduce(tied)) == ["a", "b"]
 
 
-@pytest.mark.parametrize("difference", ["key", "shape", "extra", "send"])
-@pytest.mark.worlds(sizes=(2,))
-def test_trees_that_differ_are_a_mismatch(comm, difference):
-    """In all but one of these, the ranks send equally many bytes."""
-    x = {"a": np.zeros(2), "b": np.zeros(3)}
-    if comm.rank and difference == "shape":
+DIFFERENCES = {
+    "key": ("['b']", r"an array of shape \(3,\) and dtype float64", "nothing"),
+    "shape": ("['a']", r"an array of shape \(2,\)", r"an array of shape \(3,\)"),
+    "extra": ("['c']", "nothing", "an array .* int8"),
+    "none": ("['b']", "an array", "None"),
+    "deeper": ("['b']", "an array", "a container"),
+}
+
+
+def differing(comm, difference):
+    """In most of these, the ranks send equally many bytes."""
+    x = {f"layer {n}": np.zeros((1, 1) if comm.rank else ()) for n in range(40)}
+    x |= {"a": np.zeros(2), "b": np.zeros(3)}
+    if comm.rank == 1 and difference == "shape":
         x["a"], x["b"] = x["b"], x["a"]
-    elif comm.rank:
+    elif comm.rank == 1 and difference in ("none", "deeper"):
+        x["b"] = None if difference == "none" else [x["b"]]
+    elif comm.rank == 1:
         x["c"] = np.zeros(1, "i1") if difference == "extra" else x.pop("b")
-    with pytest.raises(pynccl.MismatchError, match="tree of 2 arrays"):
-        if difference == "send":
-            (comm.recv if comm.rank else comm.send)(x, 1 - comm.rank)
-            comm.barrier()
+    path, first, second = DIFFERENCES[difference]
+    words = rf"first differ at x{re.escape(path)}:\n  rank.? 0.*: {first}.*\n  rank 1: {second}"
+    return x, pytest.raises(pynccl.MismatchError, match=rf"tree of 42 arrays(?s:.*){words}")
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+@pytest.mark.worlds(sizes=(2,))
+def test_a_mismatch_names_the_first_leaf_that_differs(comm, difference):
+    x, raises = differing(comm, difference)
+    with raises:
+        comm.all_reduce(x)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["send", "send_recv", "all_gather", "checked"])
+@pytest.mark.worlds(sizes=(2,))
+def test_the_same_in_other_calls(comm, name):
+    (x, raises), other = differing(comm, "key"), 1 - comm.rank
+    comm._state.configure(check=name == "checked", deterministic=False)
+    with raises:
+        if name == "send":
+            (comm.recv if comm.rank else comm.send)(x, other)
+        elif name == "send_recv":
+            comm.send_recv(x, dest=other, source=other)
         else:
-            comm.all_reduce(x)
+            comm.all_gather(x)
+        comm.barrier()
+
+
+@pytest.mark.thorough
+@pytest.mark.worlds("host", sizes=(3,))
+def test_a_difference_is_found_near_the_start_of_a_tree_that_is_too_long_to_tell(comm):
+    x, _ = differing(comm, "shape")
+    names = np.random.default_rng(0).integers(1 << 62, size=3000)
+    with pytest.raises(pynccl.MismatchError, match=r"first differ at x\['a'\]"):
+        comm.all_reduce(x | {f"z{name}": np.zeros(1) for name in names})
+
+
+@pytest.mark.slow
+@on(gpus(3), mpi(2))
+def test_the_leaf_is_named_across_machines(job):
+    job.move_to(int(job.rank == 1))
+    comm = job.init()
+    x, raises = differing(comm, "none")
+    with raises:
+        comm.all_reduce(x)
+        comm.barrier()
+    job.meet()

@@ -2,9 +2,12 @@
 
 import contextlib
 import itertools
+import pathlib
 import pickle
+import re
 import sys
 import time
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -70,6 +73,8 @@ def with_torch(comm):
 
     tensors_come_back(comm, torch)
     tensors_in_groups(comm, torch)
+    tied_weights(comm, torch)
+    tensors_in_objects(comm, torch)
 
 
 def tensors_come_back(comm, torch):
@@ -124,6 +129,76 @@ def tensors_in_groups(comm, torch):
         never.sum()
 
 
+def tied_weights(comm, torch):
+    model = torch.nn.Sequential(torch.nn.Embedding(3000, 8), torch.nn.Linear(8, 3000))
+    model[1].weight = model[0].weight
+    torch.nn.init.constant_(model[0].weight, comm.rank + 1)
+    state = model.state_dict()
+    comm.all_reduce(state, out=state)
+    assert model[1].weight.unique().tolist() == [3]
+    named = dict(model.named_parameters(remove_duplicate=False))
+    with pytest.raises(ValueError, match=r"x\['0.weight'\]: .* torch.no_grad"):
+        comm.all_reduce(named, out=named)
+    with torch.no_grad():
+        comm.all_reduce(named, out=named)
+    assert model[0].weight.unique().tolist() == [6]
+
+
+def tensors_in_objects(comm, torch):
+    matrix = torch.arange(300.0 * 400).reshape(300, 400)
+    marked = matrix.clone()
+    marked.note = "kept"
+    sent = [matrix.T, matrix[1:, ::2], matrix.bfloat16(), matrix > 7, torch.nn.Parameter(matrix)]
+    sent += [matrix.clone().requires_grad_(), (matrix * 1j).conj(), matrix[0, :2], marked]
+    for x, y in zip(sent, comm.broadcast_object(sent), strict=True):
+        facts = [(type(t), t.dtype, t.stride(), t.requires_grad, vars(t)) for t in (x, y)]
+        assert facts[0] == facts[1] and y.is_leaf and y.equal(x) and y.data_ptr() != x.data_ptr()
+    assert comm.broadcast_object(matrix.to_sparse()).to_dense().equal(matrix)
+
+
+def peak_bytes():
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
+
+
+def in_processes(comm):
+    """What must not share a process with another rank."""
+    import jax.numpy as jnp
+    import torch
+
+    kept, count = [], 32 << 20
+    for make in (
+        lambda: torch.ones(count, dtype=torch.bfloat16),
+        lambda: np.ones(count, ml_dtypes.bfloat16),
+        lambda: jnp.ones(count, jnp.bfloat16).block_until_ready(),
+    ):
+        x = make()
+        pathlib.Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
+        before = peak_bytes()
+        got = comm.broadcast_object({"x": x})["x"]
+        assert (type(got), got.dtype, float(got[-1])) == (type(x), x.dtype, 1)
+        assert peak_bytes() - before < 1.4 * x.nbytes, type(x)
+        kept += x, got
+
+    @torch.compile(backend="eager")
+    def step(x):
+        x = comm.all_reduce(x * 2) + 1
+        with pynccl.group():
+            total = {"x": comm.all_reduce(x), "y": comm.all_reduce(x + 1)}
+        return total["x"] * len(comm.all_gather_object(None))
+
+    with warnings.catch_warnings(action="error", category=UserWarning):  # Dynamo's, if it traces
+        for late in (0, 0.4):
+            time.sleep(late * comm.rank)
+            assert step(torch.ones(2)).tolist() == [20, 20]
+        double = torch.compile(lambda x: 2 * x, backend="eager")
+        for late in (0.4, 0, 0.4):
+            time.sleep(late * comm.rank)
+            with pynccl.group(wait=False):
+                pending = comm.all_reduce(torch.ones(2))
+            assert double(pending).tolist() == [4, 4]
+
+
 def with_jax(comm):
     import jax
     import jax.numpy as jnp
@@ -163,4 +238,7 @@ def with_jax(comm):
 
 
 if __name__ == "__main__":
-    pynccl.spawn({"torch": with_torch, "jax": with_jax}[sys.argv[1]], 2, threads=True)
+    if sys.argv[1:] == ["torch", "in processes"]:
+        pynccl.spawn(in_processes, 2)
+    else:
+        pynccl.spawn({"torch": with_torch, "jax": with_jax}[sys.argv[1]], 2, threads=True)

@@ -1,7 +1,9 @@
 """Another library's array gives an array of that library. streams/frameworks.py has real ones."""
 
+import contextlib
 import sys
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -73,36 +75,53 @@ def test_in_a_group_a_library_that_could_read_too_early_gets_nothing(comm):
     assert (type(got), got.tolist()) == (np.ndarray, [2, 2])
 
 
-class OnGpu(Versioned):
-    """A GPU array of a library that has one stream, as CuPy has."""
+@contextlib.contextmanager
+def gpu_library(name, its_array):
+    """Poses as that library, which works on one stream. Gives an array of it, filled with 1."""
 
-    def __init__(self, stream, capsule=None):
-        if capsule is None:
-            super().__init__(stream)
-        else:
-            self.stream, (self.owner, self.address, *_) = stream, _glue.import_dlpack(capsule)
+    def from_dlpack(x):
+        capsule = x.__dlpack__(stream=stream) if hasattr(x, "__dlpack__") else x
+        made = object.__new__(kind)
+        made.stream, (made.owner, made.address, *_) = stream, _glue.import_dlpack(capsule)
+        return made
+
+    kind, library = type(its_array, (Versioned,), {}), types.ModuleType(name)
+    vars(library).update({its_array: kind, "from_dlpack": from_dlpack})
+    with raw_stream() as stream, mock.patch.dict(sys.modules, {name: library}):
+        x = kind(stream)
+        x.fill(1)
+        yield x
 
 
 @standin_only(sizes=(2,))
 def test_on_a_gpu_the_librarys_stream_waits_for_the_result(comm):
-    with raw_stream() as stream:
-        library = sys.modules["cupy"] = types.ModuleType("cupy")
-        library.ndarray = OnGpu
-        library.from_dlpack = lambda x: OnGpu(stream, x.__dlpack__(stream=stream))
-        try:
-            x, side = OnGpu(stream), pynccl.Stream()
-            x.fill(1)
-            repeat = comm.prepare("all_reduce", x, stream=side)
-            assert comm.all_reduce(x).read() == [2] * 4
-            for value, make in enumerate([lambda: comm.all_reduce(x, stream=side), repeat, repeat]):
-                x.fill(value)
-                delay(side, 30)
-                got = make()
-                assert (type(got), got.read()) == (OnGpu, [2 * value] * 4)
-            assert repeat() is got
-            with pynccl.group():
-                got = comm.all_reduce(x)
-            assert (type(got), got.tolist()) == (pynccl.Array, [4] * 4)
-        finally:
-            del sys.modules["cupy"]
-            side.wait()
+    with gpu_library("cupy", "ndarray") as x:
+        side = pynccl.Stream()
+        repeat = comm.prepare("all_reduce", x, stream=side)
+        assert comm.all_reduce(x).read() == [2] * 4
+        for value, make in enumerate([lambda: comm.all_reduce(x, stream=side), repeat, repeat]):
+            x.fill(value)
+            delay(side, 30)
+            got = make()
+            assert (type(got), got.read()) == (type(x), [2 * value] * 4)
+        assert repeat() is got
+        with pynccl.group():
+            got = comm.all_reduce(x)
+        assert (type(got), got.tolist()) == (pynccl.Array, [4] * 4)
+        side.wait()
+
+
+@standin_only(sizes=(2,))
+def test_so_it_does_for_a_tensor_that_a_group_returns(comm):
+    with gpu_library("torch", "Tensor") as x:
+        side = pynccl.Stream()
+        comm.all_reduce(x, stream=side).read()
+        for value, waits in enumerate([True, False]):
+            x.fill(value)
+            delay(side, 30)
+            with pynccl.group(wait=waits) as work:
+                got = comm.all_reduce(x, stream=side)
+                assert isinstance(got, type(x)) and hasattr(got, "__torch_function__")
+            if not waits:
+                work.wait()
+            assert (type(got), got.read()) == (type(x), [2 * value] * 4)

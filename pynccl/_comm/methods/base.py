@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from types import EllipsisType
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias, TypeVar
@@ -51,3 +52,25 @@ Slices: TypeAlias = slice | EllipsisType | tuple[slice | EllipsisType, ...]
 
 class Methods:
     _state: CommState
+
+    def __init_subclass__(cls) -> None:
+        """Errors and `help` show the methods as those of the public class, without `misplaced`."""
+        for name, method in vars(cls).items() if Methods in cls.__bases__ else ():
+            if not inspect.isfunction(method):
+                continue
+            method.__module__, method.__qualname__ = "pynccl", f"Communicator.{name}"
+            if "misplaced" in method.__code__.co_varnames:
+                whole = inspect.signature(method)
+                shown = [each for each in whole.parameters.values() if each.name != "misplaced"]
+                vars(method)["__signature__"] = whole.replace(parameters=shown)
+
+    def _too_many(self, name: str, misplaced: tuple[object, ...]) -> TypeError:
+        """Other libraries take the root, the peers and the output by position."""
+        parameters = inspect.signature(getattr(self, name)).parameters.values()
+        options = [f"{each.name}=" for each in parameters if each.kind is each.KEYWORD_ONLY]
+        if "root=" in options and isinstance(misplaced[0], int | np.integer):
+            options = [f"root={misplaced[0]}"]
+        return TypeError(
+            f"{name} on rank {self._state.rank}: there are too many positional arguments; pass "
+            f"{', '.join(options)} by name"
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, Never, overload
 
 from numpy.typing import NDArray
 
@@ -29,7 +29,9 @@ class Movements(Methods):
     def broadcast(self, x: Any, *, root: int = 0, out: Tree[Out], stream: Any = None) -> Out: ...
     @overload
     def broadcast(self, x: Any, *, root: int = 0, out: Out, stream: Any = None) -> Out: ...
-    def broadcast(self, x: Any, *, root: int = 0, out: Any = None, stream: Any = None) -> Any:
+    def broadcast(
+        self, x: Any, *misplaced: Never, root: int = 0, out: Any = None, stream: Any = None
+    ) -> Any:
         """Give every rank a copy of the root's `x`, which may be a tree of arrays.
 
         All pass the same shape and dtype. Off the root, `x` may be None if `out` tells those.
@@ -37,6 +39,8 @@ class Movements(Methods):
             comm.broadcast(np.array([7, comm.rank]), root=1)  # [7, 1] on every rank
             comm.broadcast(weights, out=weights)              # a dict of arrays, in place
         """
+        if misplaced:
+            raise self._too_many("broadcast", misplaced)
         if x is None and root != self._state.rank:
             x = out
         return call(self._state, BROADCAST, (root,), x, out, stream)
@@ -84,7 +88,13 @@ class Movements(Methods):
         self, x: Any, *, axis: int = 0, tiled: bool = False, out: Out, stream: Any = None
     ) -> Out: ...
     def all_gather(
-        self, x: Any, *, axis: int = 0, tiled: bool = False, out: Any = None, stream: Any = None
+        self,
+        x: Any,
+        *misplaced: Never,
+        axis: int = 0,
+        tiled: bool = False,
+        out: Any = None,
+        stream: Any = None,
     ) -> Any:
         """Give every rank `np.stack(xs, axis)`, or `np.concatenate(xs, axis)` if `tiled`.
 
@@ -94,6 +104,8 @@ class Movements(Methods):
             comm.all_gather(comm.rank)                            # [0, 1] on both of 2 ranks
             comm.all_gather(np.ones((3, 4)), axis=1, tiled=True)  # shape (3, 8)
         """
+        if misplaced:
+            raise self._too_many("all_gather", misplaced)
         return call(self._state, ALL_GATHER, (None, axis, tiled), x, out, stream)
 
     @overload
@@ -165,7 +177,7 @@ class Movements(Methods):
     def gather(
         self,
         x: Any,
-        *,
+        *misplaced: Never,
         root: int = 0,
         axis: int = 0,
         tiled: bool = False,
@@ -179,6 +191,8 @@ class Movements(Methods):
 
             comm.gather(comm.rank)  # of 2 ranks: [0, 1] on rank 0, None on rank 1
         """
+        if misplaced:
+            raise self._too_many("gather", misplaced)
         return call(self._state, GATHER, (root, axis, tiled), x, out, stream)
 
     @overload
@@ -250,7 +264,7 @@ class Movements(Methods):
     def scatter(
         self,
         x: Any,
-        *,
+        *misplaced: Never,
         root: int = 0,
         axis: int = 0,
         tiled: bool = False,
@@ -265,6 +279,8 @@ class Movements(Methods):
 
             comm.scatter(np.arange(4), tiled=True)  # of 2 ranks: [0, 1] on rank 0, [2, 3] on rank 1
         """
+        if misplaced:
+            raise self._too_many("scatter", misplaced)
         return call(self._state, SCATTER, (root, axis, tiled), x, out, stream)
 
     @overload
@@ -304,7 +320,7 @@ class Movements(Methods):
     def all_to_all(
         self,
         x: Any,
-        *,
+        *misplaced: Never,
         split_axis: int = 0,
         concat_axis: int = 0,
         out: Any = None,
@@ -318,6 +334,8 @@ class Movements(Methods):
             rows = np.ones((4, 8))                              # of an 8 x 8 matrix on 2 ranks
             comm.all_to_all(rows, split_axis=1, concat_axis=0)  # its columns: shape (8, 4)
         """
+        if misplaced:
+            raise self._too_many("all_to_all", misplaced)
         return call(self._state, ALL_TO_ALL, (split_axis, concat_axis), x, out, stream)
 
     @overload

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Never
 
 from .. import objects
 from .base import Methods, Out
 
 
 class Pickled(Methods):
-    def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
+    def broadcast_object(self, obj: Any, *misplaced: Never, root: int = 0) -> Any:
         """Give every rank a copy of the root's object, by pickle. Blocks.
 
         The root gets a copy too. What the other ranks pass is ignored.
 
             config = comm.broadcast_object({"steps": 10} if comm.rank == 0 else None)
         """
+        if misplaced:
+            raise self._too_many("broadcast_object", misplaced)
         return objects.collect(self._state, "broadcast_object", "broadcast", root, obj)[0]
 
     def all_gather_object(self, obj: Out) -> list[Out]:
@@ -28,22 +30,26 @@ class Pickled(Methods):
         """
         return objects.collect(self._state, "all_gather_object", "all_gather_v", None, obj)
 
-    def gather_object(self, obj: Out, *, root: int = 0) -> list[Out] | None:
+    def gather_object(self, obj: Out, *misplaced: Never, root: int = 0) -> list[Out] | None:
         """As `all_gather_object` on `root`. The other ranks get None. Blocks.
 
         The list is in rank order.
 
             reports = comm.gather_object({"rank": comm.rank})
         """
+        if misplaced:
+            raise self._too_many("gather_object", misplaced)
         return objects.collect(self._state, "gather_object", "gather_v", root, obj) or None
 
-    def scatter_object(self, objs: Sequence[Out] | None, *, root: int = 0) -> Out:
+    def scatter_object(self, objs: Sequence[Out] | None, *misplaced: Never, root: int = 0) -> Out:
         """Give rank r a copy of the root's `objs[r]`, by pickle. The others pass None. Blocks.
 
         `objs` has one object for each rank.
 
             comm.scatter_object(["a", "b"] if comm.rank == 0 else None)  # "b" on rank 1 of 2
         """
+        if misplaced:
+            raise self._too_many("scatter_object", misplaced)
         mine: Out = objects.scatter(self._state, objs, root)
         return mine
 
@@ -71,7 +77,9 @@ class Pickled(Methods):
         """
         return objects.transfer(self._state, "recv_object", None, None, peer, ("peer", "peer"))
 
-    def send_recv_object(self, obj: Any, *, dest: int | None, source: int | None) -> Any:
+    def send_recv_object(
+        self, obj: Any, *misplaced: Never, dest: int | None, source: int | None
+    ) -> Any:
         """Send an object to `dest` while receiving one from `source`, by pickle. Blocks.
 
         Either may be None, and with no `source` so is the result. The receiver need not know the
@@ -80,5 +88,7 @@ class Pickled(Methods):
             right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
             comm.send_recv_object(np.arange(comm.rank), dest=right, source=left)  # np.arange(left)
         """
+        if misplaced:
+            raise self._too_many("send_recv_object", misplaced)
         words = "dest", "source"
         return objects.transfer(self._state, "send_recv_object", obj, dest, source, words)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, overload
+from typing import Any, Never, overload
 
 from numpy.typing import NDArray
 
@@ -85,7 +85,13 @@ class Reductions(Methods):
         self, x: Any, op: OpLike = "sum", *, root: int = 0, out: Out, stream: Any = None
     ) -> Out | None: ...
     def reduce(
-        self, x: Any, op: OpLike = "sum", *, root: int = 0, out: Any = None, stream: Any = None
+        self,
+        x: Any,
+        op: OpLike = "sum",
+        *misplaced: Never,
+        root: int = 0,
+        out: Any = None,
+        stream: Any = None,
     ) -> Any:
         """As `all_reduce` on `root`. The other ranks get None, and their `out` is left alone.
 
@@ -96,6 +102,8 @@ class Reductions(Methods):
 
             comm.reduce(np.array([1, comm.rank]))  # of 2 ranks: [2, 1] on rank 0, None on rank 1
         """
+        if misplaced:
+            raise self._too_many("reduce", misplaced)
         return call(self._state, REDUCE, (op, root), x, out, stream)
 
     @overload

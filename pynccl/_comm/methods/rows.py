@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, overload
+from typing import Any, Never, overload
 
 from numpy.typing import NDArray
 
@@ -31,7 +31,12 @@ class Rows(Methods):
         self, x: Any, *, recv_counts: Any = None, out: Out, stream: Any = None
     ) -> tuple[Out, Counts]: ...
     def all_gather_v(
-        self, x: Any, *, recv_counts: Any = None, out: Any = None, stream: Any = None
+        self,
+        x: Any,
+        *misplaced: Never,
+        recv_counts: Any = None,
+        out: Any = None,
+        stream: Any = None,
     ) -> tuple[Any, Any]:
         """Join the ranks' `x` along axis 0. Returns the array, and each rank's number of rows.
 
@@ -41,6 +46,8 @@ class Rows(Methods):
 
             comm.all_gather_v(np.arange(comm.rank + 1))  # ([0, 0, 1], [1, 2]) on both of 2 ranks
         """
+        if misplaced:
+            raise self._too_many("all_gather_v", misplaced)
         return gather_rows(self._state, ALL_GATHER_V, None, x, None, recv_counts, out, stream)
 
     @overload
@@ -78,7 +85,13 @@ class Rows(Methods):
         self, x: Any, *, root: int = 0, recv_counts: Any = None, out: Out, stream: Any = None
     ) -> tuple[Out | None, Counts | None]: ...
     def gather_v(
-        self, x: Any, *, root: int = 0, recv_counts: Any = None, out: Any = None, stream: Any = None
+        self,
+        x: Any,
+        *misplaced: Never,
+        root: int = 0,
+        recv_counts: Any = None,
+        out: Any = None,
+        stream: Any = None,
     ) -> tuple[Any, Any]:
         """As `all_gather_v` on `root`. The other ranks get `(None, None)`.
 
@@ -86,6 +99,8 @@ class Rows(Methods):
 
             rows, counts = comm.gather_v(np.arange(comm.rank + 1))
         """
+        if misplaced:
+            raise self._too_many("gather_v", misplaced)
         return gather_rows(self._state, GATHER_V, root, x, None, recv_counts, out, stream)
 
     @overload
@@ -151,7 +166,13 @@ class Rows(Methods):
         self, x: Any, counts: Any, *, root: int = 0, out: Out, stream: Any = None
     ) -> Out: ...
     def scatter_v(
-        self, x: Any, counts: Any, *, root: int = 0, out: Any = None, stream: Any = None
+        self,
+        x: Any,
+        counts: Any,
+        *misplaced: Never,
+        root: int = 0,
+        out: Any = None,
+        stream: Any = None,
     ) -> Any:
         """Give rank r the next `counts[r]` rows of the root's `x`. All pass the same `counts`.
 
@@ -160,6 +181,8 @@ class Rows(Methods):
 
             comm.scatter_v(np.arange(3), [1, 2])  # [0] on rank 0, [1, 2] on rank 1
         """
+        if misplaced:
+            raise self._too_many("scatter_v", misplaced)
         return call(self._state, SCATTER_V, (root, counts), x, out, stream)
 
     @overload

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, overload
+from typing import Any, Never, overload
 
 from ..._arrays.trees import Tree, unmarked
 from ..._plans.calls import RECV, SEND, SEND_RECV
@@ -67,7 +67,13 @@ class Transfers(Methods):
         self, x: Any, *, dest: int | None, source: int | None, out: Out, stream: Any = None
     ) -> Out: ...
     def send_recv(
-        self, x: Any, *, dest: int | None, source: int | None, out: Any = None, stream: Any = None
+        self,
+        x: Any,
+        *misplaced: Never,
+        dest: int | None,
+        source: int | None,
+        out: Any = None,
+        stream: Any = None,
     ) -> Any:
         """Send `x` to `dest` while receiving from `source`, into `out` or a new array like `x`.
 
@@ -77,5 +83,7 @@ class Transfers(Methods):
             right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
             comm.send_recv(np.array([comm.rank]), dest=right, source=left)  # [left]
         """
+        if misplaced:
+            raise self._too_many("send_recv", misplaced)
         result = call(self._state, SEND_RECV, (dest, source), x, out, stream)
         return result if out is None else unmarked(out)

@@ -235,6 +235,15 @@ void close_mpi_comm(struct mpi_comm *comm)
 
 /* ---- The whole call ---- */
 
+/* Whether the best that MPI can do is to send each block straight to its rank. Its non-blocking forms
+ * do that too, and save two switches of threads. */
+static bool is_direct(const struct operation *operation)
+{
+    if (operation->kind == GATHER || operation->kind == SCATTER)
+        return operation->nbytes > SHORT_COLLECTIVE;
+    return operation->kind == BROADCAST && operation->comm->size <= 2;
+}
+
 static void after_agreement(struct operation *operation)
 {
     struct mpi_comm *comm = operation->comm;
@@ -244,7 +253,7 @@ static void after_agreement(struct operation *operation)
     } else if (is_short(operation)) {
         take_result(operation, &comm->mine);
         operation->state = FINISHED;
-    } else if (operation->flags & NO_THREADS) { /* the two forms do not match each other */
+    } else if (operation->flags & NO_THREADS || is_direct(operation)) { /* all must take the same form */
         operation->state = MOVING;
     } else {
         operation->state = ON_THREAD;
@@ -258,7 +267,8 @@ void advance_collective(struct operation *operation)
     if (operation->state == WAITING && !comm->current) {
         comm->current = operation;
         fill_message(operation, &comm->mine);
-        if (!is_short(operation) && mpi.threaded && !comm->has_thread && !start_thread(comm))
+        bool needs_thread = mpi.threaded && !is_short(operation) && !is_direct(operation);
+        if (needs_thread && !comm->has_thread && !start_thread(comm))
             comm->mine.flags |= NO_THREADS;
         operation->state = AGREEING;
         operation->hop = -1;

@@ -14,9 +14,11 @@
 enum { BLOCK = 1024 };            /* elements between two loops, which stay in the L1 cache */
 enum { FOLD_ODD = FOLD_TYPES };   /* a float32 that was rounded to odd */
 
+#define EACH_ELEMENT(i) _Pragma("GCC unroll 4") FOR_EACH(i, count)
+
 #define CAST_LOOP(FROM, FORM, TO)                                                             \
     case FOLD_##TO:                                                                           \
-        FOR_EACH(i, count) ((TO##_stored *)out)[i] = TO##_from_##FORM(FROM##_load(in[i]));    \
+        EACH_ELEMENT(i) ((TO##_stored *)out)[i] = TO##_from_##FORM(FROM##_load(in[i]));       \
         break;
 
 /* The two small signed types get the bits of the unsigned ones, and borrow their loops. */
@@ -37,11 +39,11 @@ enum { FOLD_ODD = FOLD_TYPES };   /* a float32 that was rounded to odd */
 #define NARROW_CASTS(SET, T, FORM)                                                            \
     TARGET_##SET static void SET##_widen_##T(float *out, const void *in, size_t count)        \
     {                                                                                         \
-        FOR_EACH(i, count) out[i] = T##_load(((const T##_stored *)in)[i]);                    \
+        EACH_ELEMENT(i) out[i] = T##_load(((const T##_stored *)in)[i]);                       \
     }                                                                                         \
     TARGET_##SET static void SET##_narrow_##T(void *out, const float *in, size_t count)       \
     {                                                                                         \
-        FOR_EACH(i, count) ((T##_stored *)out)[i] = T##_store(in[i]);                         \
+        EACH_ELEMENT(i) ((T##_stored *)out)[i] = T##_store(in[i]);                            \
     }
 
 /* Integers work in an unsigned type, because signed overflow is undefined. The bits are the same. */
@@ -56,9 +58,9 @@ enum { FOLD_ODD = FOLD_TYPES };   /* a float32 that was rounded to odd */
 #define OPERATOR_LOOP(T, OP, OPERATOR)                                                        \
     case OP:                                                                                  \
         if (y)                                                                                \
-            FOR_EACH(i, count) x[i] = T##_load((T##_stored)(IN_##T(x[i]) OPERATOR IN_##T(y[i]))); \
+            EACH_ELEMENT(i) x[i] = T##_load((T##_stored)(IN_##T(x[i]) OPERATOR IN_##T(y[i]))); \
         else                                                                                  \
-            FOR_EACH(i, count) x[i] = T##_load((T##_stored)(IN_##T(x[i]) OPERATOR IN_##T(scalar))); \
+            EACH_ELEMENT(i) x[i] = T##_load((T##_stored)(IN_##T(x[i]) OPERATOR IN_##T(scalar))); \
         break;
 
 #define OPERATORS_ON(SET, T, EACH_OPERATOR)                                                   \

@@ -5,8 +5,8 @@
 
 Every rank has the whole network and a share of the samples. Backpropagation finishes the last
 layer's gradients first. They are a dict of arrays, which one call sums over the ranks, on a
-high-priority stream, while NumPy computes the next layer's. At the end, rank 0 trains by itself and
-compares.
+high-priority stream, while NumPy computes the next layer's. The sums stay on the device, where they
+are scaled and subtracted from the weights. At the end, rank 0 trains by itself and compares.
 
 The signals that flow backwards are float16, scaled up so that small ones do not vanish. If one
 overflows on any rank, all ranks must skip the step and halve the scale, or their weights would
@@ -57,10 +57,15 @@ def backward(weights, values, targets, scale):
             signal = (signal @ weights[layer]["matrix"].T) * (1 - values[layer] ** 2)
 
 
+def convert(function, layer):
+    return {name: function(array) for name, array in layer.items()}
+
+
 def train(comm, steps):
     """Return the loss over all samples, and the number of steps that were skipped."""
     inputs, targets, weights = problem()
     inputs, targets = inputs[comm.rank :: comm.size], targets[comm.rank :: comm.size]
+    on_device = [convert(pynccl.asarray, layer) for layer in weights]
     stream = pynccl.Stream(priority="high")
     scale, skipped = 2.0**18, 0
 
@@ -69,7 +74,7 @@ def train(comm, steps):
         with np.errstate(over="ignore", invalid="ignore"):
             for layer, gradients in backward(weights, forward(weights, inputs), targets, scale):
                 with stream:  # both lines return at once
-                    arrays = {name: pynccl.asarray(each) for name, each in gradients.items()}
+                    arrays = convert(pynccl.asarray, gradients)
                     sums[layer] = comm.all_reduce(arrays, out=arrays)
                 overflow |= not np.isfinite(gradients["bias"]).all()
 
@@ -77,8 +82,10 @@ def train(comm, steps):
             scale, skipped = scale / 2, skipped + 1
             continue
         for layer, arrays in sums.items():
-            for name, total in arrays.items():  # reading one waits for its sum
-                weights[layer][name] -= total * (RATE / scale / SAMPLES)
+            for name, total in arrays.items():  # these return at once too
+                total *= RATE / scale / SAMPLES
+                on_device[layer][name] -= total
+        weights = [convert(np.asarray, layer) for layer in on_device]  # for NumPy's next pass
 
     errors = forward(weights, inputs)[-1] - targets
     return comm.all_reduce(np.sum(errors**2)) / SAMPLES, skipped

@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 from harness.worlds import ON_GPU, ROOT, Place
+from streams.support import controls, standin_only
 
 EXAMPLE = str(ROOT / "examples" / "data_parallel.py")
 STEPS = 30
@@ -36,6 +37,17 @@ def test_training_on_several_ranks_reaches_the_same_loss(comm):
     first, last, expected_skips = serial_losses(example)
     assert loss == pytest.approx(last, rel=1e-9) and last < first / 2
     assert 0 < skipped == expected_skips
+
+
+@standin_only(sizes=(2,))
+def test_the_gradients_stay_on_the_device(comm):
+    """A step takes its gradients up, and brings only the new weights down."""
+    example, before = runpy.run_path(EXAMPLE), controls().usage()
+    example["train"](comm, STEPS)
+    after = controls().usage()
+    model = sum(x.nbytes for layer in example["problem"]()[2] for x in layer.values())
+    assert after.bytes_to_device - before.bytes_to_device < (STEPS + 2) * model
+    assert after.bytes_to_host - before.bytes_to_host < STEPS * model
 
 
 @pytest.mark.slow

@@ -36,3 +36,10 @@ def test_classes_that_are_registered_with_jax_are_trees():
 @pytest.mark.deadline(180)
 def test_a_late_peer_inside_torch_compile_and_the_memory_of_tensors_in_objects():
     run("streams/frameworks.py", "torch", "in processes")
+
+
+@pytest.mark.slow
+@pytest.mark.deadline(180)
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_its_example_trains_as_one_process_does(framework):
+    run("shapes/serial_training.py", framework)

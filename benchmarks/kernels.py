@@ -1,6 +1,6 @@
 """pynccl's own GPU kernels, for `benchmarks.gpu`.
 
-The fold and the strided copy run on one GPU, each against a device-to-device copy that moves as
+The fold, the strided copy and a cast run on one GPU, each against a device-to-device copy of as
 many bytes. A bool all-reduce, which ends with a fold, runs on all ranks against that of uint8.
 """
 
@@ -16,7 +16,19 @@ from pynccl._glue import unwrap
 from pynccl._plans.dtypes import Type
 from pynccl._plans.ops import Op
 from pynccl._plans.plan import Plan
-from pynccl._plans.steps import OUT, Box, Copy, Fold, Local, Round, Steps, Strided, X
+from pynccl._plans.steps import (
+    OUT,
+    Box,
+    Copy,
+    Elementwise,
+    Fold,
+    Local,
+    Operator,
+    Round,
+    Steps,
+    Strided,
+    X,
+)
 from pynccl._streams.launch import launch_local
 from pynccl._streams.stream import queue_of
 
@@ -59,6 +71,9 @@ def kernels(nbytes: int) -> Iterator[tuple[str, Local, np.ndarray, np.ndarray, i
     x = np.resize(random.integers(0, 256, 1021, np.uint8), (nbytes // RUN_BYTES, 2 * RUN_BYTES))
     box = Box(OUT, X, RUN_BYTES, ((len(x), RUN_BYTES, 2 * RUN_BYTES),))
     yield "strided", Strided((box,)), x, x[:, :RUN_BYTES], 2 * nbytes
+    x = np.resize(random.random(1021, np.float32), nbytes // 4)
+    cast = Elementwise(OUT, X, len(x), Type.BFLOAT16, Type.FLOAT32, Operator.CAST)
+    yield "cast", cast, x, x.astype(Type.BFLOAT16.dtype), 3 * nbytes // 2
 
 
 def time_kernels(comm: pynccl.Communicator, nbytes: int, effort: timing.Effort) -> None:

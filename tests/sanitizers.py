@@ -60,7 +60,13 @@ SANITIZERS = {
         (b"__asan_report_", b"__ubsan_handle_"),
         OVERFLOW,
         "heap-buffer-overflow",
-        ("tests/conformance", "tests/streams", "tests/faults", "tests/values/test_fold.py"),
+        (
+            "tests/conformance",
+            "tests/streams",
+            "tests/faults",
+            "tests/values/test_fold.py",
+            "tests/values/test_arithmetic.py",
+        ),
     ),
     "thread": Sanitizer(
         "-fsanitize=thread",

@@ -93,7 +93,7 @@ def test_the_gpu_benchmark_shares_a_single_gpu(tmp_path):
     assert done.returncode == 0, done.stderr
     rows = {row["key"]: row for row in json.loads(path.read_text())["rows"]}
     assert {"launch/8B", "launch/8B/prepared", "complete/64KiB"} <= set(rows)
-    for name in ("fold/uint8", "fold/complex128", "strided", "bool_all_reduce"):
+    for name in ("fold/uint8", "fold/complex128", "strided", "cast", "bool_all_reduce"):
         assert rows[f"kernel/{name}/64KiB"]["ratio"] > 0
     for name in ("max/float32/substituted", "sum/float8_e4m3fn/ordered", "sum/bfloat16/native"):
         assert rows[f"route/all_reduce/{name}/1KiB"]["peers"]["native"] > 0

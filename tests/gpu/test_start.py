@@ -26,6 +26,13 @@ def test_the_fold_kernel_runs(comm):
 
 
 @on_gpus(sizes=(1,))
+def test_the_elementwise_kernel_runs(comm):
+    x = pynccl.full(100_003, 3, "i4").astype("f2")
+    x /= 2
+    assert (x == 1.5).all()
+
+
+@on_gpus(sizes=(1,))
 def test_a_spinning_kernel_holds_one_stream_until_it_is_released(comm):
     kernels, stream = holds.kernel_holds(), pynccl.Stream()
     with kernels.holding(handle_of(stream)):

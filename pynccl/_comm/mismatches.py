@@ -71,14 +71,15 @@ def _encode(outline: Outline) -> str:
 
 def _first_difference(trees: dict[str, str], outlines: dict[str, tuple[Outline, bool]]) -> str:
     """`trees` has the digest for each row of the message, by the ranks that it names."""
-    known = {ranks: outlines[digest] for ranks, digest in trees.items() if digest in outlines}
+    in_order = sorted(trees, key=lambda ranks: list(map(int, re.findall(r"\d+", ranks))))
+    known = {ranks: outlines[trees[ranks]] for ranks in in_order if trees[ranks] in outlines}
     items = {ranks: {path: rest for path, *rest in its} for ranks, (its, _) in known.items()}
     ends = [its[-1][0] if its else "" for its, is_whole in known.values() if not is_whole]
     for path in sorted({path for its in items.values() for path in its}):
         if ends and path > min(ends):
             break
         if len({its[path][0] if path in its else None for its in items.values()}) > 1:
-            rows = [f"  {ranks}: {_item_at(path, its)}" for ranks, its in sorted(items.items())]
+            rows = [f"  {ranks}: {_item_at(path, its)}" for ranks, its in items.items()]
             return "\n".join([f"{_LEAF_HEADING} x{path}:", *rows])
     return ""
 

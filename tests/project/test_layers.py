@@ -89,7 +89,7 @@ def test_there_is_no_import_cycle():
 
 
 def test_no_module_reads_the_private_fields_of_another():
-    # An Array keeps its one field from users. The others are public names of Python's library.
+    # An Array keeps its one field from users. The others are names of other libraries.
     shared = {
         "_buffer",
         "_replace",

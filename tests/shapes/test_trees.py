@@ -349,7 +349,14 @@ def differing(comm, difference):
     return x, pytest.raises(pynccl.MismatchError, match=rf"tree of 42 arrays(?s:.*){words}")
 
 
-@pytest.mark.parametrize("difference", DIFFERENCES)
+@pytest.mark.parametrize(
+    "difference",
+    [
+        "key",
+        "shape",
+        *(pytest.param(each, marks=pytest.mark.thorough) for each in ("extra", "none", "deeper")),
+    ],
+)
 @pytest.mark.worlds(sizes=(2,))
 def test_a_mismatch_names_the_first_leaf_that_differs(comm, difference):
     x, raises = differing(comm, difference)

@@ -83,6 +83,7 @@ def summary(run: report.Run, facts: dict[str, str], failures: list[str], *, shar
     notes = [
         "`launch` is the CPU's time to queue a call, and `complete` that of calls back to back, to",
         "their end. Their ratios are to the bare ctypes call, and a kernel's is to its peer.",
+        "`signed` calls carry the signature that a job on several machines adds.",
         "A `route` is against `pynccl.native` of the same op.",
         *["Ranks take turns on a shared GPU, so `complete` times that, not the libraries."]
         * shared,

@@ -50,6 +50,19 @@ def with_pynccl(comm: pynccl.Communicator, names: dict[str, Any], stack: ExitSta
     return make
 
 
+def with_signatures(comm: pynccl.Communicator, names: dict[str, Any], stack: ExitStack) -> Maker:
+    """As if the ranks were on several machines."""
+    signed = names["signed"] = stack.enter_context(comm.split(0))
+    signed._state.sign_calls()
+
+    def make(count: int) -> Buffer:
+        x = names["s"] = pynccl.zeros(count, "float32")
+        statements = {"pynccl/signed": "signed.all_reduce(s, out=s)"}
+        return Buffer(statements, lambda data: x.__setitem__(slice(None), data), x.numpy)
+
+    return make
+
+
 def with_ctypes(comm: pynccl.Communicator, names: dict[str, Any], stack: ExitStack) -> Maker:
     names |= bare.connect(
         comm.size, comm.rank, comm.broadcast_object(bare.unique_id() if comm.rank == 0 else None)
@@ -162,7 +175,8 @@ def main(effort_name: str, wanted: str, *sizes: str) -> None:
         ok(driver.cuCtxSetCurrent(ok(driver.cuDevicePrimaryCtxRetain(device))))
         team = timing.Team(host.barrier, lambda seconds: float(host.all_reduce(seconds, "max")))
         names: dict[str, Any] = {"comm": comm}
-        makers = [connect(comm, names, stack) for connect in (with_pynccl, with_ctypes, *peers)]
+        ways = with_pynccl, with_signatures, with_ctypes, *peers
+        makers = [connect(comm, names, stack) for connect in ways]
         versions["NCCL"] = pynccl.nccl.version_text(pynccl.nccl.load().version)
         say = timing.answer if comm.rank == 0 else lambda **fields: None
         say(versions=versions, left_out=left_out)

@@ -26,17 +26,25 @@ def notice(value: object) -> None:
         TENSORS.update((torch.Tensor, torch.nn.Parameter))
 
 
-def cpu_views(tensors: Sequence[Any]) -> list[NDArray] | None:
-    """NumPy arrays over the memory of some `TENSORS`. None if one needs a closer look."""
+def _table_for(tensors: Sequence[Any]) -> object:
+    """DLPack's table of C functions, unless there is none or autograd is following a tensor."""
     torch = sys.modules["torch"]
-    table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    if table is None or any(map(torch.Tensor.is_neg, tensors)):
-        return None
-    if any(map(torch.Tensor.is_conj, tensors)):
-        return None
     if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)):
         return None
-    return _glue.cpu_views(table, tuple(tensors), dlpack.DTYPES)
+    return getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+
+
+def cpu_views(tensors: Sequence[Any]) -> list[NDArray] | None:
+    """NumPy arrays over the memory of some `TENSORS`. None if one needs a closer look."""
+    kind = sys.modules["torch"].Tensor
+    if any(map(kind.is_neg, tensors)) or any(map(kind.is_conj, tensors)):
+        return None
+    return _glue.cpu_views(_table_for(tensors), tuple(tensors), dlpack.DTYPES)
+
+
+def layouts(tensors: tuple[Any, ...]) -> int | None:
+    """While it stays the same, and is not None, views of those `TENSORS` stay good."""
+    return _glue.hash_layouts(_table_for(tensors), tensors)
 
 
 # The result of a call inside a group exists before its values do. Until then it is of a subclass

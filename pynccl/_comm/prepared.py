@@ -75,6 +75,7 @@ def prepare(
     leaves = flatten(first)[1] if on_trees else [first]
     scalars = any(isinstance(each, SCALARS) for each in leaves)
     scalars = scalars and (on_trees or not getattr(made, "shape", ()))
+    has_library = False
     is_new = made is not None and options.get("out") is None and name != "recv"
     if is_new and not scalars and all(map(results.can_be_rewritten, leaves)):
         # The new result is the `out` of every repeat.
@@ -87,15 +88,36 @@ def prepare(
         options = {**options, "out": build(iter(outs))}
         remake = functools.partial(method, *arguments, **options)
         result, calls = _record(remake)
-        if any(map(results.library_of, leaves)):
-            remake = _handing_over(remake, outs, leaves, build, name.endswith("_v"))
+        has_library = any(map(results.library_of, leaves))
 
-    trees = [first] if options.get("out", first) is first else [first, options["out"]]
-    structure, arrays = flatten(trees) if on_trees else (None, trees)
-    # Lists, counts and other libraries' arrays are converted anew each time, as they may change.
-    if not (calls and READY.issuperset(map(type, arrays))) or name.endswith("_v"):
-        return remake if mode is None else deterministic(mode)(remake)
-    state, stream = calls[0].comm, options.get("stream")
+    repeat = remake if mode is None else deterministic(mode)(remake)
+    if calls and not name.endswith("_v"):  # whose counts may change
+        given = [first] if options.get("out", first) is first else [first, options["out"]]
+        repeat = _resubmitting(repeat, calls, result, given, on_trees, name, options.get("stream"))
+    return (
+        _handing_over(repeat, outs, leaves, build, name.endswith("_v")) if has_library else repeat
+    )
+
+
+def _resubmitting(
+    remake: Callable[[], Any],
+    calls: tuple[Call, ...],
+    result: Any,
+    given: list[Any],
+    on_trees: bool,
+    name: str,
+    stream: Any,
+) -> Callable[[], Any]:
+    """A faster `remake`, which submits its bound calls for as long as the arrays `given` stay."""
+    structure, arrays = flatten(given) if on_trees else (None, given)
+    tensors = tuple([each for each in arrays if type(each) not in READY])
+    # Lists, and other libraries' arrays that cannot be watched, are converted anew each time.
+    if not all(type(each) in pytorch.TENSORS and each.is_cpu for each in tensors):
+        return remake
+    layouts = pytorch.layouts(tensors) if tensors else 0
+    if layouts is None:
+        return remake
+    state, mode = calls[0].comm, current_scope().deterministic
 
     def prepared() -> Any:
         """Repeat the prepared call, and return its result."""
@@ -103,9 +125,11 @@ def prepare(
         if mode is None and scope.deterministic is not None:  # the plan may be another one
             return remake()
         if on_trees:
-            its_structure, its_arrays = flatten(trees)
+            its_structure, its_arrays = flatten(given)
             if its_structure != structure or not all(map(operator.is_, its_arrays, arrays)):
-                return remake() if mode is None else deterministic(mode)(remake)()
+                return remake()
+        if tensors and pytorch.layouts(tensors) != layouts:
+            return remake()
         try:
             if stream is not None or scope.queues or not state.open:
                 queue = queue_for(state, name, stream)

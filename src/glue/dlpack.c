@@ -227,7 +227,8 @@ struct table {
     struct table *older;
     void *allocate;
     int (*export)(void *array, struct versioned_form **form);
-    void *import, *export_unowned;
+    void *import;
+    int (*describe)(void *array, struct tensor *tensor); /* optional; it takes no reference */
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 };
 
@@ -284,15 +285,20 @@ static bool find_numpy_functions(void)
     return functions;
 }
 
+/* Clears the producer's exception, since Python will ask again and word it. Ctrl-C's stays. */
+static bool forgive_refusal(void)
+{
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
+        PyErr_Clear();
+    return !PyErr_Occurred();
+}
+
 /* NULL without an exception if it is not a plain array in CPU memory. */
 static PyObject *cpu_view(const struct table *table, PyObject *array, PyObject *dtypes)
 {
     struct versioned_form *form = NULL;
-    if (table->export(array, &form)) {
-        if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
-            PyErr_Clear(); /* Python will ask again, and word the refusal */
-        return NULL;
-    }
+    if (table->export(array, &form))
+        return forgive_refusal(), NULL;
     PyObject *owner = PyCapsule_New(form, HELD_VERSIONED, call_deleter), *view = NULL;
     PyObject *dtype = owner ? plain_dtype(form, dtypes) : NULL;
     const struct tensor *t = &form->tensor;
@@ -327,6 +333,27 @@ static PyObject *cpu_views(FAST_ARGUMENTS)
     return views || PyErr_Occurred() ? views : Py_NewRef(Py_None);
 }
 
+/* hash_layouts(table, arrays): a number that changes when an array in the tuple gets other memory,
+ * another layout or another dtype. None if the table cannot tell. */
+static PyObject *hash_layouts(FAST_ARGUMENTS)
+{
+    if (!expect(n, 2))
+        return NULL;
+    const struct table *table = table_in(args[0]);
+    if (!table || !table->describe)
+        Py_RETURN_NONE;
+    uint64_t hash = 0;
+    for (Py_ssize_t i = 0; i < LENGTH(args[1]); i++) {
+        struct tensor t;
+        if (table->describe(PyTuple_GetItem(args[1], i), &t))
+            return forgive_refusal() ? Py_NewRef(Py_None) : NULL;
+        hash = mix(mix(hash, (uintptr_t)address_in(&t)), (uint64_t)t.ndim << 16 | t.code << 8 | t.bits);
+        for (int axis = 0; axis < t.ndim; axis++)
+            hash = mix(mix(hash, (uint64_t)t.shape[axis]), t.strides ? (uint64_t)t.strides[axis] : 0);
+    }
+    return PyLong_FromUnsignedLongLong(hash);
+}
+
 /* is_current(runtime): whether producers that look for this thread's GPU will find that one. */
 static PyObject *is_current(PyObject *module, PyObject *object)
 {
@@ -343,6 +370,7 @@ PyMethodDef dlpack_functions[] = {
     {"plain_buffer", FAST(plain_buffer), NULL},
     {"exchange_dlpack", FAST(exchange_dlpack), NULL},
     {"cpu_views", FAST(cpu_views), NULL},
+    {"hash_layouts", FAST(hash_layouts), NULL},
     {"is_current", is_current, METH_O, NULL},
     {0},
 };

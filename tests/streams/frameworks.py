@@ -97,6 +97,19 @@ def tensors_come_back(comm, torch):
         first = pick(repeat())
         x += 1
         assert pick(repeat()) is first and first.equal(2 * x)
+    leaf = torch.ones(2, 2)
+    tree = {"leaf": leaf}
+    for repeat in (comm.prepare("all_reduce", y, out=y) for y in (leaf, tree)):
+        leaf.data = torch.ones(2, 2)  # as `model.to` does
+        repeat()
+        leaf.resize_(1000).fill_(3)
+        repeat()
+        assert leaf.tolist() == [6] * 1000
+    repeat = comm.prepare("all_reduce", tree, out=tree)
+    assert repeat()["leaf"].unique().tolist() == [12]
+    leaf.requires_grad_()
+    with pytest.raises(ValueError, match="no_grad"):
+        repeat()
     rows, counts = comm.prepare("all_gather_v", x, recv_counts=[2, 2])()
     assert rows.equal(x.repeat(2)) and counts.tolist() == [2, 2]
 

@@ -62,6 +62,8 @@ class Hooks(Protocol):
         """Wait until a non-blocking communicator has launched a round."""
     def exchange(self, engine: Any, operations: list[Any], begun: object, /) -> None:
         """Put a round of MPI's on its streams, or wait for one that has begun, or explain it."""
+    def give_up_round(self, engine: Any, operations: list[Any], round: object, /) -> None:
+        """`exchange` has raised for a round that had begun. Keep what MPI may still use."""
     def site_of(self, frame: FrameType, /) -> bytes | None:
         """The user's line, or None for a frame of pynccl's own."""
     def running_task(self) -> object:

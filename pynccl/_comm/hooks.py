@@ -41,6 +41,10 @@ def exchange(engine: Engine, operations: list[tuple[Any, ...]], begun: object) -
     engine.exchange([Operation(*each) for each in operations], begun)
 
 
+def give_up_round(engine: Any, operations: object, round: object) -> None:
+    engine.give_up(round, operations)
+
+
 def catch_up(task: Task) -> None:
     queue: Queue = task.queue
     queue.catch_up(task)

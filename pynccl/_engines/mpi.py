@@ -77,6 +77,20 @@ def _input_has_failed(task: _glue.Task) -> bool:
     return False
 
 
+def _await_round(round: object, operations: list[Operation], seconds: float) -> None:
+    engines, stopwatch = {each.engine for each in operations}, Stopwatch()
+    while not _glue.advance_round(round):
+        _glue.look_around()
+        if any(engine._halted for engine in engines):
+            raise Error("it was aborted.")
+        if stopwatch.read() > seconds:
+            raise Stalled
+    if (found := _glue.fault_of_round(round)) is not None:
+        fault = Fault(*found)
+        operation = operations[fault.position]
+        raise operation.engine._explain(operation, fault)
+
+
 class MpiEngine(Engine):
     backend = "mpi"
     capabilities = CAPABILITIES
@@ -114,7 +128,7 @@ class MpiEngine(Engine):
     def exchange(self, operations: list[Operation], begun: object) -> None:
         """Run one round, for all of MPI's communicators in a launch."""
         if begun is not None:
-            self._run(operations, self.timeout, begun)
+            _await_round(begun, operations, self.timeout)
             return
         # Those that one thread runs are started together, since they may wait for each other.
         by_stream: dict[int, list[Operation]] = {}
@@ -149,31 +163,24 @@ class MpiEngine(Engine):
             for each in reversed(operations):  # so the first call counts
                 each.engine._failure, each.engine.troubled = Report(known, each.sequence), True
 
-    def _run(self, operations: list[Operation], seconds: float, round: object = None) -> None:
-        engines, stopwatch = {each.engine for each in operations}, Stopwatch()
-        if round is None:
-            if any(engine._halted for engine in engines):
-                raise Error("it was aborted.")
-            if any(map(_input_has_failed, {each.task for each in operations})):
-                raise Error("it was to send on the result of a call that failed.")
-            round = _glue.begin_round(b"".join(each.packed for each in operations))
+    def _run(self, operations: list[Operation], seconds: float) -> None:
+        if any(each.engine._halted for each in operations):
+            raise Error("it was aborted.")
+        if any(map(_input_has_failed, {each.task for each in operations})):
+            raise Error("it was to send on the result of a call that failed.")
+        round = _glue.begin_round(b"".join(each.packed for each in operations))
         try:
-            while not _glue.advance_round(round):
-                _glue.look_around()
-                if any(engine._halted for engine in engines):
-                    raise Error("it was aborted.")
-                if stopwatch.read() > seconds:
-                    raise Stalled
-            if (found := _glue.fault_of_round(round)) is not None:
-                fault = Fault(*found)
-                operation = operations[fault.position]
-                raise operation.engine._explain(operation, fault)
+            _await_round(round, operations, seconds)
         except BaseException:
-            has_requests, is_inside = _glue.give_up_round(round, _PIECE_SECONDS)
-            if has_requests or is_inside:
-                _process.leaked.append((round, operations))
-                _process.abandon_mpi(0 if is_inside else self.timeout)
+            self.give_up(round, operations)
             raise
+
+    def give_up(self, round: object, operations: object) -> None:
+        """MPI cannot be stopped, so it keeps the round's memory, and the operations' buffers."""
+        has_requests, is_inside = _glue.give_up_round(round, _PIECE_SECONDS)
+        if has_requests or is_inside:
+            _process.leaked.append((round, operations))
+            _process.abandon_mpi(0 if is_inside else self.timeout)
 
     def _explain(self, operation: Operation, fault: Fault) -> Error:
         if fault.code == _FINALIZED:

@@ -386,7 +386,7 @@ struct item {
 #define HOOKS(X)                                                                                \
     X(raise_error) X(review) X(verify) X(await_turn) X(run_guarded) X(start_launcher) X(break_off) \
     X(catch_up) X(look_around) X(await_signatures) \
-    X(settle) X(exchange) X(site_of) X(running_task) X(leave_group)
+    X(settle) X(exchange) X(give_up_round) X(site_of) X(running_task) X(leave_group)
 #define AS_FIELD(name) PyObject *name;
 extern struct hooks { HOOKS(AS_FIELD) } hooks;
 #define HOOK(name, ...) PyObject_CallFunctionObjArgs(hooks.name, __VA_ARGS__, NULL)

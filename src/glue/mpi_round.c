@@ -199,6 +199,17 @@ static PyObject *describe(const struct item *first, const struct item *end)
     return list;
 }
 
+/* A signal that came during the first moment raises at the very start of the hook `exchange`, where
+ * no `try` can catch it. So it is from here that Python hears of a round that MPI may still be in. */
+static void give_up_begun(Engine *engine, PyObject *operations, PyObject *round)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    for (int attempt = 0; attempt < 8 && !succeeded(HOOK(give_up_round, engine, operations, round)); attempt++)
+        PyErr_Clear(); /* Ctrl-C, again */
+    PyErr_Restore(type, error, traceback);
+}
+
 bool run_on_mpi(struct item *first, struct item *end)
 {
     PyObject *begun = Py_NewRef(Py_None);
@@ -217,6 +228,8 @@ bool run_on_mpi(struct item *first, struct item *end)
     }
     PyObject *operations = begun ? describe(first, end) : NULL;
     bool ok = operations && succeeded(HOOK(exchange, first->engine, operations, begun));
+    if (!ok && operations && begun != Py_None)
+        give_up_begun(first->engine, operations, begun);
     Py_XDECREF(operations);
     Py_XDECREF(begun);
     return ok;

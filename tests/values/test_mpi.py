@@ -2,10 +2,13 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import shutil
+import signal
 import subprocess
 import warnings
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +21,7 @@ from faults.support import on
 from harness import worlds
 
 import pynccl
+from pynccl import _process
 from pynccl._engines import mpi, mpi_library
 from pynccl._plans.collectives import Plans
 
@@ -257,6 +261,27 @@ def test_a_call_after_finalize_raises(job):
     MPI.Finalize()
     with pytest.raises(pynccl.Error, match="MPI has been finalized"):
         comm.all_reduce(1.0)
+
+
+@on(mpi_job())
+@pytest.mark.parametrize("seconds", [0.02, 0.2])
+def test_ctrl_c_frees_no_memory_that_mpi_may_still_write(job, seconds):
+    """For its first 50 ms a call waits in C."""
+    comm, out = job.init(), np.zeros(1 << 16)
+    alive = weakref.ref(out)
+    if job.rank == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        comm.send_recv(out.copy(), dest=1, source=1, out=out)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        with pytest.raises(KeyboardInterrupt):
+            comm.send_recv(out.copy(), dest=1, source=1, out=out)
+        comm.abort()
+        del out
+        gc.collect()
+        assert alive() is not None and _process.finalize_limit is not None
+    else:
+        comm.send_recv(out.copy(), dest=0, source=0, out=out)
+    job.meet()
 
 
 @on(mpi_job())

@@ -293,6 +293,7 @@ typedef struct CommState {
     Py_ssize_t signers; /* how many ranks it has, if its calls carry signatures; else 0 */
     Py_ssize_t signatures_used;
     uint64_t digest;   /* of the collectives that it has signed */
+    Py_ssize_t last_summed; /* the sequence of the latest of those */
     char open;         /* it takes calls */
     char exchanges_checks;
 } CommState;
@@ -349,6 +350,7 @@ struct Task {
     /* Its scratch holds that of the plans, which take turns, and then each call's staging. */
     Py_ssize_t plan_bytes, staging_bytes, pinned_bytes;
     Py_ssize_t first_signature, signature_room, signature_count; /* its part of `signatures` */
+    Py_ssize_t summed_before; /* the sequence of a collective whose result it may be sent, or 0 */
     uint64_t thread; /* that made it; unlike a thread's ident, the number is never used again */
     uint64_t kind;   /* equal for one thread's tasks with the same plans */
     uint64_t launcher; /* the number of the one that is to make it, if it is deferred */

@@ -279,6 +279,16 @@ static int note_and_carry_out(PyObject *tasks, bool may_run_here, PyObject *job)
     return (ok ? carry_out(tasks, job) : give_up(tasks, NOTED)) ? 1 : -1;
 }
 
+/* Whether another library may read its result once the call returns, while a signature may still
+ * show that to be wrong, or just has. */
+static bool is_seen_too_soon(const Task *task)
+{
+    if (task->state == DONE) /* it has ended while another task of the launch was waited for */
+        return task->signature_room && task->failure;
+    return (task->signatures || task->inputs.count) && signed_tasks &&
+           (task->borrows || task->shared || task->queue->exposed);
+}
+
 int commit(PyObject *tasks, enum intent intent)
 {
     Task *task = TASK_OF(tasks, 0);
@@ -298,10 +308,9 @@ int commit(PyObject *tasks, enum intent intent)
         if (task->sharers && !wait_for_sharers(task))
             return -1;
     int launched = note_and_carry_out(tasks, may_run_here, NULL);
-    /* Another library may read the result as soon as the call returns, so it must be known to match. */
     EACH_TASK(task, tasks)
-        if (launched > 0 && task->signatures && !task->blocks && intent != NEVER_WAITS &&
-            (task->borrows || task->shared || task->queue->exposed) && !succeeded(HOOK(await_signatures, task)))
+        if (launched > 0 && !task->blocks && intent != NEVER_WAITS && is_seen_too_soon(task) &&
+            !succeeded(HOOK(await_signatures, task)))
             return -1;
     return launched;
 }

@@ -71,7 +71,7 @@ static void add_to_sum(struct signature *signature, const struct item *item, uin
     comm->digest = mix(comm->digest + salt, digest_of(item)); /* of all calls so far: no stale sum will do */
     signature->sent = comm->digest | 1;
     signature->expected = signature->sent * (uint64_t)comm->signers;
-    signature->last = item->sequence;
+    signature->last = comm->last_summed = item->sequence;
 }
 
 /* `item` begins as what the call's items share. The sum goes before them, in an NCCL group of its own:
@@ -95,7 +95,11 @@ void sign_transfer(struct item *item)
     struct signature *signature = add_signature(item, kind);
     *(kind == SEND ? &signature->sent : &signature->expected) = digest;
     signature->sender = kind == RECV ? item->peer + 1 : 0;
-    item->task->receives_signatures |= kind == RECV;
+    Task *task = item->task;
+    task->receives_signatures |= kind == RECV;
+    /* A peer sends on a collective's result at once, and leaves it to this rank to look at that sum. */
+    if (kind == RECV && task->comm->last_summed < signatures_of(task)->first)
+        task->summed_before = task->comm->last_summed;
 }
 
 /* ---- Reading them ---- */
@@ -136,8 +140,10 @@ const struct signature *doubtful_signature(const Task *task)
 
 static bool is_verified(const Task *task)
 {
-    bool is_launched = task->state >= QUEUED;
-    return !task->signature_room || (is_launched && !task->failure && !doubtful_signature(task));
+    if (!task->signature_room)
+        return true;
+    bool is_next = task->state == DONE || (task->state == QUEUED && task->comm->good >= task->summed_before);
+    return is_next && !task->failure && !doubtful_signature(task);
 }
 
 static Task *search_inputs(const Task *task, const CommState *comm, Py_ssize_t search)

@@ -1,5 +1,6 @@
 """Across machines a call's signature goes with its data, and the network raises no false alarm."""
 
+import contextlib
 import functools
 import os
 import random
@@ -167,3 +168,56 @@ def test_a_rank_passes_on_nothing_that_has_not_passed(job, onward):
         comm.barrier() if dtype == "i4" else job.meet()
     for each in filter(None, (other, comm)):
         each.abort()
+
+
+def connect_for_both(comm):
+    """Returns the op with which the last rank then differs, in a call that NCCL completes."""
+    for op in ("sum", "prod"):
+        comm.all_reduce(pynccl.ones(4, "i4"), op).wait()
+    return "prod" if comm.rank else "sum"
+
+
+@on(gpus(2))
+@pytest.mark.parametrize("way", ["a copy", "a transfer"])
+def test_nor_does_it_get_what_was_made_from_such_a_result(job, way):
+    comm, peer = apart(job), 1 - job.rank
+    op, shared = connect_for_both(comm), pynccl.zeros(4, "i4")
+    shared.__dlpack__()
+    comm.send_recv(pynccl.ones(4, "i4"), dest=peer, source=peer).wait()
+    job.meet()
+    time.sleep(0.02 * job.last)
+    with raises_within(5, pynccl.Error, "differ"):
+        result = comm.all_reduce(pynccl.ones(4, "i4"), op)
+        if way == "a copy":
+            shared[...] = result
+        else:
+            comm.send_recv(result, dest=peer, source=peer).__dlpack__()
+    job.meet()
+    comm.abort()
+
+
+@on(gpus(2))
+def test_a_group_raises_for_one_communicator_while_another_is_late(job):
+    comm = apart(job)
+    late = comm.split(0)
+    connect_for_both(late)
+    op = connect_for_both(comm)
+    with foreign("Versioned", 1) as x, foreign("Versioned", 1) as y:
+
+        def both(op):
+            with pynccl.group():
+                late.all_reduce(x, out=x, stream=x.stream)
+                comm.all_reduce(y, op, out=y, stream=y.stream)
+
+        both("sum")
+        with raises_within(5, pynccl.MismatchError):
+            if job.last:
+                with contextlib.suppress(pynccl.MismatchError):
+                    comm.all_reduce(pynccl.ones(4, "i4"), op).wait()
+                time.sleep(0.2)
+                late.all_reduce(pynccl.ones(4, "i4")).wait()
+                comm.barrier()
+            else:
+                both(op)
+        job.meet()
+        comm.abort(), late.abort()

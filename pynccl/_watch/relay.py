@@ -167,7 +167,8 @@ class Relay:
                     writer.write(self._encode(self._reply(question)))
                     await writer.drain()
             self._clients.pop(writer, None)
-            if "witness" in question and not await reader.read(1):
+            # The end of a connection that was closed here, to make room, says nothing.
+            if "witness" in question and not await reader.read(1) and not writer.is_closing():
                 self._dead.add(tuple(question["witness"]))
         self._clients.pop(writer, None)
 

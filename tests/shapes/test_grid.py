@@ -240,8 +240,9 @@ def test_blocks_that_do_not_fit_together_are_a_mismatch(comm):
 @pytest.mark.worlds(sizes=(2,))
 def test_other_axes_or_fields_are_a_mismatch(comm, what):
     u, odd = np.zeros((4, 4)), what if comm.rank else None
+    words = "axes" if what == "axes" else r"\['a'\]"
     fields = {"b" if odd == "keys" else "a": u.view("i8" if odd == "dtypes" else "f8")}
-    with comm.grid(2) as grid, pytest.raises(pynccl.MismatchError, match="exchange"):
+    with comm.grid(2) as grid, pytest.raises(pynccl.MismatchError, match=words):
         grid.exchange(u if what == "axes" else fields, axes=int(odd == "axes"))
 
 

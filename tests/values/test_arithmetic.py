@@ -21,6 +21,13 @@ def test_every_cast_gives_numpys_bits(comm):
         oracle.assert_same(pynccl.asarray(values)[1:].astype(new), expected[1:])
 
 
+@pytest.mark.worlds("host", sizes=(1,))
+def test_a_cast_that_is_too_large_for_the_cache(comm):
+    values = np.arange(3_000_001, dtype="i4")
+    for dtype in "f4", "i2":
+        oracle.assert_same(pynccl.asarray(values).astype(dtype), values.astype(dtype))
+
+
 @alone
 def test_a_float_that_fits_no_integer_gives_the_same_on_every_device(comm):
     x = pynccl.asarray([np.nan, np.inf, -1e30])
@@ -52,7 +59,7 @@ def test_every_operator_gives_numpys_bits_or_its_error(comm, name):
         values, other = wild(random, 1100, dtype), wild(random, 1100, dtype)
         check_update(name, values, other, pynccl.asarray(other))
         for scalar in [*PYTHON_SCALARS, *[wild(random, 1, each)[0] for each in NUMBERS]]:
-            check_update(name, values[:70], scalar)
+            check_update(name, values[:270], scalar)
 
 
 @alone

@@ -1,7 +1,6 @@
 /* Casts and operators on a CPU stream: plain loops over src/elementwise/, which the compiler
  * vectorizes. Only plain types have loops for everything. A narrow float becomes a float32 first, or
  * is made from one last, a block at a time. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "../elementwise/casts.h"
@@ -167,12 +166,6 @@ static void run_task(struct task *task) { run_job(&((struct elementwise_task *)t
 
 EXPORT ncclResult_t pyncclHostElementwise(const struct elementwise_job *job, struct stream *stream)
 {
-    struct elementwise_task *work = malloc(sizeof *work);
-    if (!work)
-        return ncclSystemError;
-    *work = (struct elementwise_task){.task.run = run_task, .job = *job};
-    if (stream_submit(stream, &work->task))
-        return ncclSuccess;
-    free(work);
-    return ncclSystemError;
+    struct elementwise_task work = {.task.run = run_task, .job = *job};
+    return stream_submit_copy(stream, &work.task, sizeof work) ? ncclSuccess : ncclSystemError;
 }

@@ -1,5 +1,4 @@
 /* Work on a stream that involves no other rank: copy, fill, fold, read the clock, call back. */
-#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
@@ -19,15 +18,8 @@ struct local_task {
 
 static ncclResult_t submit(struct stream *stream, void (*run)(struct task *), struct local_task work)
 {
-    struct local_task *task = malloc(sizeof *task);
-    if (!task)
-        return ncclSystemError;
-    *task = work;
-    task->task.run = run;
-    if (stream_submit(stream, &task->task))
-        return ncclSuccess;
-    free(task);
-    return ncclSystemError;
+    work.task.run = run;
+    return stream_submit_copy(stream, &work.task, sizeof work) ? ncclSuccess : ncclSystemError;
 }
 
 static void run_copy(struct task *task)

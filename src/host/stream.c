@@ -7,6 +7,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "nccl_abi.h"
@@ -98,6 +99,15 @@ bool stream_submit(struct stream *stream, struct task *task)
     pthread_mutex_unlock(&stream->lock);
     pthread_cond_signal(&stream->work_came);
     return running;
+}
+
+bool stream_submit_copy(struct stream *stream, const struct task *task, size_t bytes)
+{
+    struct task *copy = malloc(bytes);
+    if (copy && stream_submit(stream, memcpy(copy, task, bytes)))
+        return true;
+    free(copy);
+    return false;
 }
 
 EXPORT struct stream *pyncclHostStreamCreate(void)

@@ -1,6 +1,4 @@
 /* The strided copy on a CPU stream. */
-#include <stdlib.h>
-
 #include "../strided/cpu.h"
 #include "nccl_abi.h"
 #include "stream.h"
@@ -30,12 +28,6 @@ EXPORT ncclResult_t pyncclHostStridedCopy(const struct strided_job *job, unsigne
         copy_boxes(job, boxes);
         return ncclSuccess;
     }
-    struct strided_task *work = malloc(sizeof *work);
-    if (!work)
-        return ncclSystemError;
-    *work = (struct strided_task){.task.run = run_task, .boxes = boxes, .job = *job};
-    if (stream_submit(stream, &work->task))
-        return ncclSuccess;
-    free(work);
-    return ncclSystemError;
+    struct strided_task work = {.task.run = run_task, .boxes = boxes, .job = *job};
+    return stream_submit_copy(stream, &work.task, sizeof work) ? ncclSuccess : ncclSystemError;
 }

@@ -22,7 +22,7 @@ def test_every_cast_gives_numpys_bits(comm):
 
 
 @pytest.mark.worlds("host", sizes=(1,))
-def test_a_cast_that_is_too_large_for_the_cache(comm):
+def test_a_cast_of_many_blocks(comm):
     values = np.arange(3_000_001, dtype="i4")
     for dtype in "f4", "i2":
         oracle.assert_same(pynccl.asarray(values).astype(dtype), values.astype(dtype))

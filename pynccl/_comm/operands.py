@@ -157,9 +157,9 @@ def new_result(
             target.allocation.spoil(target, _NEVER_LAUNCHED)
         return target, wrap(Array, target)
     if group is None:
-        is_foreign = not isinstance(x, recognize.PLAIN) and results.library_of(x)
-        # np.empty would turn S0 into S1.
-        values = (results.aligned if is_foreign else np.ndarray)(plan.out_shape, source.dtype)
+        is_plain = x is source or type(x) in pytorch.TENSORS or isinstance(x, recognize.PLAIN)
+        make = np.ndarray if is_plain or not results.library_of(x) else results.aligned
+        values = make(plan.out_shape, source.dtype)  # np.empty would turn S0 into S1
         return values, values
     scalar = isinstance(x, recognize.SCALARS)
     result = guarded_result(group, plan.out_shape, source.dtype, scalar=scalar)

@@ -21,6 +21,7 @@ from .._plans.dtypes import TYPES, NDArray, Shape
 
 LONG_BYTES = 64 << 10  # from here on an array stays out of the pickle, and a stream is long
 _BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.int64)
+_SIMPLE = frozenset({str, bytes, int, float, bool, type(None)})
 _COPYING_LIBRARIES = "torch", "jax", "ml_dtypes"  # they copy their arrays into the pickle
 
 
@@ -34,7 +35,7 @@ def dump(obj: object) -> bytes | Outgoing:
             arrays.append(memory)
         return memory.nbytes < LONG_BYTES
 
-    if sys.modules.keys().isdisjoint(_COPYING_LIBRARIES):
+    if type(obj) in _SIMPLE or sys.modules.keys().isdisjoint(_COPYING_LIBRARIES):
         data = pickle.dumps(obj, 5, buffer_callback=stays_inside)
     else:
         pickler = pickle.Pickler(file := io.BytesIO(), 5, buffer_callback=stays_inside)

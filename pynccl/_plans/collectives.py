@@ -12,7 +12,7 @@ from .arguments import flag_argument, rank_argument
 from .dtypes import COMPLEX_PARTS, FLOATS, DType, Shape, Type, carrier, plain
 from .plain_nccl import refuse_unless_plain
 from .plan import NEVER, Plan
-from .planner import Planner
+from .planner import MOST_BYTES, Planner
 from .signature import Signature
 from .steps import OUT, Capabilities, Steps, X
 
@@ -265,6 +265,7 @@ class Plans:
         if not steps.fusable:
             return form
         most = self.can.largest_count * width  # in bytes, as long as it stays one call
+        most = min(most, MOST_BYTES) if reduction else most
         return form._replace(steps=steps, most=most // max(1, dtype.itemsize))
 
     def _planner(self, reduction: ops.Reduction | None, dtype: DType) -> Planner:

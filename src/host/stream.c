@@ -17,6 +17,7 @@ struct stream {
     pthread_cond_t work_came, work_ended;
     struct task *first, *last;
     uint64_t submitted;
+    uint64_t awaited; /* the least count that a thread sleeps for; to wake it sooner only costs time */
     _Atomic uint64_t finished;
     _Atomic int references; /* the owner, the thread, and each event or wait that names it */
     bool has_thread, closing;
@@ -58,8 +59,10 @@ static void *serve(void *argument)
         task->run(task);
         free(task);
         pthread_mutex_lock(&stream->lock);
-        stream->finished++;
-        pthread_cond_broadcast(&stream->work_ended);
+        if (++stream->finished >= stream->awaited) {
+            stream->awaited = UINT64_MAX; /* those who must sleep on will set it again */
+            pthread_cond_broadcast(&stream->work_ended);
+        }
     }
     pthread_mutex_unlock(&stream->lock);
     release(stream);
@@ -123,6 +126,7 @@ EXPORT struct stream *pyncclHostStreamCreate(void)
     pthread_cond_init(&stream->work_ended, &steady);
     pthread_condattr_destroy(&steady);
     stream->references = 1;
+    stream->awaited = UINT64_MAX;
     return stream;
 }
 
@@ -150,9 +154,12 @@ static void wait_until(struct position position, const struct timespec *deadline
     if (reached(position))
         return;
     pthread_mutex_lock(&stream->lock);
-    for (int late = 0; !late && !reached(position);)
+    for (int late = 0; !late && !reached(position);) {
+        if (position.count < stream->awaited)
+            stream->awaited = position.count;
         late = deadline ? pthread_cond_timedwait(&stream->work_ended, &stream->lock, deadline)
                         : pthread_cond_wait(&stream->work_ended, &stream->lock);
+    }
     pthread_mutex_unlock(&stream->lock);
 }
 

@@ -1,11 +1,13 @@
 """Across machines a call's signature goes with its data, and the network raises no false alarm."""
 
+import asyncio
 import contextlib
 import functools
 import os
 import random
 import shutil
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +21,8 @@ from launch.support import finish, other_environment, started
 from streams.producers import foreign
 
 import pynccl
+from pynccl._streams import signatures
+from pynccl._watch import relay
 
 slow = pytest.mark.slow
 ALL = "PYNCCL_TEST_ROUNDS" in os.environ
@@ -197,27 +201,44 @@ def test_nor_does_it_get_what_was_made_from_such_a_result(job, way):
 
 
 @on(gpus(2))
-def test_a_group_raises_for_one_communicator_while_another_is_late(job):
-    comm = apart(job)
-    late = comm.split(0)
-    connect_for_both(late)
+def test_a_group_raises_for_a_call_that_fails_while_another_is_waited_for(job):
+    comm, wait = apart(job), signatures.await_signatures
+    other = comm.split(0)
+    connect_for_both(other)
     op = connect_for_both(comm)
+
+    def for_long(task):
+        time.sleep(0.1)
+        comm._state.poll()  # as a long wait does
+        return wait(task)
+
     with foreign("Versioned", 1) as x, foreign("Versioned", 1) as y:
-
-        def both(op):
-            with pynccl.group():
-                late.all_reduce(x, out=x, stream=x.stream)
-                comm.all_reduce(y, op, out=y, stream=y.stream)
-
-        both("sum")
-        with raises_within(5, pynccl.MismatchError):
-            if job.last:
-                with contextlib.suppress(pynccl.MismatchError):
-                    comm.all_reduce(pynccl.ones(4, "i4"), op).wait()
-                time.sleep(0.2)
-                late.all_reduce(pynccl.ones(4, "i4")).wait()
-                comm.barrier()
-            else:
-                both(op)
         job.meet()
-        comm.abort(), late.abort()
+        with (
+            mock.patch.object(signatures, "await_signatures", for_long),
+            raises_within(5, pynccl.MismatchError, "op=prod"),
+            pynccl.group(),
+        ):
+            other.all_reduce(x, out=x, stream=x.stream)
+            comm.all_reduce(y, op, out=y, stream=y.stream)
+        job.meet()
+        comm.abort(), other.abort()
+
+
+def test_a_witness_that_makes_room_does_not_take_that_for_a_death(monkeypatch):
+    """The rank's message has come, and its connection is closed before that is acted on."""
+    witness, rank = (relay.Relay("127.0.0.1", b"key", lambda _: {}) for _ in range(2))
+    receive = witness._receive
+
+    async def slowly(reader):
+        question = await receive(reader)
+        await asyncio.sleep(0.1)
+        return question
+
+    monkeypatch.setattr(relay, "_MOST_CLIENTS", 1)
+    monkeypatch.setattr(witness, "_receive", slowly)
+    with contextlib.closing(witness), contextlib.closing(rank):
+        rank.run(rank.call_witness(witness.address), None)
+        time.sleep(0.03)
+        answer = rank.run(rank.ask(witness.address, {"has_died": rank.address}), None)
+    assert answer == {"has_died": False}

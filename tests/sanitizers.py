@@ -83,7 +83,7 @@ LIBRARIES = ("_libhost.abi3.so", "_glue.abi3.so")
 def build(name: str, sanitizer: Sanitizer) -> Path:
     """A tree with the package and the tests. Only the object files are kept between runs."""
     tree = ROOT / "build" / "sanitizers" / name
-    for folder in ("pynccl", "src", "tests", "examples", "docs"):
+    for folder in ("pynccl", "src", "tests", "benchmarks", "examples", "docs"):
         shutil.rmtree(tree / folder, ignore_errors=True)
         shutil.copytree(ROOT / folder, tree / folder, ignore=shutil.ignore_patterns("*.so"))
     shutil.copy(ROOT / "pyproject.toml", tree)

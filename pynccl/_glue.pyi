@@ -300,6 +300,7 @@ class Task:
     done: bool
     is_shared: bool
     signature_room: int
+    awaits_room: bool
     awaits_sums: bool
     is_verified: bool
     doubtful_signature: tuple[int, int, int, int] | None

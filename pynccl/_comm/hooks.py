@@ -66,6 +66,8 @@ def await_turn(task: Task) -> None:
             deadline.tick()
             if state is not None and state.failure is not None:
                 raise state.failure.exception()
+    if task.awaits_room:
+        task.queue.make_room(task.cost)
     if state is not None and (failure := signatures.await_inputs(task)) is not None:
         raise Error(f"it was to send on the result of a call that failed: {failure.error}")
 

@@ -68,6 +68,7 @@ class CommState(_glue.CommState):
         # membership.py fills these in.
         self.local_rank = engine.rank
         self.watcher: Watcher | None = None
+        self.lacks_watch = False  # the job wanted one, and could not set it up
         self.facts: NDArray
         self.lineage: tuple[object, ...] = ()  # the splits and shrinks that made it
         self.children: Counter[object] = Counter()

@@ -55,6 +55,12 @@ def _warn(state: CommState, reason: object, unseen: int = _ALL) -> None:
     warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
+def _sign_unless_compared(state: CommState) -> None:
+    """This goes only by what all ranks know, since all must sign or none."""
+    if state.lacks_watch or len(set(state.facts["space"].tolist())) > 1:
+        state.sign_calls()
+
+
 def watch_job(state: CommState) -> None:
     """The ranks of a new job exchange what they need. Whatever fails, they stay in step."""
     facts = state.facts
@@ -103,8 +109,8 @@ def watch_job(state: CommState) -> None:
                 watcher.keep_to_this_machine()
             state.keep_watch(watcher)
             unless_agreed.pop_all()
-    if unseen.max() == _ALL or not here.all():
-        state.sign_calls()
+    state.lacks_watch = bool(unseen.max() == _ALL)
+    _sign_unless_compared(state)
     if troubles and unseen.argmax() == state.rank:
         _warn(state, troubles[max(troubles)], max(troubles))
 
@@ -123,8 +129,9 @@ def watch_together(states: Sequence[CommState]) -> None:
 
 def watch_part(state: CommState, parent: CommState) -> None:
     """The same for a communicator that was split or shrunk. It needs no exchange."""
-    if parent.signers and (parent.watcher is None or len(set(state.facts["space"].tolist())) > 1):
-        state.sign_calls()
+    state.lacks_watch = parent.lacks_watch
+    if parent.signers:
+        _sign_unless_compared(state)
     if parent.watcher is not None and state.size > 1:
         try:
             _join(state, parent.watcher.watch_file)

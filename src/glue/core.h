@@ -363,6 +363,7 @@ struct Task {
     char urgent;    /* another stream or library relies on its being launched when the call returns */
     char may_defer; /* the caller never waits, and no task of the launch is urgent */
     char resumed;   /* it was deferred, and a thread has taken it up */
+    char awaits_room;         /* its queue was full, so its launcher is to wait for that */
     char awaits_sums;         /* of signatures, before it gives NCCL the calls that they cover */
     char receives_signatures; /* of sends, which other ranks do not see */
     char downloads; /* its calls are kept until `deliver` has copied their results */

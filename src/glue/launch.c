@@ -23,7 +23,7 @@ static bool is_any_launching(const struct tasks *list)
 
 bool must_await_turn(const Task *task)
 {
-    return task->after || is_any_launching(&task->waits) || is_any_launching(&task->turn) ||
+    return task->after || task->awaits_room || is_any_launching(&task->waits) || is_any_launching(&task->turn) ||
            (task->comm && task->inputs.count && unverified_input(task));
 }
 
@@ -295,13 +295,13 @@ int commit(PyObject *tasks, enum intent intent)
     bool may_run_here = intent == MAY_WAIT && LENGTH(tasks) == 1 && task->state == NEW &&
                         task->blocks && !task->queue->runtime->context;
     bool may_defer = intent == NEVER_WAITS;
+    EACH_TASK(task, tasks)
+        may_defer &= !task->urgent;
     EACH_TASK(task, tasks) {
+        task->may_defer = may_defer;
         if (!look_for_obstacles(task, may_run_here))
             return -1;
-        may_defer &= !task->urgent;
     }
-    EACH_TASK(task, tasks)
-        task->may_defer = may_defer;
     if (has_obstacles(tasks))
         return 0;
     EACH_TASK(task, tasks)

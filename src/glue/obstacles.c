@@ -1,6 +1,8 @@
 /* What can hold a launch up: obstacles that are found before it is noted, and NCCL's connecting. */
 #include "core.h"
 
+enum { MOST_DEFERRED = 4096 }; /* launches. Beyond that, even a caller that never waits is held up. */
+
 static bool has_room(const Queue *queue, Py_ssize_t cost)
 {
     Py_ssize_t load = queue->load + deferred_cost(queue);
@@ -30,6 +32,8 @@ bool look_for_obstacles(Task *task, bool may_run_here)
     if (queue->oldest && (may_run_here || task->borrows) && !poll_queue(queue))
         return false;
     bool fits = has_room(queue, task->cost);
+    if (!fits && task->may_defer && LENGTH(deferred) < MOST_DEFERRED)
+        fits = task->awaits_room = true;
     PyObject *other;
     for (Py_ssize_t at = 0; task->sharers && PyDict_Next(task->sharers, &at, &other, NULL);)
         fits &= has_room((Queue *)other, 2 * LAUNCH_COST);

@@ -454,6 +454,7 @@ static PyMemberDef fields[] = {
     FIELD(T_ULONGLONG, launcher), FIELD(T_PYSSIZET, signature_room),
     FIELD(T_PYSSIZET, plan_bytes), FIELD(T_PYSSIZET, staging_bytes), FIELD(T_PYSSIZET, pinned_bytes),
     FIELD(T_BOOL, here), FIELD(T_BOOL, capturing), FIELD(T_BOOL, blocks), FIELD(T_BOOL, may_defer),
+    FIELD(T_BOOL, awaits_room),
     FIELD(T_INT, obstacles), WRITABLE(T_INT, cleared), WRITABLE(T_OBJECT, scratch),
     WRITABLE(T_OBJECT, pinned), WRITABLE(T_OBJECT, after), WRITABLE(T_BOOL, awaits_sums), {0},
 };

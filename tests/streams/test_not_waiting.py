@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from faults.support import SHORT, gpus, on
+from faults.support import SHORT, gpus, host, on
 from streams.support import controls, delay, eventually, held, holdable, on_gpus, total, warm
 
 import pynccl
@@ -117,6 +117,22 @@ def test_groups_on_one_numpy_array_are_ordered_and_none_waits(comm, step):
         works[-1].wait()
     assert (x == total(comm) * comm.size**2).all()
     assert not _glue.pending_writes.find(*_glue.bounds(x))
+
+
+@on(gpus(), host(2))
+def test_a_full_stream_holds_up_no_group(job):
+    with job.init() as comm:
+        xs, works = np.arange(600.0).reshape(-1, 1), []
+        comm.all_reduce(np.ones(1))
+        wait_for_rank_0(job)
+        for x in xs:
+            with pynccl.group(wait=False) as work:
+                comm.all_reduce(x, out=x)
+            works.append(work)
+        let_rank_1_go(job)
+        for work in works:
+            work.wait()
+        assert xs.ravel().tolist() == list(range(0, 1200, 2))
 
 
 @holdable(sizes=(1,))

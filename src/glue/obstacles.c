@@ -33,7 +33,7 @@ bool look_for_obstacles(Task *task, bool may_run_here)
         return false;
     bool fits = has_room(queue, task->cost);
     if (!fits && task->may_defer && LENGTH(deferred) < MOST_DEFERRED)
-        fits = task->awaits_room = true;
+        fits = true, task->awaits_room = true;
     PyObject *other;
     for (Py_ssize_t at = 0; task->sharers && PyDict_Next(task->sharers, &at, &other, NULL);)
         fits &= has_room((Queue *)other, 2 * LAUNCH_COST);

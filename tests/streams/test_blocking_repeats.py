@@ -12,6 +12,7 @@ from streams.support import Graph, cuda, eventually, standin_only
 import pynccl
 from pynccl._devices.device import set_default_device
 from pynccl._engines.worker import Worker
+from pynccl._watch.watcher import Watcher
 
 on_two = pytest.mark.worlds("nccl", sizes=(2,))
 
@@ -45,7 +46,9 @@ def assert_interruptible(comm, second, call, seconds=0.15):
             interrupt(call, seconds)
         # If a worker of rank 0 is still inside NCCL, rank 1 catches up, which lets it go.
         issued = beside.broadcast_object(member.engine._worker.stuck and member.issued)
-        with contextlib.suppress(pynccl.PeerLostError):  # once that is out, it says so
+        # The stand-in's kernels can take so long that rank 1 would look round, and stop halfway.
+        patient = mock.patch.object(Watcher, "is_time_to_look", return_value=False)
+        with patient, contextlib.suppress(pynccl.PeerLostError):  # once that is out, it says so
             while comm.rank == 1 and member.issued < issued:
                 call()
         second.abort()

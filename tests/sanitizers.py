@@ -69,7 +69,7 @@ SANITIZERS = {
         ),
     ),
     "thread": Sanitizer(
-        "-fsanitize=thread",
+        "-fsanitize=thread -Wno-tsan",  # it ignores fences, and ours are between processes
         "libtsan.so",
         (b"__tsan_read", b"__tsan_write"),
         RACE,

@@ -26,7 +26,6 @@ from pynccl._watch import relay
 
 slow = pytest.mark.slow
 ALL = "PYNCCL_TEST_ROUNDS" in os.environ
-(WHEEL,) = gpus(3, library="wheel")
 MPIS = {"Open MPI": ".venv", "MPICH": ".venv-mpich"}
 
 
@@ -55,7 +54,8 @@ def under_mpi(library, hosts, folder, *arguments):
 
 
 def on_the_wheel(hosts, scenario, *arguments):
-    run_function(WHEEL, functools.partial(across.on_its_host, hosts, scenario, arguments))
+    (place,) = gpus(3, library="wheel")
+    run_function(place, functools.partial(across.on_its_host, hosts, scenario, arguments))
 
 
 @slow

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar
 
 _H = TypeVar("_H", bound=Handle)
 
@@ -339,6 +339,11 @@ def submit(
     /,
 ) -> Task | tuple[Call, ...] | None:
     """Launch a program, or record it. Returns a task or calls if they are not done with."""
+
+def find_and_submit(
+    state: CommState, collective: Any, arguments: tuple[Any, ...], operands: tuple[Any, Any], /
+) -> Task | tuple[Call, ...] | Literal[False] | None:
+    """`find_program` and then `submit`. False, with nothing done, if Python has work between."""
 
 def lone_task(calls: list[Call], /) -> Task | None: ...
 def add_pending(work: Work, /) -> None: ...

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.trees import unmarked
-from .._glue import current_scope, find_program, submit
+from .._glue import current_scope, find_and_submit, find_program, submit
 from .._plans.calls import Collective, plan_part
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
@@ -35,6 +35,15 @@ def call(
     `arguments` are all the others, in the order of the collective's planning function.
     """
     try:
+        # C takes the steps below by itself if none of their conditions holds.
+        if stream is None and (out is not None or not collective.has_result):
+            left = find_and_submit(state, collective, arguments, (x, out))
+            if left is None:
+                return out
+            if left is not False:
+                complete(left, current_scope().group)
+                return out
+
         scope, queue = current_scope(), state.queue
         if stream is not None or scope.queues or not state.open:
             queue = queue_for(state, collective.name, stream)

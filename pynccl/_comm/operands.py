@@ -95,11 +95,8 @@ def take_apart(
     stream: Any,
 ) -> tuple[Structure, Any, tuple[Any, ...]]:
     """If x is a tree its structure, in a tuple; its leaves; and each x and then each out."""
-    if x is None and collective.takes_trees and is_tree(out):
-        structure, outs = flatten(out)
-        targets = _convert_all("out", structure, outs, lambda y: convert(y, queue, stream, True))
-        return (structure,), outs, (*[None] * len(outs), *targets)
-    if type(x) in LEAF_TYPES or not (collective.takes_trees and is_tree(x)):
+    first = out if x is None else x
+    if type(first) in LEAF_TYPES or not (collective.takes_trees and is_tree(first)):
         if isinstance(x, int) and type(x) is not bool and x is not out:
             source: Operand = python_ints.as_operand(x, state, collective.name, arguments, out)
         else:
@@ -107,35 +104,44 @@ def take_apart(
         target = None if out is None else source if out is x else convert(out, queue, stream, True)
         return None, x, (source, target)
 
-    structure, leaves = flatten(x)
-    in_place = out is x or (Tree in (type(x), type(out)) and unmarked(out) is unmarked(x))
-
-    def source_of(leaf: Any) -> Operand:
-        if isinstance(leaf, int) and type(leaf) is not bool and not in_place:
-            return python_ints.as_operand(leaf, state, collective.name, arguments, out, leaf=True)
-        return convert(leaf, queue, stream, in_place)
-
-    sources = targets = _convert_all("x", structure, leaves, source_of)
-    if out is None:
-        targets = [None] * len(leaves)
-    elif not in_place:
-        outs = leaves_like(structure, out)
-        targets = _convert_all("out", structure, outs, lambda y: convert(y, queue, stream, True))
+    structure, leaves = flatten(first)
+    if x is None:
+        targets = _convert_leaves("out", structure, leaves, queue, stream, True)
+        return (structure,), leaves, (*[None] * len(leaves), *targets)
+    if out is x or (Tree in (type(x), type(out)) and unmarked(out) is unmarked(x)):
+        sources = targets = _convert_leaves("x", structure, leaves, queue, stream, True)
+    else:
+        for_ints = state, collective.name, arguments, out
+        sources = _convert_leaves("x", structure, leaves, queue, stream, False, for_ints)
+        if out is None:
+            targets = [None] * len(leaves)
+        else:
+            outs = leaves_like(structure, out)
+            targets = _convert_leaves("out", structure, outs, queue, stream, True)
     return (structure,), leaves, (*sources, *targets)
 
 
-def _convert_all(
-    word: str, structure: Structure, leaves: list[Any], function: Callable[[Any], Operand]
+def _convert_leaves(
+    word: str,
+    structure: Structure,
+    leaves: list[Any],
+    queue: Queue,
+    stream: Any,
+    writing: bool,
+    for_ints: tuple[CommState, str, tuple[Any, ...], Any] | None = None,
 ) -> list[Any]:
-    """`map`, except that an error gives the leaf's path."""
-    kinds = set(map(type, leaves))
-    if kinds <= READY:
+    """Each leaf as an operand. An error gives the leaf's path."""
+    if READY.issuperset(map(type, leaves)):
         return leaves
-    if kinds <= pytorch.TENSORS and (views := pytorch.cpu_views(leaves)):
+    if pytorch.TENSORS.issuperset(map(type, leaves)) and (views := pytorch.cpu_views(leaves)):
         return views
     found: list[Any] = []
     try:
-        found.extend(map(function, leaves))  # which keeps what it got before an error
+        for leaf in leaves:
+            if for_ints and isinstance(leaf, int) and type(leaf) is not bool:
+                found.append(python_ints.as_operand(leaf, *for_ints, leaf=True))
+            else:
+                found.append(convert(leaf, queue, stream, writing))
     except (TypeError, ValueError, OverflowError) as error:
         if type(error) in (TypeError, ValueError, OverflowError):
             error.args = (f"{word}{leaf_paths(structure)[len(found)]}: {error}",)

@@ -28,6 +28,15 @@ _COPYING_LIBRARIES = "torch", "jax", "ml_dtypes"  # they copy their arrays into 
 def dump(obj: object) -> bytes | Outgoing:
     """A short stream, which is simply bytes, or a long one."""
     arrays: list[memoryview] = []
+    data = pickle.dumps(obj, 5) if type(obj) in _SIMPLE else _pickle(obj, arrays)
+    if len(data) < LONG_BYTES and not arrays:
+        return data
+    lengths = np.array([1 + len(arrays), len(data), *map(len, arrays)], _WORD)
+    return Outgoing(lengths.tobytes(), data, *arrays)
+
+
+def _pickle(obj: object, arrays: list[memoryview]) -> bytes:
+    """The memory of its large arrays is appended to `arrays` instead."""
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
         memory = buffer.raw()
@@ -35,17 +44,12 @@ def dump(obj: object) -> bytes | Outgoing:
             arrays.append(memory)
         return memory.nbytes < LONG_BYTES
 
-    if type(obj) in _SIMPLE or sys.modules.keys().isdisjoint(_COPYING_LIBRARIES):
-        data = pickle.dumps(obj, 5, buffer_callback=stays_inside)
-    else:
-        pickler = pickle.Pickler(file := io.BytesIO(), 5, buffer_callback=stays_inside)
-        pickler.dispatch_table = copyreg.dispatch_table | _reducers(len(sys.modules))
-        pickler.dump(obj)
-        data = file.getvalue()
-    if len(data) < LONG_BYTES and not arrays:
-        return data
-    lengths = np.array([1 + len(arrays), len(data), *map(len, arrays)], _WORD)
-    return Outgoing(lengths.tobytes(), data, *arrays)
+    if sys.modules.keys().isdisjoint(_COPYING_LIBRARIES):
+        return pickle.dumps(obj, 5, buffer_callback=stays_inside)
+    pickler = pickle.Pickler(file := io.BytesIO(), 5, buffer_callback=stays_inside)
+    pickler.dispatch_table = copyreg.dispatch_table | _reducers(len(sys.modules))
+    pickler.dump(obj)
+    return file.getvalue()
 
 
 @functools.lru_cache(1)

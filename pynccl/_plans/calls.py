@@ -25,6 +25,7 @@ class Collective:
     name: str
     plan: Callable[..., Planned]  # takes a `Request`, and then the call's other arguments
     takes_trees: bool = False
+    has_result: bool = True  # on some rank
 
 
 @dataclass(slots=True)
@@ -209,7 +210,7 @@ ALL_GATHER = Collective("all_gather", plan_gather, takes_trees=True)
 GATHER = Collective("gather", plan_gather, takes_trees=True)
 SCATTER = Collective("scatter", plan_scatter, takes_trees=True)
 ALL_TO_ALL = Collective("all_to_all", plan_all_to_all)
-SEND = Collective("send", plan_with_peer, takes_trees=True)
+SEND = Collective("send", plan_with_peer, takes_trees=True, has_result=False)
 RECV = Collective("recv", plan_with_peer, takes_trees=True)
 SEND_RECV = Collective("send_recv", plan_send_recv, takes_trees=True)
 REDUCE_SCATTER_V = Collective("reduce_scatter_v", plan_reduce_scatter_v)
@@ -217,4 +218,4 @@ SCATTER_V = Collective("scatter_v", plan_scatter_v)
 ALL_GATHER_V = Collective("all_gather_v", plan_gather_v)
 GATHER_V = Collective("gather_v", plan_gather_v)
 ALL_TO_ALL_V = Collective("all_to_all_v", plan_gather_v)
-BARRIER = Collective("barrier", lambda request: request.plans.barrier())
+BARRIER = Collective("barrier", lambda request: request.plans.barrier(), has_result=False)

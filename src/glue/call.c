@@ -44,7 +44,7 @@ struct side side_of(PyObject *operand)
     return side;
 }
 
-static bool is_buffer(PyObject *object)
+bool is_buffer(PyObject *object)
 {
     return object == Py_None || Py_TYPE(object) == NumpyType || Py_TYPE(object) == BufferType;
 }

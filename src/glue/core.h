@@ -446,9 +446,14 @@ PyObject *await_event(PyObject *runtime, PyObject *args);
 
 /* call.c */
 PyObject *unwrapped(PyObject *operand); /* an Array's buffer, or else the operand itself; borrowed */
+bool is_buffer(PyObject *object);       /* a Buffer, a NumPy array or None */
 struct side side_of(PyObject *operand);
 Call *bind_buffers(Plan *plan, PyObject *x, PyObject *out);
 PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords);
+
+/* key.c */
+Program *find_program(CommState *comm, const Scope *scope, PyObject *collective, PyObject *structure,
+                      PyObject *arguments, PyObject *operands);
 
 /* sites.c */
 bool prepare_sites(void);

@@ -240,28 +240,32 @@ static Program *look_up(PyObject *programs, struct key *key)
     return program;
 }
 
-/* find_program(comm, scope, collective, structure, arguments, operands): the communicator's cached
- * one, or a new one without parts. `operands` has each leaf's x, and then each leaf's out. */
-static PyObject *find_program(FAST_ARGUMENTS)
+/* The communicator's cached program, or a new one without parts. `operands` has each leaf's x, and
+ * then each leaf's out. */
+Program *find_program(CommState *comm, const Scope *scope, PyObject *collective, PyObject *structure,
+                      PyObject *arguments, PyObject *operands)
 {
-    if (!expect(n, 6))
-        return NULL;
     struct key key;
     start(&key.words), start(&key.objects), key.hash = 0, key.failed = false;
-    put(&key, (intptr_t)args[2]); /* its program keeps it alive, and so its address unique */
-    put(&key, (intptr_t)((Scope *)args[1])->deterministic);
-    if (args[3] != Py_None)
-        put_object(&key, args[3]);
-    for (Py_ssize_t i = 0; i < LENGTH(args[4]); i++)
-        put_argument(&key, PyTuple_GetItem(args[4], i), 0);
-    put_operands(&key, args[5]);
-    PyObject *programs = Py_NewRef(((CommState *)args[0])->programs);
-    PyObject *program = key.failed ? PyErr_NoMemory() : PyErr_Occurred() ? NULL : (PyObject *)look_up(programs, &key);
+    put(&key, (intptr_t)collective); /* its program keeps it alive, and so its address unique */
+    put(&key, (intptr_t)scope->deterministic);
+    if (structure != Py_None)
+        put_object(&key, structure);
+    for (Py_ssize_t i = 0; i < LENGTH(arguments); i++)
+        put_argument(&key, PyTuple_GetItem(arguments, i), 0);
+    put_operands(&key, operands);
+    PyObject *programs = Py_NewRef(comm->programs);
+    Program *program = key.failed ? (Program *)PyErr_NoMemory() : PyErr_Occurred() ? NULL : look_up(programs, &key);
     Py_DECREF(programs);
     for (Py_ssize_t i = 0; i < key.objects.count; i++)
         Py_DECREF(OBJECT_OF(&key, i));
     release(&key.words), release(&key.objects);
     return program;
+}
+
+static PyObject *py_find_program(FAST_ARGUMENTS)
+{
+    return expect(n, 6) ? (PyObject *)find_program((CommState *)args[0], (Scope *)args[1], args[2], args[3], args[4], args[5]) : NULL;
 }
 
 static PyObject *py_owns_padding(PyObject *module, PyObject *x)
@@ -272,7 +276,7 @@ static PyObject *py_owns_padding(PyObject *module, PyObject *x)
 }
 
 PyMethodDef key_functions[] = {
-    {"find_program", FAST(find_program), NULL},
+    {"find_program", FAST(py_find_program), NULL},
     {"owns_padding", py_owns_padding, METH_O, NULL},
     {0},
 };

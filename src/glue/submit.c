@@ -77,20 +77,47 @@ static PyObject *record(PyObject *comm, PyObject *queue, PyObject *calls, Work *
     return claimed < 0 ? NULL : Py_NewRef(claimed ? Py_None : calls);
 }
 
-/* submit(comm, scope, queue, parts, operands) */
-static PyObject *submit(FAST_ARGUMENTS)
+static PyObject *submit(PyObject *comm, const Scope *scope, PyObject *queue, PyObject *parts, PyObject *operands)
 {
-    int capturing = expect(n, 5) ? is_capturing((Queue *)args[2]) : -1;
-    PyObject *calls = capturing < 0 ? NULL : bind_parts(args[3], args[4], capturing);
+    int capturing = is_capturing((Queue *)queue);
+    PyObject *calls = capturing < 0 ? NULL : bind_parts(parts, operands, capturing);
     if (!calls)
         return NULL;
-    Work *group = ((Scope *)args[1])->group;
     PyObject *left = !LENGTH(calls) ? Py_NewRef(Py_None)
-                     : !is_set(group) && !((CommState *)args[0])->exchanges_checks
-                         ? launch(args[0], args[2], calls)
-                         : record(args[0], args[2], calls, group, capturing);
+                     : !is_set(scope->group) && !((CommState *)comm)->exchanges_checks
+                         ? launch(comm, queue, calls)
+                         : record(comm, queue, calls, scope->group, capturing);
     Py_DECREF(calls);
     return left;
 }
 
-PyMethodDef submit_functions[] = {{"submit", FAST(submit), NULL}, {0}};
+static PyObject *py_submit(FAST_ARGUMENTS)
+{
+    return expect(n, 5) ? submit(args[0], (Scope *)args[1], args[2], args[3], args[4]) : NULL;
+}
+
+/* find_and_submit(comm, collective, arguments, (x, out)): what `call` in _comm/call.py does when it has
+ * no stream to choose, nothing to convert or resolve, and no result to make. Otherwise False. */
+static PyObject *find_and_submit(FAST_ARGUMENTS)
+{
+    if (!expect(n, 4))
+        return NULL;
+    CommState *comm = (CommState *)args[0];
+    PyObject *operands = args[3], *x = PyTuple_GetItem(operands, 0), *out = PyTuple_GetItem(operands, 1);
+    if (!comm->open || !is_buffer(unwrapped(x)) || !is_buffer(unwrapped(out)))
+        Py_RETURN_FALSE;
+    Scope *scope = current_scope();
+    Program *program = scope && !LENGTH(scope->queues) ? find_program(comm, scope, args[1], Py_None, args[2], operands) : NULL;
+    bool is_ready = program && is_set(program->parts) && (program->returns == Py_True) == (out != Py_None);
+    PyObject *left = is_ready ? submit(args[0], scope, comm->queue, program->parts, operands)
+                              : PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+    Py_XDECREF((PyObject *)program);
+    Py_XDECREF((PyObject *)scope);
+    return left;
+}
+
+PyMethodDef submit_functions[] = {
+    {"submit", FAST(py_submit), NULL},
+    {"find_and_submit", FAST(find_and_submit), NULL},
+    {0},
+};

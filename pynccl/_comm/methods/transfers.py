@@ -86,4 +86,4 @@ class Transfers(Methods):
         if misplaced:
             raise self._too_many("send_recv", misplaced)
         result = call(self._state, SEND_RECV, (dest, source), x, out, stream)
-        return result if out is None else unmarked(out)
+        return unmarked(out) if result is None else result

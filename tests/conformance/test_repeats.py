@@ -69,3 +69,11 @@ def test_a_signal_handler_cannot_repeat_a_call_inside_another(comm):
     if comm.rank == 0:
         signal.signal(signal.SIGALRM, before)
         assert len(errors) == 1
+
+
+@pytest.mark.worlds("host", "nccl", sizes=(2,))
+def test_a_repeat_returns_its_out_only_where_it_has_a_result(comm):
+    x, out = np.ones(3), np.zeros(3)
+    for _ in range(3):
+        assert comm.reduce(x, root=1, out=out) is (out if comm.rank == 1 else None)
+    assert out.tolist() == [2 * comm.rank] * 3

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from .._plans.dtypes import NDArray
@@ -94,6 +95,9 @@ class Remote:
     async def reaches_all(self) -> str:
         """Why some other machine cannot be asked, or nothing. It also calls on the witness."""
         witness = self._contacts[self._comm_log.rank].witness
+        address, count = Counter(each.address for each in self._contacts).most_common(1)[0]
+        if count > 1:  # a machine would answer its own questions
+            return f"several machines have the address {address[0]}"
 
         async def trouble(ranks: list[int]) -> str:
             rank = ranks[int(self._comm_log.local_ranks[self._comm_log.rank]) % len(ranks)]

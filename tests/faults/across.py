@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import os
 import random
+import socket
 import subprocess
 import sys
 import threading
@@ -118,6 +119,19 @@ def mismatches(job, blocked, cases=CASES):
         print(case, flush=True) if job.rank == 0 else None
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             _differ(job, case, blocked, rng)
+
+
+def equal_addresses(job):
+    """The watches of both machines get the same address and port, so each would reach itself."""
+    create = socket.create_server
+
+    def on_a_fixed_port(address, **options):
+        return create((address[0], 20000 + job.rank % 2), **options)
+
+    with mock.patch.object(socket, "create_server", on_a_fixed_port):
+        comm = _init(job, blocked=True)
+    assert comm.all_reduce(1) == SIZE
+    comm.close()
 
 
 @contextlib.contextmanager

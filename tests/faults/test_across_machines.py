@@ -76,6 +76,11 @@ def test_every_mismatch_raises_on_nvidias_libnccl(hosts, blocked):
 
 
 @slow
+def test_a_watch_does_not_take_its_own_machine_for_another(hosts, tmp_path):
+    under_mpi("Open MPI", hosts, tmp_path, "equal_addresses")
+
+
+@slow
 @pytest.mark.deadline(120)
 @pytest.mark.usefixtures("firewall")
 @pytest.mark.parametrize("library", ["Open MPI", "libnccl"])

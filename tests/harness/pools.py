@@ -80,6 +80,9 @@ def run(item):
         _pools.pop(next(iter(_pools))).stop(gently=True)
     try:
         answers = pool.run((Body(item.path, item.originalname, arguments), dict(place.options)))
+        if any(text == NEEDS_STANDIN for _, _, text in answers):
+            # That rank has left in the middle of the test, as the others may rightly report.
+            answers = [each for each in answers if "\npynccl.PeerLostError" not in each[2]]
         if failures := [f"rank {rank}:\n{text}" for rank, how, text in answers if how == "failed"]:
             pytest.fail("\n".join(failures[:2]), pytrace=False)
     except BaseException:

@@ -69,7 +69,8 @@ SANITIZERS = {
         ),
     ),
     "thread": Sanitizer(
-        "-fsanitize=thread -Wno-tsan",  # it ignores fences, and ours are between processes
+        # GCC warns that it cannot follow fences. Ours order processes, which it cannot see.
+        "-fsanitize=thread -Wno-tsan",
         "libtsan.so",
         (b"__tsan_read", b"__tsan_write"),
         RACE,

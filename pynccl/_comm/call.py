@@ -35,7 +35,8 @@ def call(
     `arguments` are all the others, in the order of the collective's planning function.
     """
     try:
-        # C takes the steps below by itself if none of their conditions holds.
+        # A repeat that needs no new result can go straight from `find_program` to `submit`, in C.
+        # False means that one of the steps below is needed after all, and that nothing was done.
         if stream is None and (out is not None or not collective.has_result):
             left = find_and_submit(state, collective, arguments, (x, out))
             if left is None:

@@ -130,7 +130,10 @@ def _convert_leaves(
     writing: bool,
     for_ints: tuple[CommState, str, tuple[Any, ...], Any] | None = None,
 ) -> list[Any]:
-    """Each leaf as an operand. An error gives the leaf's path."""
+    """Each leaf as an operand. An error gives the leaf's path.
+
+    `for_ints` has what `python_ints.as_operand` must know of the call, if the leaves are only read.
+    """
     if READY.issuperset(map(type, leaves)):
         return leaves
     if pytorch.TENSORS.issuperset(map(type, leaves)) and (views := pytorch.cpu_views(leaves)):

@@ -25,7 +25,7 @@ class Collective:
     name: str
     plan: Callable[..., Planned]  # takes a `Request`, and then the call's other arguments
     takes_trees: bool = False
-    has_result: bool = True  # on some rank
+    has_result: bool = True  # on some rank. If not, a call without `out` allocates nothing.
 
 
 @dataclass(slots=True)

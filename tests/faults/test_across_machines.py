@@ -76,8 +76,12 @@ def test_every_mismatch_raises_on_nvidias_libnccl(hosts, blocked):
 
 
 @slow
-def test_a_watch_does_not_take_its_own_machine_for_another(hosts, tmp_path):
-    under_mpi("Open MPI", hosts, tmp_path, "equal_addresses")
+@pytest.mark.parametrize("library", ["Open MPI", "libnccl"])
+def test_a_watch_does_not_take_its_own_machine_for_another(hosts, tmp_path, library):
+    if library == "libnccl":
+        on_the_wheel(hosts, across.equal_addresses)
+    else:
+        under_mpi(library, hosts, tmp_path, "equal_addresses")
 
 
 @slow

@@ -46,7 +46,8 @@ def assert_interruptible(comm, second, call, seconds=0.15):
             interrupt(call, seconds)
         # If a worker of rank 0 is still inside NCCL, rank 1 catches up, which lets it go.
         issued = beside.broadcast_object(member.engine._worker.stuck and member.issued)
-        # The stand-in's kernels can take so long that rank 1 would look round, and stop halfway.
+        # The stand-in's kernels can take so long that rank 1 would see that rank 0 has given up.
+        # It would then stop halfway, and rank 0's worker would stay inside NCCL.
         patient = mock.patch.object(Watcher, "is_time_to_look", return_value=False)
         with patient, contextlib.suppress(pynccl.PeerLostError):  # once that is out, it says so
             while comm.rank == 1 and member.issued < issued:

@@ -13,9 +13,6 @@ LAUNCH_COST: int
 BUDGET: int
 ENTRIES: int
 TEXTS: int
-GOES_ON: int
-MAY_WAIT: int
-NEVER_WAITS: int
 LAUNCHED: int
 DROPPED: int
 UNHEALTHY: int
@@ -48,6 +45,8 @@ class Hooks(Protocol):
         """Wait until what must come before it has been launched, verified or delivered."""
     def run_guarded(self, tasks: tuple[Task, ...], /) -> None:
         """Call `run` under a tracer, or under a deadline because NCCL may block in it."""
+    def run_checked(self, tasks: tuple[Task, ...], /) -> None:
+        """Issue their plans with `run_batches`, each once the other ranks have the same call."""
     def start_launcher(self, task: Task, /) -> bool:
         """Start the thread that calls `resume` for this deferred task, or return False."""
     def break_off(self, task: Task, error: BaseException, /) -> BaseException:
@@ -269,6 +268,7 @@ class Task:
     comm: Any
     queue: Any
     calls: tuple[Call, ...]
+    batch: tuple[Call, ...]
     failure: Any
     behind: Any
     waits: tuple[Task, ...]
@@ -358,8 +358,9 @@ def look_around() -> None: ...
 def count_up(address: int, /) -> int: ...
 def wake_all(address: int, /) -> int: ...
 def sleep_on(address: int, value: int, /) -> None: ...
-def commit(tasks: tuple[Task, ...], intent: int, /) -> bool: ...
+def commit(tasks: tuple[Task, ...], may_wait: bool, /) -> bool: ...
 def run(tasks: tuple[Task, ...], /) -> None: ...
+def run_batches(tasks: tuple[Task, ...], /) -> None: ...
 def mark(queue: Queue, after: tuple[Task, ...], /) -> Task | None: ...
 def exclusively(state: CommState, queue: Queue, job: Callable[[], None], /) -> Task | None: ...
 def is_launching(what: Task | CommState, /) -> bool: ...

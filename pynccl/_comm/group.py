@@ -2,25 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
-from .._glue import (
-    DROPPED,
-    GOES_ON,
-    LAUNCHED,
-    MAY_WAIT,
-    NEVER_WAITS,
-    Call,
-    Task,
-    commit,
-    current_scope,
-    lone_task,
-)
+from .._glue import DROPPED, LAUNCHED, Call, Task, commit, current_scope, lone_task
 from .._plans.arguments import flag_argument
 from .._streams.launch import launch
 from . import graphs
-from .check import checked
 from .launch import await_call, prepare, tasks_for
 from .work import Work, leave_pending, leave_to_outer, record, run_deliveries
 
@@ -43,58 +31,39 @@ def leave_group(work: Work) -> None:
         return leave_to_outer(work)
     if work.state == DROPPED:
         return None
-    intent, task = MAY_WAIT if work.waits else NEVER_WAITS, lone_task(work.calls)
-    work.tasks = () if task is None else (task,)
+    task = lone_task(work.calls)
+    tasks = work.tasks = tasks_for(work.calls) if task is None else (task,)
+    states = [each.comm for each in tasks] if task is None else (task.comm,)
     try:
-        if task is None:
-            state = None
-            for tasks in _launches(work.calls, intent):
-                work.tasks += tasks
-        else:
-            state = task.comm
-            if not commit(work.tasks, intent):
-                launch(work.tasks, intent, prepare)
-        tasks, work.state = work.tasks, LAUNCHED
+        if tasks and not commit(tasks, work.waits):
+            launch(tasks, work.waits, prepare)
+        work.state = LAUNCHED
         if not work.waits and tasks and not tasks[0].capturing:
-            return leave_pending(work, [state] if state else {call.comm for call in work.calls})
+            return leave_pending(work, states)
         work.calls = None
         for task in tasks:
             if task.blocks and not task.is_settled:
                 await_call(tasks)
                 break
     except BaseException as error:  # such as Ctrl-C. The caller will take its arrays for free.
-        for task in work.tasks:
+        for task in tasks:
             if task.serial and task.blocks and task.comm is not None:
                 task.comm.give_up(error)
         raise
     return run_deliveries(work) if work.deliveries else None
 
 
-def _launches(calls: Sequence[Call], intent: int) -> Iterator[tuple[Task, ...]]:
-    """Launch recorded calls: all at once, or in batches if they are checked first."""
-    checks = any(call.comm.exchanges_checks for call in calls)
-    for batch in checked(calls) if checks else [calls]:
-        if tasks := tasks_for(batch):
-            launch(tasks, GOES_ON if checks and intent == NEVER_WAITS else intent, prepare)
-            yield tasks
-
-
-def complete(left: Task | tuple[Call, ...], group: Work | None) -> None:
+def complete(left: Task | tuple[Call, ...], group: Any) -> None:
     """Do what `submit` has left: launch or wait for a task, or look closer at recorded calls."""
     if isinstance(left, Task):
-        tasks: tuple[Task, ...] = (left,)
         if not left.serial:
-            launch(tasks, MAY_WAIT, prepare)
-    else:
-        if left[0].captured:
-            graphs.refuse_uncapturable(left[0].comm, left[0].queue, left)
-        if group is not None:
-            return record(group, left)
-        tasks = sum(_launches(left, MAY_WAIT), ())
-    for task in tasks:
-        if task.blocks:
-            return await_call(tasks)
-    return None
+            launch((left,), True, prepare)
+        if left.blocks:
+            await_call((left,))
+        return
+    if left[0].captured:
+        graphs.refuse_uncapturable(left[0].comm, left[0].queue, left)
+    record(group, left)
 
 
 def refuse_in_group(what: str) -> None:

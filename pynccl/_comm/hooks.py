@@ -17,6 +17,7 @@ from .._streams.queue import Queue
 from .._streams.scope import running_task as running_task
 from .._streams.task import TICK, Deadline, Failure, block_on, upstream, wait_for_launch
 from .._streams.task import review as review_tasks
+from .check import run_checked as run_checked
 from .group import leave_group as leave_group
 from .sites import site_of as site_of
 from .state import CommState

@@ -35,7 +35,7 @@ def prepare(task: Task, obstacles: int) -> None:
             "in its group; make the call anew"
         )
     if obstacles & _glue.TO_SELF:
-        refuse_lone_halves(task.calls)
+        _refuse_lone_halves(task.calls)
     if obstacles & _glue.CAPTURING:
         graphs.capture(task)
     if obstacles & _glue.PENDING:
@@ -67,7 +67,7 @@ def _find_memory(state: CommState, task: Task) -> None:
         state.signatures, state.signatures_used = pool.allocate((nbytes,), _BYTE, None, "pinned"), 0
 
 
-def refuse_lone_halves(calls: Sequence[Call]) -> None:
+def _refuse_lone_halves(calls: Sequence[Call]) -> None:
     halves: dict[str | None, list[Signature]] = {"send": [], "recv": []}
     for call in calls:
         if call.plan.to_self:

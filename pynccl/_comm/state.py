@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
+
 from .. import _glue, _process
 from .._devices.base import Runtime
 from .._engines.base import SHARED_FAILURE, Engine, Stalled, nowhere
@@ -29,6 +31,8 @@ from .halting import ANSWER_SECONDS, Halting
 from .mismatches import explained
 from .options import Options
 from .work import Work, abandon
+
+NOTE = np.dtype([("digest", np.int64), ("text", "S248")])  # what `check=True` tells of a call
 
 
 class CommState(_glue.CommState):
@@ -82,6 +86,8 @@ class CommState(_glue.CommState):
         self.deterministic = deterministic
         self.programs = {}  # see program.py
         self.exchanges_checks = check and not can.compares_calls
+        shape = self.size, 4  # see check.py
+        self.notes = self.pool.allocate(shape, NOTE, None, "pinned") if check else None
 
     def keep_watch(self, watcher: Watcher) -> None:
         engine, self.watcher = self.engine, watcher
@@ -445,7 +451,7 @@ class CommState(_glue.CommState):
         abandon(self.unfinished)
         if self.tracer is not None:
             self.tracer.flush()
-        self.scratch = self.pinned = self.signatures = self.half_done = None
+        self.scratch = self.pinned = self.signatures = self.notes = self.half_done = None
         if clean and not _process.residents:
             self.pool.trim()
         else:

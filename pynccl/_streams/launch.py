@@ -15,11 +15,11 @@ _NO_STEPS = Plan(Steps([]))
 
 
 def launch(
-    tasks: tuple[Task, ...], intent: int, prepare: Callable[[Task, int], None] | None = None
+    tasks: tuple[Task, ...], may_wait: bool, prepare: Callable[[Task, int], None] | None = None
 ) -> None:
     """Launch them together. `prepare` deals with the obstacles that concern a communicator."""
     overwritten: list[Buffer] = []
-    while not commit(tasks, intent):
+    while not commit(tasks, may_wait):
         for task in tasks:
             if not (obstacles := task.obstacles & ~task.cleared):
                 continue
@@ -74,7 +74,7 @@ def launch_update(plan: Plan, source: Buffer | None, target: Buffer, queue: Queu
 
 def _launch_calls(queue: Queue, *calls: Call) -> Task:
     task = Task(None, queue, calls)
-    launch((task,), _glue.MAY_WAIT)
+    launch((task,), may_wait=True)
     if task.blocks:
         wait(task)
         raise_if_failed(task)

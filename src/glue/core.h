@@ -217,6 +217,7 @@ typedef struct {
         Allocation *allocation; /* or NULL */
         uint64_t layout;        /* a hash, of a NumPy array */
     } in, out;
+    Py_ssize_t index, sequence;       /* in its task, and on its communicator; 0 until it has them */
     Py_ssize_t scratch_at, pinned_at; /* of its staging, within that of its task */
     char blocks;                      /* the caller is to wait for it */
     char captured;                    /* it was made during a CUDA graph capture */
@@ -317,13 +318,6 @@ typedef struct CommState {
 enum { OBSTACLES(AS_BIT) };
 enum { OBSTACLES(AS_FLAG) };
 
-/* What the caller of a launch does next. */
-enum intent {
-    GOES_ON,     /* but it may be held up while NCCL connects */
-    MAY_WAIT,    /* for the end, if the buffers need that */
-    NEVER_WAITS, /* so a launch that could block is deferred to another thread */
-};
-
 /* One launch on one queue: a call, a group, a copy, a fill, or just an event. */
 enum state { NEW, NOTED, RUNNING, QUEUED, DONE };
 struct Task {
@@ -331,6 +325,7 @@ struct Task {
     CommState *comm; /* NULL for local work. The references down to `after` end when it is done. */
     Queue *queue;
     PyObject *calls; /* a tuple. It is dropped at launch, unless it keeps borrowed memory alive. */
+    PyObject *batch; /* with check=True, a tuple of the calls to issue next (_comm/check.py) */
     Buffer *scratch, *pinned, *signatures;
     PyObject *sharers;   /* a dict of further streams that it is ordered with (sharing.c), or NULL */
     PyObject *after;     /* a dict of the groups that must be delivered first, or NULL */
@@ -346,7 +341,6 @@ struct Task {
     Py_ssize_t sequence; /* the number of its last call */
     Py_ssize_t named;    /* the latest search through inputs that has passed it */
     Py_ssize_t cost;
-    Py_ssize_t leaves; /* how many of its calls are leaves */
     /* Its scratch holds that of the plans, which take turns, and then each call's staging. */
     Py_ssize_t plan_bytes, staging_bytes, pinned_bytes;
     Py_ssize_t first_signature, signature_room, signature_count; /* its part of `signatures` */
@@ -382,13 +376,12 @@ struct item {
     size_t count;
     Py_ssize_t stage, position, index, sequence; /* `index` is among `steps`, or -1 for a signature */
     int op, peer;
-    Py_ssize_t call_index; /* in its task */
 };
 
 /* All that C calls in Python. `Hooks` in pynccl/_glue.pyi says what each does. */
 #define HOOKS(X)                                                                                \
     X(raise_error) X(review) X(verify) X(await_turn) X(run_guarded) X(start_launcher) X(break_off) \
-    X(catch_up) X(look_around) X(await_signatures) \
+    X(catch_up) X(look_around) X(await_signatures) X(run_checked) \
     X(settle) X(exchange) X(give_up_round) X(site_of) X(running_task) X(leave_group)
 #define AS_FIELD(name) PyObject *name;
 extern struct hooks { HOOKS(AS_FIELD) } hooks;
@@ -490,7 +483,7 @@ int defer(PyObject *tasks);
 /* launch.c */
 bool must_await_turn(const Task *task); /* sets no exception */
 bool carry_out(PyObject *tasks, PyObject *job);
-int commit(PyObject *tasks, enum intent intent); /* 1; 0 for an obstacle; -1 with an exception */
+int commit(PyObject *tasks, bool may_wait); /* 1; 0 for an obstacle; -1 with an exception */
 PyObject *commit_empty(PyObject *comm, PyObject *queue, PyObject *after, PyObject *job);
 
 /* sharing.c */
@@ -542,7 +535,7 @@ bool note_on_buffers(Task *task);
 Py_ssize_t new_search(void); /* a number for `named` */
 
 /* strided.c */
-bool copy_boxes(const Steps *steps, const struct step *step, Task *task, Py_ssize_t index, void *stream);
+bool copy_boxes(const struct item *item);
 void copy_pinned(Task *task, int phase);
 
 /* notices.c */
@@ -556,6 +549,5 @@ bool run_on_mpi(struct item *first, struct item *end);
 /* run.c */
 char *address_of(int64_t buffer, const Task *task, const Call *call, bool in_staging);
 bool run_steps(PyObject *tasks);
-PyObject *steps_in_order(PyObject *module, PyObject *tasks);
 
 #endif

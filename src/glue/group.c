@@ -73,13 +73,13 @@ PyObject *exit_group(PyObject *object, PyObject *const *args, Py_ssize_t n)
 }
 
 /* lone_task(calls): a task for a list of recorded calls. None unless they all have one communicator
- * and one stream, and need no exchange of checks. Sends and recvs run last. */
+ * and one stream. Sends and recvs run last. */
 static PyObject *lone_task(PyObject *module, PyObject *calls)
 {
     (void)module;
     Py_ssize_t count = PyList_Size(calls), done = 0;
     const Call *first = count > 0 ? (Call *)PyList_GetItem(calls, 0) : NULL;
-    bool alike = first && !first->comm->exchanges_checks;
+    bool alike = first != NULL;
     for (Py_ssize_t i = 1; alike && i < count; i++) {
         const Call *call = (Call *)PyList_GetItem(calls, i);
         alike = call->comm == first->comm && call->queue == first->queue;

@@ -51,6 +51,8 @@ static bool look_ahead(Task *task, bool may_run_here)
 static bool is_fused(Task *task, Py_ssize_t index, int direction)
 {
     const Plan *plan = CALL_OF(task, index)->plan;
+    if (task->comm->exchanges_checks) /* each call then runs by itself */
+        return false;
     for (index += direction; !plan->transfer && index >= 0 && index < LENGTH(task->calls); index += direction) {
         const Plan *next = CALL_OF(task, index)->plan;
         if (!next->leaf)
@@ -66,7 +68,7 @@ static void number(Task *task, Py_ssize_t index)
     CommState *comm = task->comm;
     Call *call = CALL_OF(task, index);
     Plan *plan = call->plan;
-    task->sequence = ++comm->issued;
+    task->sequence = call->sequence = ++comm->issued;
     comm->hidden += plan->hidden;
     PyList_SetItem(comm->log, task->sequence % ENTRIES, Py_NewRef((PyObject *)plan));
     PyList_SetItem(comm->sites, task->sequence % ENTRIES, Py_NewRef(call->site));
@@ -289,12 +291,12 @@ static bool is_seen_too_soon(const Task *task)
            (task->borrows || task->shared || task->queue->exposed);
 }
 
-int commit(PyObject *tasks, enum intent intent)
+/* Unless the caller `may_wait`, a launch that could block is deferred to another thread. */
+int commit(PyObject *tasks, bool may_wait)
 {
     Task *task = TASK_OF(tasks, 0);
-    bool may_run_here = intent == MAY_WAIT && LENGTH(tasks) == 1 && task->state == NEW &&
-                        task->blocks && !task->queue->runtime->context;
-    bool may_defer = intent == NEVER_WAITS;
+    bool may_run_here = may_wait && LENGTH(tasks) == 1 && task->blocks && !task->queue->runtime->context;
+    bool may_defer = !may_wait;
     EACH_TASK(task, tasks)
         may_defer &= !task->urgent;
     EACH_TASK(task, tasks) {
@@ -309,7 +311,7 @@ int commit(PyObject *tasks, enum intent intent)
             return -1;
     int launched = note_and_carry_out(tasks, may_run_here, NULL);
     EACH_TASK(task, tasks)
-        if (launched > 0 && !task->blocks && intent != NEVER_WAITS && is_seen_too_soon(task) &&
+        if (launched > 0 && !task->blocks && may_wait && is_seen_too_soon(task) &&
             !succeeded(HOOK(await_signatures, task)))
             return -1;
     return launched;
@@ -349,10 +351,10 @@ static PyObject *py_look_around(PyObject *module, PyObject *unused)
     return look_around() ? Py_NewRef(Py_None) : NULL;
 }
 
-/* commit(tasks, intent): whether they were launched. If not, some have obstacles. */
+/* commit(tasks, may_wait): whether they were launched. If not, some have obstacles. */
 static PyObject *py_commit(FAST_ARGUMENTS)
 {
-    int launched = expect(n, 2) ? commit(args[0], (enum intent)PyLong_AsLong(args[1])) : -1;
+    int launched = expect(n, 2) ? commit(args[0], args[1] == Py_True) : -1;
     return launched < 0 ? NULL : PyBool_FromLong(launched);
 }
 
@@ -399,7 +401,6 @@ PyMethodDef launch_functions[] = {
     {"exclusively", FAST(py_exclusively), NULL},
     {"is_launching", py_is_launching, METH_O, NULL},
     {"look_around", py_look_around, METH_NOARGS, NULL},
-    {"steps_in_order", steps_in_order, METH_O, NULL},
     {"latest_serial", py_latest_serial, METH_NOARGS, NULL},
     {0},
 };

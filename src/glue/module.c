@@ -149,8 +149,8 @@ PyMODINIT_FUNC PyInit__glue(void)
     PyObject *module = PyModule_Create(&definition);
     PyMethodDef *all[] = {call_functions, deferred_functions, dlpack_functions, exit_functions,
                           group_functions, hook_functions, key_functions, launch_functions,
-                          mpi_library_functions, mpi_round_functions, notice_functions, scope_functions,
-                          size_functions, submit_functions, watch_functions};
+                          mpi_library_functions, mpi_round_functions, notice_functions, run_functions,
+                          scope_functions, size_functions, submit_functions, watch_functions};
     bool ok = module && add_objects(module) && add_tasks(module) && add_spans(module) &&
               !PyModule_AddIntConstant(module, "SIGNAL_HOOK", (long)run_signal_handlers);
     for (size_t i = 0; ok && i < sizeof all / sizeof *all; i++)

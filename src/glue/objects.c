@@ -344,8 +344,8 @@ bool add_objects(PyObject *module)
     return ADD(Failure) && ADD(Runtime) && ADD(Engine) && ADD(Queue) && ADD(Allocation) && ADD(Lease) &&
            ADD(Buffer) && ADD(Handle) && ADD(Steps) && ADD(Plan) && ADD(Staging) && ADD(Program) &&
            ADD(Call) && ADD(Work) && ADD(Scope) && ADD(RankLog) && ADD(CommState) && CONSTANT(ENTRIES) && CONSTANT(TEXTS) &&
-           CONSTANT(SIGNATURE_BYTES) && CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) && CONSTANT(GOES_ON) && CONSTANT(MAY_WAIT) &&
-           CONSTANT(NEVER_WAITS) && CONSTANT(LAUNCHED) && CONSTANT(DROPPED) OBSTACLES(AND_CONSTANT) &&
+           CONSTANT(SIGNATURE_BYTES) && CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) &&
+           CONSTANT(LAUNCHED) && CONSTANT(DROPPED) OBSTACLES(AND_CONSTANT) &&
            (deferred = PyList_New(0)) && !PyModule_AddObjectRef(module, "deferred", deferred) &&
            prepare_sites() && prepare_scopes();
 }

@@ -65,10 +65,12 @@ static bool is_bracketed(Task *task)
     return false;
 }
 
-/* Whether NCCL could block in it, where no deadline reaches. */
+/* Whether issuing it could take waiting for other ranks: for a check, or in NCCL, where no deadline reaches. */
 bool may_block(Task *task)
 {
     PyObject *connected = task->comm ? task->comm->engine->connected : NULL;
+    if (task->comm && task->comm->exchanges_checks)
+        return true;
     if (!is_set(connected))
         return false;
     if (task->capturing || ended_graphs)

@@ -172,8 +172,11 @@ static const Steps *staging_steps(const Call *call)
     return is_set(call->staging) && is_set(call->staging->steps) ? call->staging->steps : NULL;
 }
 
+/* What is laid out: the staging before the plans, the plans, the staging after them. */
+enum { PACKING = 1 << BEFORE, PLANS = 1 << TOGETHER, UNPACKING = 1 << AFTER, EVERYTHING = PACKING | PLANS | UNPACKING };
+
 /* Appends the steps to `items`. `like` has what they share, and the stage at which they begin. */
-static void add_items(const Steps *steps, struct item like, struct item *items, Py_ssize_t *count, bool signs)
+static void add_items(const Steps *steps, int parts, struct item like, struct item *items, Py_ssize_t *count, bool signs)
 {
     const Call *call = like.call;
     const struct step *step = (void *)PyBytes_AsString(steps->packed);
@@ -182,6 +185,8 @@ static void add_items(const Steps *steps, struct item like, struct item *items, 
     if (repeats < 0) /* a local copy has one plan for all sizes */
         repeats = call->out.stop - call->out.start;
     for (Py_ssize_t index = 0, length = LENGTH(steps->flat); index < length; index++, step++) {
+        if (in_staging && !(parts & 1 << step->stage))
+            continue;
         struct item *item = &items[*count];
         *item = like;
         item->steps = steps, item->step = step, item->index = index, item->position = (*count)++;
@@ -201,28 +206,31 @@ static void add_items(const Steps *steps, struct item like, struct item *items, 
     }
 }
 
+static PyObject *calls_for(const Task *task, int parts) { return parts == PLANS ? task->batch : task->calls; }
+
 /* Appends a task's steps to `items`, and returns how many rounds its collectives take. */
-static Py_ssize_t lay_out(Task *task, struct item *items, Py_ssize_t *count, bool signs)
+static Py_ssize_t lay_out(Task *task, int parts, struct item *items, Py_ssize_t *count, bool with_signatures)
 {
-    Py_ssize_t rounds = 0, calls = LENGTH(task->calls);
-    struct item like = {.task = task, .stream = task->here ? NULL : task->queue->stream,
-                        .sequence = task->sequence - calls + task->leaves};
+    Py_ssize_t rounds = 0;
+    struct item like = {.task = task, .stream = task->here ? NULL : task->queue->stream};
     bool fusing = false;
     struct signature *sum = NULL;
-    for (like.call_index = 0; like.call_index < calls; like.call_index++) {
-        like.call = CALL_OF(task, like.call_index);
+    PyObject *calls = calls_for(task, parts);
+    for (Py_ssize_t i = 0; i < LENGTH(calls); i++) {
+        like.call = (Call *)PyTuple_GetItem(calls, i);
         const Plan *plan = like.call->plan;
         if (staging_steps(like.call))
-            add_items(staging_steps(like.call), like, items, count, false);
-        if (plan->leaf)
+            add_items(staging_steps(like.call), parts, like, items, count, false);
+        if (plan->leaf || !(parts & PLANS))
             continue;
         bool is_fused = fusing && plan->steps->fusable;
+        bool signs = with_signatures && task->signatures && like.call->sequence;
         Py_ssize_t first_round = rounds - is_fused;
         if (!plan->transfer) {
             rounds = first_round + plan->steps->round_count;
             fusing = plan->steps->fusable;
         }
-        like.sequence++;
+        like.sequence = like.call->sequence;
         like.stage = first_round * PHASES;
         like.label = is_set(plan->label) ? PyBytes_AsString(plan->label) : NULL;
         if (signs && !plan->transfer && is_fused) {
@@ -231,7 +239,7 @@ static Py_ssize_t lay_out(Task *task, struct item *items, Py_ssize_t *count, boo
             items[*count] = like, items[*count].position = *count;
             sum = sign_collective(&items[(*count)++]);
         }
-        add_items(plan->steps, like, items, count, signs);
+        add_items(plan->steps, EVERYTHING, like, items, count, signs);
     }
     return rounds;
 }
@@ -277,9 +285,9 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
             if (comm && !comm->open && !succeeded(HOOK(verify, item->task)))
                 return false;
         }
-        bool ok = first->step->kind == BOXES
-                      ? copy_boxes(first->steps, first->step, first->task, first->call_index, first->stream)
-                      : (first->engine && !library_of(first) ? run_on_mpi : issue_batch)(first, end);
+        bool ok = first->step->kind == BOXES ? copy_boxes(first)
+                  : first->engine && !library_of(first) ? run_on_mpi(first, end)
+                                                        : issue_batch(first, end);
         bool is_sum = first->index < 0 && first->step->kind == ALL_REDUCE;
         if (!ok || (is_sum && first->task->awaits_sums && !await_sum(first)))
             return false;
@@ -287,28 +295,28 @@ static bool run_items(struct item *items, struct item *last, PyObject *tasks)
     return true;
 }
 
-static Py_ssize_t count_steps(PyObject *tasks)
+/* At least as many as will be laid out. */
+static Py_ssize_t count_steps(PyObject *tasks, int parts)
 {
     Py_ssize_t total = 0;
     Task *task;
     EACH_TASK(task, tasks)
-        total += task->signature_room;
-    EACH_TASK(task, tasks)
-        for (Py_ssize_t i = 0, count = LENGTH(task->calls); i < count; i++) {
-            const Call *call = CALL_OF(task, i);
-            total += LENGTH(call->plan->steps->flat);
+        for (Py_ssize_t i = 0, count = LENGTH(calls_for(task, parts)); i < count; i++) {
+            const Call *call = (Call *)PyTuple_GetItem(calls_for(task, parts), i);
+            const Steps *steps = call->plan->steps;
+            total += LENGTH(steps->flat) + (task->signatures ? 1 + steps->transfer_count : 0);
             total += staging_steps(call) ? LENGTH(staging_steps(call)->flat) : 0;
         }
     return total;
 }
 
-/* Puts all the steps in the order in which they are issued, and returns how many there are. */
-static Py_ssize_t arrange(PyObject *tasks, struct item *items, bool with_signatures)
+/* Puts the steps in the order in which they are issued, and returns how many there are. */
+static Py_ssize_t arrange(PyObject *tasks, int parts, struct item *items, bool with_signatures)
 {
     Py_ssize_t count = 0, rounds = 1;
-    for (Py_ssize_t i = 0, task_count = LENGTH(tasks); i < task_count; i++) {
-        Task *task = TASK_OF(tasks, i);
-        Py_ssize_t its_rounds = lay_out(task, items, &count, with_signatures && task->signatures);
+    Task *task;
+    EACH_TASK(task, tasks) {
+        Py_ssize_t its_rounds = lay_out(task, parts, items, &count, with_signatures);
         rounds = its_rounds > rounds ? its_rounds : rounds;
     }
     bool sorted = true;
@@ -322,27 +330,43 @@ static Py_ssize_t arrange(PyObject *tasks, struct item *items, bool with_signatu
     return count;
 }
 
-bool run_steps(PyObject *tasks)
+static bool run_parts(PyObject *tasks, int parts)
 {
-    Py_ssize_t total = count_steps(tasks);
+    Py_ssize_t total = count_steps(tasks, parts);
     struct item few[16], *items = total <= 16 ? few : malloc((size_t)total * sizeof *items);
     if (!items)
         return PyErr_NoMemory();
-    bool ok = run_items(items, items + arrange(tasks, items, true), tasks);
+    bool ok = run_items(items, items + arrange(tasks, parts, items, true), tasks);
     if (items != few)
         free(items);
     return ok;
 }
 
-/* steps_in_order(tasks), for a trace: a list of (stage, call, step), without staging or signatures. NCCL's
- * calls of one stage are one NCCL group. */
-PyObject *steps_in_order(PyObject *module, PyObject *tasks)
+bool run_steps(PyObject *tasks)
+{
+    Task *task;
+    EACH_TASK(task, tasks)
+        if (task->comm && task->comm->exchanges_checks) /* Python then chooses what runs when */
+            return run_parts(tasks, PACKING) && succeeded(HOOK(run_checked, tasks)) && run_parts(tasks, UNPACKING);
+    return run_parts(tasks, EVERYTHING);
+}
+
+/* run_batches(tasks): issues the plans of each task's `batch`. */
+static PyObject *run_batches(PyObject *module, PyObject *tasks)
 {
     (void)module;
-    struct item *items = malloc((size_t)(count_steps(tasks) + 1) * sizeof *items);
+    return run_parts(tasks, PLANS) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* steps_in_order(tasks), for a trace: a list of (stage, call, step), without staging or signatures. NCCL's
+ * calls of one stage are one NCCL group. */
+static PyObject *steps_in_order(PyObject *module, PyObject *tasks)
+{
+    (void)module;
+    struct item *items = malloc((size_t)(count_steps(tasks, EVERYTHING) + 1) * sizeof *items);
     if (!items)
         return PyErr_NoMemory();
-    Py_ssize_t count = arrange(tasks, items, false);
+    Py_ssize_t count = arrange(tasks, EVERYTHING, items, false);
     PyObject *list = PyList_New(0);
     for (struct item *item = items; list && item < items + count; item++) {
         PyObject *step = PyList_GetItem(item->steps->flat, item->index);
@@ -354,3 +378,9 @@ PyObject *steps_in_order(PyObject *module, PyObject *tasks)
     free(items);
     return list;
 }
+
+PyMethodDef run_functions[] = {
+    {"run_batches", run_batches, METH_O, NULL},
+    {"steps_in_order", steps_in_order, METH_O, NULL},
+    {0},
+};

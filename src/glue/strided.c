@@ -58,11 +58,11 @@ static int launch_all(const Runtime *runtime, const struct planned_box *box, int
     return launch(runtime, &job, boxes, stream);
 }
 
-/* Issues one of the `steps` of the call at `index` of a task. */
-bool copy_boxes(const Steps *steps, const struct step *step, Task *task, Py_ssize_t index, void *stream)
+bool copy_boxes(const struct item *item)
 {
-    const Call *call = CALL_OF(task, index);
-    bool in_staging = steps != call->plan->steps;
+    const Task *task = item->task;
+    const Call *call = item->call;
+    bool in_staging = item->steps != call->plan->steps;
     Py_ssize_t leaves = in_staging ? 0 : call->plan->leaves;
     char *few[LEAVES + 16], **bases = leaves > 8 ? malloc((size_t)(LEAVES + 2 * leaves) * sizeof *bases) : few;
     if (!bases)
@@ -70,18 +70,18 @@ bool copy_boxes(const Steps *steps, const struct step *step, Task *task, Py_ssiz
     for (int buffer = X; buffer < LEAVES; buffer++)
         bases[buffer] = address_of(buffer, task, call, in_staging);
     for (Py_ssize_t i = 0; i < leaves; i++) {
-        const Call *leaf = CALL_OF(task, index + 1 + i);
+        const Call *leaf = CALL_OF(task, call->index + 1 + i);
         bases[LEAVES + 2 * i] = address_of(X, task, leaf, false);
         bases[LEAVES + 2 * i + 1] = address_of(OUT, task, leaf, false);
     }
 
-    const void *boxes = PyBytes_AsString(steps->packed) + step->stride;
+    const void *boxes = PyBytes_AsString(item->steps->packed) + item->step->stride;
     Runtime *runtime = task->queue->runtime;
     bool pushed;
     int code;
     Py_BEGIN_ALLOW_THREADS
     if (!(code = enter_device(runtime, &pushed)))
-        code = launch_all(runtime, boxes, step->rows, bases, stream);
+        code = launch_all(runtime, boxes, item->step->rows, bases, item->stream);
     leave_device(runtime, pushed);
     Py_END_ALLOW_THREADS
     if (bases != few)

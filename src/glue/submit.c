@@ -55,7 +55,7 @@ static PyObject *launch(PyObject *comm, PyObject *queue, PyObject *calls)
 {
     Task *task = new_task(comm, queue, calls);
     PyObject *tasks = task ? PyTuple_Pack(1, task) : NULL;
-    int launched = tasks ? commit(tasks, MAY_WAIT) : -1;
+    int launched = tasks ? commit(tasks, true) : -1;
     bool is_over = launched > 0 && (!task->blocks || is_settled(task));
     PyObject *left = launched < 0 ? NULL : Py_NewRef(is_over ? Py_None : (PyObject *)task);
     Py_XDECREF(tasks);
@@ -71,7 +71,7 @@ static PyObject *record(PyObject *comm, PyObject *queue, PyObject *calls, Work *
         assign(&((Call *)PyTuple_GetItem(calls, i))->comm, comm);
         assign(&((Call *)PyTuple_GetItem(calls, i))->queue, queue);
     }
-    int claimed = is_set(group) && !captured ? claim_spans(group->reads, group->writes, calls) : 0;
+    int claimed = captured ? 0 : claim_spans(group->reads, group->writes, calls);
     for (Py_ssize_t i = 0; claimed > 0 && i < count; i++)
         claimed = PyList_Append(group->calls, PyTuple_GetItem(calls, i)) ? -1 : 1;
     return claimed < 0 ? NULL : Py_NewRef(claimed ? Py_None : calls);
@@ -84,9 +84,8 @@ static PyObject *submit(PyObject *comm, const Scope *scope, PyObject *queue, PyO
     if (!calls)
         return NULL;
     PyObject *left = !LENGTH(calls) ? Py_NewRef(Py_None)
-                     : !is_set(scope->group) && !((CommState *)comm)->exchanges_checks
-                         ? launch(comm, queue, calls)
-                         : record(comm, queue, calls, scope->group, capturing);
+                     : is_set(scope->group) ? record(comm, queue, calls, scope->group, capturing)
+                                            : launch(comm, queue, calls);
     Py_DECREF(calls);
     return left;
 }

@@ -120,7 +120,7 @@ static void count_signatures(Task *task, const Plan *plan, bool *fusing)
 {
     const Steps *steps = plan->steps;
     bool has_sum = !plan->transfer && !steps->among_neighbours && !(*fusing && steps->fusable);
-    *fusing = plan->transfer ? *fusing : steps->fusable;
+    *fusing = plan->transfer ? *fusing : steps->fusable && !task->comm->exchanges_checks;
     task->signature_room += has_sum + steps->transfer_count;
     task->cost += has_sum * (LAUNCH_COST + NCCL_LAUNCH_COST) + steps->transfer_count;
 }
@@ -143,7 +143,7 @@ static bool take_calls(Task *task, PyObject *calls)
         if (is_set(call->staging))
             take_staging(task, call);
         task->blocks |= call->blocks;
-        task->leaves += plan->leaf;
+        call->index = i;
         if (plan->leaf)
             continue;
         task->obstacles |= (plan->to_self ? TO_SELF : 0) | (call->captured ? CAPTURING : 0);
@@ -257,6 +257,7 @@ static void finish(Task *task)
     Py_CLEAR(task->queue);
     Py_CLEAR(task->scratch);
     drop_signatures(task);
+    Py_CLEAR(task->batch);
     Py_CLEAR(task->after);
 }
 
@@ -456,7 +457,8 @@ static PyMemberDef fields[] = {
     FIELD(T_BOOL, here), FIELD(T_BOOL, capturing), FIELD(T_BOOL, blocks), FIELD(T_BOOL, may_defer),
     FIELD(T_BOOL, awaits_room),
     FIELD(T_INT, obstacles), WRITABLE(T_INT, cleared), WRITABLE(T_OBJECT, scratch),
-    WRITABLE(T_OBJECT, pinned), WRITABLE(T_OBJECT, after), WRITABLE(T_BOOL, awaits_sums), {0},
+    WRITABLE(T_OBJECT, pinned), WRITABLE(T_OBJECT, after), WRITABLE(T_OBJECT, batch),
+    WRITABLE(T_BOOL, awaits_sums), {0},
 };
 
 static PyGetSetDef properties[] = {

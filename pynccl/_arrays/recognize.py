@@ -197,9 +197,9 @@ def _ask_producer(value: Any, queue: Queue) -> object:
     stream = queue.stream
     capsule = dlpack.request(value, LEGACY_STREAM if stream == PER_THREAD_STREAM else stream)
     # The producer may have drawn the stream into a capture of its own.
-    exposed, queue.exposed = queue.exposed, True
+    queue.asked = True
     if queue.implicit:
         if queue.capturing():
             raise ValueError(_CAPTURING)
-        queue.exposed = exposed
+        queue.asked = False
     return capsule

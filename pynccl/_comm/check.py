@@ -9,8 +9,6 @@ import itertools
 from collections import deque
 from typing import TypeAlias
 
-import numpy as np
-
 from .._arrays.copies import view
 from .._arrays.foreign import numpy_view
 from .._errors import SAME_ORDER, MismatchError, describe_mismatch

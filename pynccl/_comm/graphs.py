@@ -76,6 +76,7 @@ def _order_replays(task: Task) -> None:
     for other in ahead - {None, task.queue}:
         # A stream known by its handle alone may be gone, and the default one cannot be touched.
         if (other.owned or other.keeper is not None) and other.usable():
+            other.await_deferred()
             stamp = Stamp(runtime, runtime.stamp(other.stream))
             held[stamp] = stamp
             runtime.graph_wait(task.queue.stream, stamp.handle)

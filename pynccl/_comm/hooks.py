@@ -123,7 +123,8 @@ def break_off(task: Task, error: BaseException) -> BaseException:
         text = f"a copy or fill was interrupted by {error!r}."
         failure = Failure(error if isinstance(error, Error) else Error(text))
         failure.acknowledged = 0
-        task.spoil(failure)
+        # If it was waiting behind a call that has failed, that is the cause.
+        task.spoil(next((each.failure for each in upstream([task]) if each.failure), failure))
         return error
     state.give_up(error)
     task.spoil(state.failure)

@@ -98,9 +98,7 @@ def tasks_for(calls: Sequence[Call]) -> tuple[Task, ...]:
         ours.sort(key=attrgetter("plan.transfer"))  # sends and recvs run last
         task = Task(state, state.queue if shared else next(iter(queues[state])), tuple(ours))
         for queue in queues[state]:
-            if queue is not task.queue:
-                queue.await_deferred()
-                task.join(queue, True)
+            task.join(queue, True)
         tasks.append(task)
     return tuple(tasks)
 

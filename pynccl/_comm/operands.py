@@ -158,7 +158,7 @@ def new_result(
     """Where the result goes on this rank, and what to return. It is of the input's kind."""
     if not plan.writes:
         return None, None
-    if queue.exposed and queue.capturing():
+    if queue.capturing():
         graphs.cannot_capture("it would allocate its result; pass out=")
     if type(source) is not np.ndarray:
         target = pool_of(queue.runtime).allocate(plan.out_shape, plan.dtype, queue)

@@ -70,7 +70,7 @@ def _agree(
                 "it must first ask the other ranks, so it cannot be in a group; prepare it before "
                 "the group, and call what that returns"
             )
-        if queue.exposed and queue.capturing():
+        if queue.capturing():
             graphs.cannot_capture("it must ask the other ranks; prepare it before the capture")
         shape = shape_argument("shape", shape)
         regions = region_argument("have", have, shape), region_argument("want", want, shape)

@@ -87,7 +87,7 @@ def _ask(
         sent = [rows_of("x", source)]
     if scope.group is not None:
         refuse_in_group("without recv_counts= it must ask the other ranks before it can return")
-    if queue.exposed and queue.capturing():
+    if queue.capturing():
         graphs.cannot_capture("it must ask the other ranks for their counts; pass recv_counts=")
     on_device = type(source) is Buffer or type(target) is Buffer
     for each in (source, target) if on_device else ():

@@ -100,8 +100,6 @@ class Connections:
     def may_block(self, task: _glue.Task, profile: Profile) -> bool:
         if self._debugging:  # those settings make every call wait for the other ranks
             return True
-        if task.comm.exchanges_checks:  # what then connects depends on how the peers group
-            return True
         if task.capturing:  # NCCL registers the buffers, together with the other ranks
             return True
         if self._reclaim_within:  # it frees a graph's memory, which waits for the whole GPU

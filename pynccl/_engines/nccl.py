@@ -263,6 +263,7 @@ class NcclEngine(LibraryEngine):
             engine._connections.make_room(task, profile)
             engine._order.enter(task)
             may_block |= not engine.blocking or engine._connections.may_block(task, profile)
+            may_block |= task.comm.exchanges_checks  # what connects depends on how the peers group
             # In a launch of several, another communicator's ranks may be waiting for its part.
             if engine.blocking and len(tasks) == 1 and not task.capturing and not profile.placement:
                 task.awaits_sums = engine._connections.may_connect(task, profile)

@@ -70,11 +70,14 @@ class Queue(_glue.Queue):
                 return
             wait(oldest)
 
-    def mark(self, *after: Task) -> Task:
-        """A task that is over when the stream's earlier work and those tasks are."""
-        if self.load + _glue.LAUNCH_COST > _glue.BUDGET:
+    def mark(self, *after: Task, in_turn: bool = False) -> Task:
+        """A task that is over when the stream's earlier work and those tasks are.
+
+        `in_turn`: so are the deferred launches. Unless the stream is exposed, that does not block.
+        """
+        if not in_turn and self.load + _glue.LAUNCH_COST > _glue.BUDGET:
             self.make_room(_glue.LAUNCH_COST)
-        return _glue.mark(self, after) or refuse_nested()
+        return _glue.mark(self, after, in_turn) or refuse_nested()
 
     def catch_up(self, task: Task) -> None:
         """The task has spent a whole budget, so wait for what it has issued so far."""

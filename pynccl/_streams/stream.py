@@ -75,8 +75,7 @@ class Stream:
                 f"wait_for: a stream on {queue.runtime.name} cannot wait for work on "
                 f"{event._runtime.name}; call wait() on that instead"
             )
-        queue.await_deferred()
-        queue.mark(event._task)
+        queue.mark(event._task, in_turn=True)
 
     def wait(self) -> None:
         """Block until the work queued so far is over. Raises if a call among it failed."""
@@ -156,13 +155,13 @@ class Event:
     def _record(self, queue: Queue) -> Self:
         runtime = queue.runtime
         _require_live("record", queue)
-        queue.await_deferred()
         if self._timing:
+            queue.await_deferred()
             self._stamp = Stamp(runtime, runtime.stamp(queue.stream))
             task = touch(Buffer(runtime, 0, 0, None, None, self._stamp, None, False), queue)
             runtime.collect()
         else:
-            task = queue.mark()
+            task = queue.mark(in_turn=True)
         self._runtime, self._task = runtime, task
         return self
 
@@ -260,6 +259,6 @@ def spare_queue(runtime: Runtime, after: Iterable[Task], may_wait: bool) -> Queu
         return free
     for number in range(_WAITING_STREAMS):
         waiting = own_queue(runtime, f"waiting {number}")
-        if waiting in ahead or waiting.poll():
+        if waiting in ahead or (waiting.poll() and not waiting.deferred()):
             break
     return waiting

@@ -99,7 +99,8 @@ typedef struct {
     Runtime *runtime;
     PyObject *failure; /* of a task that it has passed */
     void *stream;
-    char exposed;  /* other libraries know the stream, and may capture it into a CUDA graph */
+    char exposed;  /* the user can put other libraries' work on the stream */
+    char asked;    /* a DLPack producer was told of it. As an exposed one, it may be captured into a graph. */
     char implicit; /* pynccl chose it, so the user will not order anything after it */
     Task *oldest, *newest;
     Py_ssize_t load; /* the sum of their costs */
@@ -354,8 +355,9 @@ struct Task {
     char capturing;         /* into a CUDA graph */
     char blocks, borrows;
     char shared;    /* other libraries work on its memory, on streams of their own */
-    char urgent;    /* another stream or library relies on its being launched when the call returns */
+    char urgent;    /* another library relies on its being launched when the call returns */
     char may_defer; /* the caller never waits, and no task of the launch is urgent */
+    char in_turn;   /* it keeps its place behind deferred launches */
     char resumed;   /* it was deferred, and a thread has taken it up */
     char awaits_room;         /* its queue was full, so its launcher is to wait for that */
     char awaits_sums;         /* of signatures, before it gives NCCL the calls that they cover */
@@ -470,11 +472,13 @@ bool meets_pending(PyObject *calls); /* sets no exception */
 
 /* obstacles.c. Only the first sets an exception. */
 bool look_for_obstacles(Task *task, bool may_run_here);
+bool has_room(const Queue *queue, Py_ssize_t cost);
 bool has_obstacles(PyObject *tasks);
 bool may_block(Task *task);
 
 /* deferred.c */
 extern PyObject *deferred; /* a list of the launches, each a tuple of tasks, that have been put off */
+enum { MOST_DEFERRED = 4096 }; /* beyond this, even a caller that never waits is held up by a full queue */
 Py_ssize_t deferred_cost(const Queue *queue);
 bool keep_behind_deferred(Task *task);
 bool should_defer(PyObject *tasks); /* sets no exception */
@@ -484,7 +488,7 @@ int defer(PyObject *tasks);
 bool must_await_turn(const Task *task); /* sets no exception */
 bool carry_out(PyObject *tasks, PyObject *job);
 int commit(PyObject *tasks, bool may_wait); /* 1; 0 for an obstacle; -1 with an exception */
-PyObject *commit_empty(PyObject *comm, PyObject *queue, PyObject *after, PyObject *job);
+PyObject *mark(PyObject *queue, PyObject *after, bool in_turn);
 
 /* sharing.c */
 bool join(Task *task, PyObject *queue, bool waits_in_turn);
@@ -513,7 +517,7 @@ PyObject *get_unverified_input(PyObject *task, void *unused);
 
 /* watch.c */
 enum { FUSED_BEFORE = 1, FUSED_AFTER = 2 };
-void publish_call(RankLog *rank_log, const Call *call, Py_ssize_t sequence, int fused);
+void publish_call(const CommState *comm, const Call *call, int fused);
 
 /* task.c */
 bool add_task(struct tasks *list, Task *task);

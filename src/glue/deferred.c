@@ -14,17 +14,19 @@ Py_ssize_t deferred_cost(const Queue *queue)
     return cost;
 }
 
+static bool is_on_nccl(const Task *task) { return task->comm && task->queue->runtime->context; }
+
 /* A deferred launch keeps its place on its stream, and among its thread's calls of NCCL, whose
  * order must be the same on all ranks. Of each launcher's, the latest stands for the earlier ones. */
 bool keep_behind_deferred(Task *task)
 {
-    bool ok = true, on_nccl = task->comm && task->queue->runtime->context;
+    bool ok = true;
     Task *other;
     for (Py_ssize_t i = LENGTH(deferred) - 1; i >= 0; i--)
         EACH_TASK(other, PyList_GetItem(deferred, i)) {
             bool ahead = launching(other) &&
                          (other->queue == task->queue ||
-                          (on_nccl && other->thread == task->thread && other->queue->runtime->context));
+                          (is_on_nccl(task) && is_on_nccl(other) && other->thread == task->thread));
             EACH(known, task->turn)
                 ahead &= known->launcher != other->launcher;
             ok &= !ahead || add_task(&task->turn, other);
@@ -32,12 +34,12 @@ bool keep_behind_deferred(Task *task)
     return ok;
 }
 
-/* One thread's launches on GPUs have one launcher. On the CPU each stream has its own. */
+/* One thread's calls of NCCL have one launcher. For all other work, each stream has its own. */
 static uint64_t launcher_for(PyObject *tasks)
 {
     Task *task;
     EACH_TASK(task, tasks)
-        if (task->queue->runtime->context)
+        if (is_on_nccl(task))
             return task->thread;
     return mix(TASK_OF(tasks, 0)->thread, (uintptr_t)TASK_OF(tasks, 0)->queue);
 }
@@ -57,9 +59,8 @@ static void forget_deferred(PyObject *tasks)
             PyList_SetSlice(deferred, i, i + 1, NULL);
 }
 
-/* A call on pynccl's own arrays returns at once, also if it must wait for a signature, or behind one
- * that does. */
-static bool waits_for_signatures(PyObject *tasks)
+/* Work on pynccl's own arrays returns at once, also if something else must come first. */
+static bool would_hold_up_arrays(PyObject *tasks)
 {
     bool waits = false;
     Task *task;
@@ -73,8 +74,9 @@ static bool waits_for_signatures(PyObject *tasks)
 
 bool should_defer(PyObject *tasks)
 {
-    Task *task;
-    if (signed_tasks && waits_for_signatures(tasks))
+    Task *task = TASK_OF(tasks, 0);
+    /* A collective behind a deferred launch waits, or a loop of them might never catch up. */
+    if ((signed_tasks || (LENGTH(deferred) && !task->comm)) && would_hold_up_arrays(tasks))
         return true;
     EACH_TASK(task, tasks)
         if (task->may_defer && (must_await_turn(task) || task->cost > BUDGET || may_block(task)))

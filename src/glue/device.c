@@ -87,7 +87,7 @@ int is_capturing(Queue *queue)
 {
     Runtime *runtime = queue->runtime;
     int status = 0;
-    if (!queue->exposed || !runtime->context || queue->stream == (void *)LEGACY_STREAM)
+    if (!(queue->exposed || queue->asked) || !runtime->context || queue->stream == (void *)LEGACY_STREAM)
         return 0;
     ON_DEVICE(runtime, runtime->cuStreamIsCapturing(queue->stream, &status));
     return check(runtime, "cuStreamIsCapturing", code) ? status != 0 : -1;

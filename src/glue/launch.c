@@ -35,7 +35,7 @@ static bool look_ahead(Task *task, bool may_run_here)
         return false;
     if (!task->capturing && !find_predecessors(task))
         return false;
-    if (LENGTH(task->calls) && !keep_behind_deferred(task))
+    if (task->in_turn && !keep_behind_deferred(task))
         return false;
     task->obstacles |= (comm && task->failure ? GARBAGE : 0) | (innermost && must_await_turn(task) ? NESTED : 0);
     /* A call on the CPU that will be waited for skips the stream, if nothing is ahead of it. */
@@ -73,8 +73,7 @@ static void number(Task *task, Py_ssize_t index)
     PyList_SetItem(comm->log, task->sequence % ENTRIES, Py_NewRef((PyObject *)plan));
     PyList_SetItem(comm->sites, task->sequence % ENTRIES, Py_NewRef(call->site));
     if (is_set(comm->rank_log))
-        publish_call(comm->rank_log, call, task->sequence,
-                     is_fused(task, index, -1) * FUSED_BEFORE | is_fused(task, index, 1) * FUSED_AFTER);
+        publish_call(comm, call, is_fused(task, index, -1) * FUSED_BEFORE | is_fused(task, index, 1) * FUSED_AFTER);
 }
 
 static bool note(Task *task, Py_ssize_t serial)
@@ -113,10 +112,11 @@ static bool is_undisputed(Task *task)
  * event yet. They were all noted earlier, so such waits can never form a circle. */
 static bool take_turn(Task *task)
 {
-    bool ok = !must_await_turn(task) || succeeded(HOOK(await_turn, task));
+    if (must_await_turn(task) && !succeeded(HOOK(await_turn, task)))
+        return false;
     clear_tasks(&task->turn);
     Py_CLEAR(task->after);
-    return ok;
+    return true;
 }
 
 /* The host engine lets a stream go on by itself after a failure, so it has to be told whose results
@@ -186,6 +186,7 @@ static bool give_up(PyObject *tasks, int state)
     EACH_TASK(task, tasks)
         if (failed_all && task->state == state) { /* else it would count as done, and good */
             clear_tasks(&task->waits); /* its stream may not have been told to wait for them */
+            clear_tasks(&task->turn);
             if (!seal(task))
                 PyErr_Clear(); /* the device is broken, and says so again when it is next asked */
         }
@@ -259,8 +260,6 @@ bool carry_out(PyObject *tasks, PyObject *job)
             comms[i_]->inside--;
             Py_DECREF(comms[i_]);
         }
-    EACH_TASK(task, tasks)
-        ok = ok && (later || !task->sharers || make_sharers_wait(task));
     return ok;
 }
 
@@ -311,29 +310,50 @@ int commit(PyObject *tasks, bool may_wait)
             return -1;
     int launched = note_and_carry_out(tasks, may_run_here, NULL);
     EACH_TASK(task, tasks)
+        if (launched > 0 && task->sharers && !make_sharers_wait(task))
+            return -1;
+    EACH_TASK(task, tasks)
         if (launched > 0 && !task->blocks && may_wait && is_seen_too_soon(task) &&
             !succeeded(HOOK(await_signatures, task)))
             return -1;
     return launched;
 }
 
-/* A task without calls, for which the caller has made room. None if it would be NESTED. */
-PyObject *commit_empty(PyObject *comm, PyObject *queue, PyObject *after, PyObject *job)
+/* Launches a task without calls, and takes over the reference to it. None if it would be NESTED. */
+static PyObject *commit_empty(Task *task, PyObject *job)
 {
-    PyObject *nothing = PyTuple_New(0);
-    Task *task = nothing ? new_task(comm, queue, nothing) : NULL;
     PyObject *tasks = task ? PyTuple_Pack(1, task) : NULL;
-    bool ok = tasks != NULL;
-    for (Py_ssize_t i = 0; ok && after && i < LENGTH(after); i++)
-        ok = add_task(&task->waits, TASK_OF(after, i));
-    if (ok)
-        task->here = job != NULL, task->obstacles = 0;
-    int launched = ok ? note_and_carry_out(tasks, false, job) : -1;
+    int launched = tasks ? note_and_carry_out(tasks, false, job) : -1;
     PyObject *result = launched < 0 ? NULL : Py_NewRef(launched ? (PyObject *)task : Py_None);
     Py_XDECREF(tasks);
     Py_XDECREF((PyObject *)task);
-    Py_XDECREF(nothing);
     return result;
+}
+
+static Task *empty_task(PyObject *comm, PyObject *queue)
+{
+    PyObject *nothing = PyTuple_New(0);
+    Task *task = nothing ? new_task(comm, queue, nothing) : NULL;
+    Py_XDECREF(nothing);
+    return task;
+}
+
+/* A task that is over when the queue's earlier work and the tasks `after` are. `in_turn`: that work
+ * includes the deferred launches, and the mark may be deferred behind them. A launch that marks its
+ * own progress must not ask for that. */
+PyObject *mark(PyObject *object, PyObject *after, bool in_turn)
+{
+    const Queue *queue = (Queue *)object;
+    Task *task = empty_task(NULL, object);
+    for (Py_ssize_t i = 0; task && after && i < LENGTH(after); i++)
+        if (!add_task(&task->waits, TASK_OF(after, i)))
+            Py_CLEAR(task);
+    if (task) {
+        task->in_turn = in_turn;
+        task->awaits_room = in_turn && !has_room(queue, LAUNCH_COST);
+        task->may_defer = in_turn && !queue->exposed && LENGTH(deferred) < MOST_DEFERRED;
+    }
+    return commit_empty(task, NULL);
 }
 
 /* An engine calls this now and then while a launch of this thread waits inside it. */
@@ -364,16 +384,15 @@ static PyObject *py_run(PyObject *module, PyObject *tasks)
     return run(tasks) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* mark(queue, after): a task that is over when the queue's earlier work and those tasks are. */
-static PyObject *py_mark(FAST_ARGUMENTS)
-{
-    return expect(n, 2) ? commit_empty(NULL, args[0], args[1], NULL) : NULL;
-}
+static PyObject *py_mark(FAST_ARGUMENTS) { return expect(n, 3) ? mark(args[0], args[1], args[2] == Py_True) : NULL; }
 
 /* exclusively(comm, queue, job): calls `job` while no other thread launches on the communicator. */
 static PyObject *py_exclusively(FAST_ARGUMENTS)
 {
-    return expect(n, 3) ? commit_empty(args[0], args[1], NULL, args[2]) : NULL;
+    Task *task = expect(n, 3) ? empty_task(args[0], args[1]) : NULL;
+    if (task)
+        task->here = true, task->obstacles = 0;
+    return task ? commit_empty(task, args[2]) : NULL;
 }
 
 /* is_launching(task or comm): whether this thread is in the middle of that, or of one of its. */

@@ -136,7 +136,7 @@ static PyObject *queue_tasks(PyObject *self, void *unused)
 
 #define SELF Queue
 BASE_TYPE(Queue, failure, ,
-          FIELDS(OBJECT(runtime), OBJECT(failure), ADDRESS(stream), FLAG(exposed), FLAG(implicit),
+          FIELDS(OBJECT(runtime), OBJECT(failure), ADDRESS(stream), FLAG(exposed), FLAG(asked), FLAG(implicit),
                  NUMBER(load), FIELD(T_OBJECT, oldest)),
           PROPERTIES({"tasks", queue_tasks, NULL, NULL, NULL}),
           METHODS({"poll", queue_poll, METH_NOARGS, NULL},

@@ -1,9 +1,7 @@
 /* What can hold a launch up: obstacles that are found before it is noted, and NCCL's connecting. */
 #include "core.h"
 
-enum { MOST_DEFERRED = 4096 }; /* launches. Beyond that, even a caller that never waits is held up. */
-
-static bool has_room(const Queue *queue, Py_ssize_t cost)
+bool has_room(const Queue *queue, Py_ssize_t cost)
 {
     Py_ssize_t load = queue->load + deferred_cost(queue);
     return !load || load + cost <= BUDGET;
@@ -36,7 +34,7 @@ bool look_for_obstacles(Task *task, bool may_run_here)
         fits = true, task->awaits_room = true;
     PyObject *other;
     for (Py_ssize_t at = 0; task->sharers && PyDict_Next(task->sharers, &at, &other, NULL);)
-        fits &= has_room((Queue *)other, 2 * LAUNCH_COST);
+        fits &= has_room((Queue *)other, 2 * LAUNCH_COST) || (task->may_defer && !((Queue *)other)->exposed);
     task->obstacles |= fits ? 0 : QUEUE_FULL;
     return true;
 }

@@ -7,6 +7,7 @@ bool join(Task *task, PyObject *queue, bool waits_in_turn)
 {
     if (queue == (PyObject *)task->queue || task->capturing)
         return true;
+    task->urgent |= waits_in_turn && ((Queue *)queue)->exposed;
     if (!task->sharers && !(task->sharers = PyDict_New()))
         return false;
     return PyDict_GetItem(task->sharers, queue) == Py_True ||
@@ -17,8 +18,8 @@ bool find_sharers(Task *task, const Buffer *buffer)
 {
     PyObject *followed = is_set(buffer->allocation) ? buffer->allocation->followed : NULL;
     task->shared |= is_set(buffer->producer) || is_set(followed);
-    task->urgent |= is_set(followed) || (buffer->producer_waits && !buffer->blocks);
-    bool ok = !is_set(buffer->producer) || join(task, buffer->producer, buffer->producer_waits);
+    /* If the caller, or the user of its group, waits for the end, the producer's stream need not. */
+    bool ok = !is_set(buffer->producer) || join(task, buffer->producer, buffer->producer_waits && !buffer->blocks);
     followed = Py_XNewRef(followed);
     for (Py_ssize_t i = 0; ok && is_set(followed) && !task->capturing && i < LENGTH(followed); i++) {
         PyObject *other = PyTuple_GetItem(followed, i);
@@ -39,20 +40,20 @@ bool wait_for_sharers(Task *task)
     PyObject *other;
     bool ok = true;
     for (Py_ssize_t at = 0; ok && PyDict_Next(task->sharers, &at, &other, NULL);) {
-        PyObject *now = commit_empty(NULL, other, NULL, NULL);
-        ok = now && wait_for(task, (Task *)now);
+        PyObject *now = mark(other, NULL, true);
+        ok = now && (now == Py_None ? (task->obstacles |= NESTED) : wait_for(task, (Task *)now));
         Py_XDECREF(now);
     }
     return ok;
 }
 
-/* After it. */
+/* After it, or after it has been deferred. */
 bool make_sharers_wait(Task *task)
 {
     PyObject *other, *waits_in_turn, *after = PyTuple_Pack(1, task);
     bool ok = after != NULL;
     for (Py_ssize_t at = 0; ok && PyDict_Next(task->sharers, &at, &other, &waits_in_turn);)
-        ok = waits_in_turn == Py_False || succeeded(commit_empty(NULL, other, after, NULL));
+        ok = waits_in_turn == Py_False || succeeded(mark(other, after, true));
     Py_XDECREF(after);
     Py_CLEAR(task->sharers);
     return ok;

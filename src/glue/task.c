@@ -131,6 +131,7 @@ static bool take_calls(Task *task, PyObject *calls)
     if (!PyTuple_Check(calls))
         return PyErr_Format(PyExc_TypeError, "expected a tuple of calls");
     assign(&task->calls, calls);
+    task->in_turn = LENGTH(calls) > 0;
     task->cost = LAUNCH_COST;
     task->thread = this_thread();
     task->kind = mix(1, task->thread);
@@ -186,7 +187,7 @@ Task *new_task(PyObject *comm, PyObject *queue, PyObject *calls)
     bool moved = task->comm && !capturing && task->queue->stream == (void *)PER_THREAD_STREAM;
     if (moved)
         assign(&task->queue, task->comm->queue);
-    task->urgent = moved || task->queue->exposed || (task->comm && task->comm->engine->main_only);
+    task->urgent = task->queue->exposed || (task->comm && task->comm->engine->main_only);
     if (capturing < 0 || (moved && !join(task, queue, true)) || !take_calls(task, calls))
         Py_CLEAR(task);
     else if (task->comm && !capturing)
@@ -403,7 +404,6 @@ static PyObject *task_deliver(PyObject *object, PyObject *unused)
 /* join(queue, waits_in_turn): see sharing.c. */
 static PyObject *task_join(PyObject *self, PyObject *const *args, Py_ssize_t n)
 {
-    ((Task *)self)->urgent = true;
     return expect(n, 2) && join((Task *)self, args[0], args[1] == Py_True) ? Py_NewRef(Py_None) : NULL;
 }
 

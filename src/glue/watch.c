@@ -81,8 +81,10 @@ static uint64_t first_word(PyObject *bytes)
 }
 
 /* `fused` says whether the call shares an NCCL group with the one before it, and the one after. */
-void publish_call(RankLog *rank_log, const Call *call, Py_ssize_t sequence, int fused)
+void publish_call(const CommState *comm, const Call *call, int fused)
 {
+    RankLog *rank_log = comm->rank_log;
+    Py_ssize_t sequence = call->sequence;
     const Plan *plan = call->plan;
     const struct step *step = (void *)PyBytes_AsString(plan->steps->packed);
     const struct step *end = step + PyList_Size(plan->steps->flat);
@@ -101,7 +103,8 @@ void publish_call(RankLog *rank_log, const Call *call, Py_ssize_t sequence, int 
                             is_set(call->site) ? show(rank_log, first_word(call->site), call->site) : 0};
     PUBLISH(entry->sequence, (uint64_t)sequence);
     PUBLISH(rank_log->progress->issued, (uint64_t)sequence);
-    compare(rank_log, index);
+    if (!comm->exchanges_checks) /* that exchange waits for all ranks, and so can show all their calls */
+        compare(rank_log, index);
 
     /* NCCL has no tags, so a plan's own sends and recvs are in the same lanes as the user's. */
     for (; rank_log->like_nccl && !plan->transfer && step < end; step++)

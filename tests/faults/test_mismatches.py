@@ -180,6 +180,18 @@ def test_check_compares_a_send_with_its_recv(comm, count, dtype):
 
 
 @pytest.mark.worlds(sizes=(2,), options={"check": True})
+@either_kind
+def test_check_sends_what_an_array_held_before_its_recv_overwrote_it(comm, kind):
+    x = ones(kind)
+    x *= comm.rank + 1
+    if comm.rank == 0:
+        assert comm.send_recv(x, dest=1, source=1, out=x).tolist() == [2] * 8
+    else:
+        comm.send(x, 0)
+        assert comm.recv(x, 0).tolist() == [1] * 8
+
+
+@pytest.mark.worlds(sizes=(2,), options={"check": True})
 @pytest.mark.parametrize("name", ["send", "recv"])
 def test_check_finds_two_ranks_that_wait_for_each_other(comm, name):
     with raises_within(3, pynccl.MismatchError, f"waiting for(?s:.*)rank 0: {name}"):

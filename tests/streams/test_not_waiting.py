@@ -3,11 +3,23 @@
 import asyncio
 import contextlib
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from faults.support import SHORT, gpus, host, on
-from streams.support import controls, delay, eventually, held, holdable, on_gpus, total, warm
+from faults.support import SHORT, gpus, host, mpi, on
+from streams.support import (
+    controls,
+    delay,
+    eventually,
+    handle_of,
+    held,
+    holdable,
+    on_gpus,
+    peek,
+    total,
+    warm,
+)
 
 import pynccl
 from pynccl import _glue
@@ -88,6 +100,134 @@ def test_a_deferred_launch_keeps_the_deadline_and_its_failure_is_raised(job, end
             x.numpy()
     job.meet()
     comm.abort()
+
+
+@on(gpus(options={"check": True}), mpi(check=True))
+@pytest.mark.parametrize("differ", [False, True], ids=["alike", "different"])
+def test_a_checked_group_does_not_wait_for_the_other_ranks(job, differ):
+    comm, x, peer = job.init(), np.arange(4.0) + job.rank, 1 - job.rank
+    wait_for_rank_0(job)
+    with pynccl.group(wait=False) as first:
+        both = comm.all_reduce({"x": x, "column": np.ones((3, 2))[:, 0]})
+        theirs = comm.send_recv(x, dest=peer, source=peer)
+    with pynccl.group(wait=False) as second:
+        largest = comm.all_reduce(x, "min" if differ and job.last else "max")
+    assert job.last or not (first.done() or second.done())
+    let_rank_1_go(job)
+    with pytest.raises(pynccl.MismatchError) if differ else contextlib.nullcontext():
+        second.wait()
+        assert largest.tolist() == [1, 2, 3, 4] and theirs.tolist() == [peer + n for n in range(4)]
+        assert both["x"].tolist() == [1, 3, 5, 7] and both["column"].tolist() == [2] * 3
+    job.meet()
+    comm.abort()
+
+
+@unconnected
+def test_a_group_on_several_streams_keeps_its_place_on_each(job):
+    with job.init() as comm:
+        streams, xs = [pynccl.Stream() for _ in range(2)], [pynccl.empty(4) for _ in range(2)]
+        wait_for_rank_0(job)
+        for step in range(1, 200):  # more than the streams have room for
+            with pynccl.group(wait=False) as work:
+                for stream, x in zip(streams, xs, strict=True):
+                    comm.all_reduce(np.full(4, float(step)), out=x, stream=stream)
+        assert job.last or not any(stream.done() for stream in streams)
+        let_rank_1_go(job)
+        streams[1].wait()
+        assert work.done() and [x.tolist() for x in xs] == [[2 * step] * 4] * 2
+
+
+@unconnected
+def test_events_and_arithmetic_behind_a_deferred_launch_return_at_once_too(job):
+    with job.init() as comm:
+        x, other = pynccl.full(4, job.rank + 1.0).wait(), pynccl.Stream()
+        wait_for_rank_0(job)
+        with pynccl.group(wait=False) as work:
+            comm.all_reduce(x, out=x)
+        other.wait_for(event := comm.stream.record())
+        x *= 2
+        copy = x.copy()
+        assert job.last or not (event.done() or other.done() or copy.done())
+        assert pynccl.ones(4).tolist() == [1] * 4  # which is behind nothing
+        let_rank_1_go(job)
+        other.wait()
+        assert work.done() and copy.tolist() == [6] * 4
+
+
+@unconnected
+def test_an_event_is_not_held_up_by_a_later_launch_on_another_stream(job):
+    with job.init() as comm, comm.split(0) as other:
+        x, y = pynccl.ones(4).wait(), pynccl.zeros(4).wait()
+        if job.last:
+            job.meet()
+            comm.recv(y, 0).wait()
+            job.meet()
+            other.send(y, 0)
+        else:
+            with pynccl.group(wait=False):
+                comm.send(x, 1)
+            with pynccl.group(wait=False):
+                other.recv(y, 1)
+            event = comm.stream.record()
+            job.meet()
+            event.wait()
+            job.meet()
+        assert y.tolist() == [1] * 4
+
+
+@unconnected
+def test_an_event_behind_a_launch_that_is_stuck_raises_its_failure(job):
+    comm, x, other = job.init(), pynccl.ones(4).wait(), pynccl.Stream()
+    comm._state.timeout = comm._state.engine.timeout = SHORT
+    if not job.last:
+        with pynccl.group(wait=False):
+            comm.recv(x, 1)
+        other.wait_for(event := comm.stream.record())
+        copy = x.copy()
+        eventually(lambda: not _glue.deferred)
+        for wait in (event.wait, other.wait, copy.wait):
+            with pytest.raises(pynccl.CommTimeoutError):
+                wait()
+    job.meet()
+    comm.abort()
+
+
+@unconnected
+@pytest.mark.parametrize("kind", ["dlpack", "interface", "exported"])
+def test_another_librarys_array_holds_up_no_group_on_a_stream_of_ours(job, kind):
+    with job.init() as comm:
+        x, stream = pynccl.full(4, job.rank + 1.0).wait(), pynccl.Stream()
+        theirs = seen_through(x, kind)
+        wait_for_rank_0(job)
+        with pynccl.group(wait=False) as work:  # the interface alone makes its stream wait
+            comm.all_reduce(theirs, out=theirs, stream=None if kind == "interface" else stream)
+        let_rank_1_go(job)
+        work.wait()
+        assert x.tolist() == [3] * 4
+
+
+def seen_through(x, kind):
+    if kind == "dlpack":
+        return SimpleNamespace(
+            __dlpack__=lambda stream, **options: x.__dlpack__(stream=-1, **options),
+            __dlpack_device__=x.__dlpack_device__,
+        )
+    view = SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__)
+    return x if kind == "exported" else view
+
+
+@unconnected
+@pytest.mark.parametrize("way", ["stream", "second stream", "array"])
+def test_a_launch_that_another_library_relies_on_is_never_deferred(job, way):
+    with job.init() as comm:
+        x, stream = pynccl.full(4, job.rank + 1, "i4").wait(), pynccl.Stream()
+        handle = x.__cuda_array_interface__["stream"] if way == "array" else handle_of(stream)
+        time.sleep(0.1 * job.last)
+        with pynccl.group(wait=False):
+            if way == "second stream":
+                comm.all_reduce(pynccl.ones(4))
+            comm.all_reduce(x, out=x, stream=None if way == "array" else stream)
+        assert peek(x._buffer.address, 4, handle).tolist() == [3] * 4
 
 
 @on(gpus())

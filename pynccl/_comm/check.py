@@ -1,6 +1,6 @@
 """`check=True` on engines that do not compare calls themselves.
 
-The launch is made call by call. Before each, the ranks exchange a note with its digest and its text.
+The launch is made call by call. Before each, the ranks exchange a note: its digest and its text.
 """
 
 from __future__ import annotations

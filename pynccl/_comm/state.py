@@ -249,7 +249,8 @@ class CommState(_glue.CommState):
         watcher = self.watcher
         if watcher is not None and self.ready and watcher.is_time_to_look(task.sequence):
             finds_losses = not self.engine.capabilities.compares_calls
-            error = watcher.look(self._pending(task), finds_losses=finds_losses)
+            pending, on_gpu = self._pending(task), self.runtime.is_gpu
+            error = watcher.look(pending, finds_losses=finds_losses, has_kernels=on_gpu)
             if error is not None and not task.poll():
                 self.review()  # a mismatch may be why the other rank has left
                 self.fail(error)

@@ -264,10 +264,15 @@ class CommLog:
             status.note.pop("waits", None)
         status.notices = notices
         if (good < issued or captured) and status.note.get("acknowledged", 0) < notices:
-            status.owes_answer = not _has_ended(*_process_state(pid, started), started)
+            status.owes_answer = self.is_alive(rank)
         status.latest = self.entry(rank, issued)
         status.entries = self.entries(rank, query) if query else []
         return status
+
+    def is_alive(self, rank: int) -> bool:
+        """Whether the process of a rank of this machine exists, whatever it has said of itself."""
+        _, pid, started, _ = self._rank_logs[self.local_ranks[rank]]["who"].tolist()
+        return not _has_ended(*_process_state(pid, started), started)
 
     @staticmethod
     def _lanes(lanes: NDArray) -> dict[int, tuple[int, int]]:

@@ -279,7 +279,8 @@ class Watcher:
         for rank, status in statuses.items():
             noted = status.note.get("waits", {}).get("graph", {})
             wait = (own if status.process == this_process() else noted).get(self._wait_of(rank))
-            unstarted = dict(wait["unstarted"]) if wait and wait["sequence"] > status.good else None
+            is_waiting = wait and wait["sequence"] > status.good and status.presence < CLOSED
+            unstarted = dict(wait["unstarted"]) if is_waiting else None
             for lane, number in needed[rank]:
                 made = status.count(lane) >= number
                 if unstarted is not None and (
@@ -290,13 +291,15 @@ class Watcher:
                     late[rank] = f"process {status.process:x}"
         return statuses, late
 
-    def look(self, pending: Pending, *, finds_losses: bool) -> Error | None:
+    def look(self, pending: Pending, *, finds_losses: bool, has_kernels: bool) -> Error | None:
         """Say what this rank waits for, and return the fault if that can never come."""
         statuses, late = self._survey(pending)
         calls = pending.after + 1, pending.issued
         if self._differs_from(statuses) and (mismatch := self.compare(*calls)):
             return mismatch[0]
-        if finds_losses and (lost := self._loss(statuses, late, self._looked)):
+        running = self._still_running(statuses, late) if has_kernels else ()
+        others = {rank: status for rank, status in statuses.items() if rank not in running}
+        if finds_losses and (lost := self._loss(others, late, self._looked)):
             return lost
         self._note_wait(pending, late)
         if 0 < self._warn_after <= self._looked and not self._warned:
@@ -313,6 +316,20 @@ class Watcher:
         if not circles.same(self._suspicion, found):
             self._suspicion = found
         return None
+
+    def _still_running(self, statuses: dict[int, Status], late: Collection[int]) -> set[int]:
+        """The ranks that have given up, but whose kernels for this call have not been halted.
+
+        Such a rank may have a thread stuck inside NCCL, which only this rank's calls can let go.
+        """
+        notices = self.comm_log.halt_notices()
+        return {
+            rank
+            for rank, status in (statuses.items() if self.is_on_one_machine else ())
+            if status.presence in (ABORTED, FAILED)
+            and not (rank in late or rank in notices)
+            and self.comm_log.is_alive(rank)
+        }
 
     def _circle(self, knot: circles.Graph) -> MismatchError:
         self._entangled = sorted({name.partition(".")[0] for name in knot if "." in name})

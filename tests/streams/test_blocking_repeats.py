@@ -7,12 +7,11 @@ import time
 from unittest import mock
 
 import pytest
-from streams.support import Graph, cuda, eventually, standin_only
+from streams.support import Graph, cuda, delay, eventually, standin_only
 
 import pynccl
 from pynccl._devices.device import set_default_device
 from pynccl._engines.worker import Worker
-from pynccl._watch.watcher import Watcher
 
 on_two = pytest.mark.worlds("nccl", sizes=(2,))
 
@@ -46,10 +45,7 @@ def assert_interruptible(comm, second, call, seconds=0.15):
             interrupt(call, seconds)
         # If a worker of rank 0 is still inside NCCL, rank 1 catches up, which lets it go.
         issued = beside.broadcast_object(member.engine._worker.stuck and member.issued)
-        # The stand-in's kernels can take so long that rank 1 would see that rank 0 has given up.
-        # It would then stop halfway, and rank 0's worker would stay inside NCCL.
-        patient = mock.patch.object(Watcher, "is_time_to_look", return_value=False)
-        with patient, contextlib.suppress(pynccl.PeerLostError):  # once that is out, it says so
+        with contextlib.suppress(pynccl.PeerLostError):  # once that is out, it says so
             while comm.rank == 1 and member.issued < issued:
                 call()
         second.abort()
@@ -105,6 +101,23 @@ def test_large_groups_that_move_from_stream_to_stream(comm):
             launch()
 
     assert_interruptible(comm, second, on_a_new_stream)
+
+
+@standin_only(sizes=(2,))
+def test_a_late_rank_that_is_slow_to_catch_up_still_lets_the_stuck_one_go(comm):
+    second, x = comm.split(0), pynccl.ones(8)
+    reduce = warmed(second, reducer(second, x))
+
+    def reduce_and_connect():
+        if comm.rank == 1:
+            delay(second.stream, 500)  # long enough for it to see that rank 0 has given up
+            reduce().wait()
+            second.recv(x, 0)
+        else:
+            reduce()
+            second.send(x, 1)
+
+    assert_interruptible(comm, second, reduce_and_connect)
 
 
 @on_two

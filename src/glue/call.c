@@ -3,7 +3,11 @@
 
 PyObject *unwrapped(PyObject *operand)
 {
-    bool is_array = Py_TYPE(operand) != NumpyType && operand != Py_None && PyObject_TypeCheck(operand, HandleType);
+    static PyTypeObject *array_type; /* the latest subclass of Handle, since asking Python takes a while */
+    PyTypeObject *type = Py_TYPE(operand);
+    if (type != array_type && !is_buffer(operand) && PyType_IsSubtype(type, HandleType))
+        assign(&array_type, type);
+    bool is_array = type == array_type;
     return is_array ? (PyObject *)((Handle *)operand)->buffer : operand;
 }
 
@@ -37,9 +41,9 @@ struct side side_of(PyObject *operand)
                         is_set(buffer->allocation) ? buffer->allocation : NULL, 0};
     if (is_set(buffer->strides)) {
         side.stop = side.start + ((NumpyDtype *)buffer->dtype)->itemsize;
-        for (Py_ssize_t axis = 0; axis < PyTuple_Size(buffer->strides); axis++)
-            widen(&side, PyLong_AsSsize_t(PyTuple_GetItem(buffer->shape, axis)),
-                  PyLong_AsSsize_t(PyTuple_GetItem(buffer->strides, axis)));
+        for (Py_ssize_t axis = 0; axis < LENGTH(buffer->strides); axis++)
+            widen(&side, PyLong_AsSsize_t(item_of(buffer->shape, axis)),
+                  PyLong_AsSsize_t(item_of(buffer->strides, axis)));
     }
     return side;
 }
@@ -80,7 +84,7 @@ PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords)
     (void)type, (void)keywords;
     if (!expect(LENGTH(args), 3))
         return NULL;
-    return (PyObject *)bind_buffers((Plan *)PyTuple_GetItem(args, 0), PyTuple_GetItem(args, 1), PyTuple_GetItem(args, 2));
+    return (PyObject *)bind_buffers((Plan *)item_of(args, 0), item_of(args, 1), item_of(args, 2));
 }
 
 static PyObject *unwrap(PyObject *module, PyObject *operand)

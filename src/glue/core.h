@@ -412,8 +412,8 @@ static inline uint64_t mix(uint64_t hash, uint64_t value)
     for (Task **at_ = (list).at, *task; at_ && at_ < (list).at + (list).count && (task = *at_); at_++)
 #define EACH_TASK(task, tasks) \
     for (Py_ssize_t i_ = 0, n_ = LENGTH(tasks); i_ < n_ && (task = TASK_OF(tasks, i_)); i_++)
-#define CALL_OF(task, index) ((Call *)PyTuple_GetItem((task)->calls, index))
-#define TASK_OF(tasks, index) ((Task *)PyTuple_GetItem(tasks, index))
+#define CALL_OF(task, index) ((Call *)item_of((task)->calls, index))
+#define TASK_OF(tasks, index) ((Task *)item_of(tasks, index))
 
 /* Unless it says otherwise, a function that returns false has set a Python exception. */
 

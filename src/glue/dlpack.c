@@ -92,7 +92,7 @@ static PyObject *export_dlpack(PyObject *module, PyObject *args)
     tensor.strides = export->sizes + tensor.ndim;
     int64_t stride = 1;
     for (int axis = tensor.ndim - 1; axis >= 0; axis--) {
-        tensor.shape[axis] = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
+        tensor.shape[axis] = PyLong_AsLongLong(item_of(shape, axis));
         tensor.strides[axis] = stride;
         stride *= tensor.shape[axis] ? tensor.shape[axis] : 1;
     }
@@ -326,7 +326,7 @@ static PyObject *cpu_views(FAST_ARGUMENTS)
     const struct table *table = table_in(args[0]);
     PyObject *views = table ? PyList_New(LENGTH(args[1])) : NULL;
     for (Py_ssize_t i = 0; views && i < LENGTH(args[1]); i++) {
-        PyObject *view = cpu_view(table, PyTuple_GetItem(args[1], i), args[2]);
+        PyObject *view = cpu_view(table, item_of(args[1], i), args[2]);
         if (!view || PyList_SetItem(views, i, view))
             Py_CLEAR(views);
     }
@@ -345,7 +345,7 @@ static PyObject *hash_layouts(FAST_ARGUMENTS)
     uint64_t hash = 0;
     for (Py_ssize_t i = 0; i < LENGTH(args[1]); i++) {
         struct tensor t;
-        if (table->describe(PyTuple_GetItem(args[1], i), &t))
+        if (table->describe(item_of(args[1], i), &t))
             return forgive_refusal() ? Py_NewRef(Py_None) : NULL;
         hash = mix(mix(hash, (uintptr_t)address_in(&t)), (uint64_t)t.ndim << 16 | t.code << 8 | t.bits);
         for (int axis = 0; axis < t.ndim; axis++)

@@ -35,6 +35,12 @@ static inline bool expect(Py_ssize_t given, Py_ssize_t wanted)
     return given == wanted;
 }
 
+/* Python's stable interface has only checked functions for these two, which a launch would call some
+ * forty times. The items of a tuple and of a bytes object follow their header, whose size Python tells. */
+extern Py_ssize_t tuple_header, bytes_header;
+static inline PyObject *item_of(PyObject *tuple, Py_ssize_t index) { return ((PyObject **)((char *)tuple + tuple_header))[index]; }
+static inline char *bytes_of(PyObject *bytes) { return (char *)bytes + bytes_header; }
+
 /* Points a field at `value`. Dropping the old object can run any Python code, so that comes last. */
 static inline void assign(void *field, void *value)
 {

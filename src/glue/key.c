@@ -72,7 +72,7 @@ static void put_argument(struct key *key, PyObject *value, int depth)
         bool is_list = PyList_CheckExact(value);
         put(key, Py_SIZE(value));
         for (Py_ssize_t i = 0; i < Py_SIZE(value); i++)
-            put_argument(key, is_list ? PyList_GetItem(value, i) : PyTuple_GetItem(value, i), depth + 1);
+            put_argument(key, is_list ? PyList_GetItem(value, i) : item_of(value, i), depth + 1);
     } else if (array && array->ndim == 1 && array->dtype->kind == 'i' && array->dtype->itemsize == 8 &&
                array->dtype->byte_order == '=' && array->flags & NUMPY_ALIGNED) { /* counts */
         put(key, array->shape[0]);
@@ -101,10 +101,10 @@ static bool owns_padding(const NumpyArray *array)
 
 static void put_lengths(struct key *key, PyObject *tuple)
 {
-    Py_ssize_t count = is_set(tuple) ? PyTuple_Size(tuple) : -1;
+    Py_ssize_t count = is_set(tuple) ? LENGTH(tuple) : -1;
     put(key, count);
     for (Py_ssize_t i = 0; i < count; i++)
-        put(key, PyLong_AsSsize_t(PyTuple_GetItem(tuple, i)));
+        put(key, PyLong_AsSsize_t(item_of(tuple, i)));
 }
 
 enum { ABSENT = -1, SAME_AS_X = -2 };
@@ -172,8 +172,8 @@ static void put_operands(struct key *key, PyObject *operands)
     key->failed |= !ranges;
     put(key, total);
     for (Py_ssize_t i = 0; ranges && i < total; i++) {
-        PyObject *operand = PyTuple_GetItem(operands, i);
-        if (i >= total / 2 && operand != Py_None && operand == PyTuple_GetItem(operands, i - total / 2)) {
+        PyObject *operand = item_of(operands, i);
+        if (i >= total / 2 && operand != Py_None && operand == item_of(operands, i - total / 2)) {
             put(key, SAME_AS_X);
             continue;
         }
@@ -193,9 +193,9 @@ static bool matches(const Program *program, const struct key *key)
 {
     size_t nbytes = (size_t)key->words.count * sizeof *key->words.at;
     bool same = Py_SIZE(program->words) == (Py_ssize_t)nbytes && Py_SIZE(program->objects) == key->objects.count &&
-                !memcmp(PyBytes_AsString(program->words), key->words.at, nbytes);
+                !memcmp(bytes_of(program->words), key->words.at, nbytes);
     for (Py_ssize_t i = 0; same && i < key->objects.count; i++)
-        same = equal(PyTuple_GetItem(program->objects, i), OBJECT_OF(key, i));
+        same = equal(item_of(program->objects, i), OBJECT_OF(key, i));
     return same;
 }
 
@@ -252,7 +252,7 @@ Program *find_program(CommState *comm, const Scope *scope, PyObject *collective,
     if (structure != Py_None)
         put_object(&key, structure);
     for (Py_ssize_t i = 0; i < LENGTH(arguments); i++)
-        put_argument(&key, PyTuple_GetItem(arguments, i), 0);
+        put_argument(&key, item_of(arguments, i), 0);
     put_operands(&key, operands);
     PyObject *programs = Py_NewRef(comm->programs);
     Program *program = key.failed ? (Program *)PyErr_NoMemory() : PyErr_Occurred() ? NULL : look_up(programs, &key);

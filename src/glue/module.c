@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 PyTypeObject *NumpyType;
+Py_ssize_t tuple_header, bytes_header;
 
 static PyObject *address(PyObject *module, PyObject *object)
 {
@@ -144,6 +145,17 @@ bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
     return *type && !PyModule_AddType(module, *type);
 }
 
+static bool find_headers(void)
+{
+    PyObject *size = PyObject_GetAttrString((PyObject *)&PyTuple_Type, "__basicsize__");
+    PyObject *bytes = size ? PyBytes_FromString("") : NULL;
+    tuple_header = bytes ? PyLong_AsSsize_t(size) : 0;
+    bytes_header = bytes ? PyBytes_AsString(bytes) - (char *)bytes : 0;
+    Py_XDECREF(size);
+    Py_XDECREF(bytes);
+    return tuple_header > 0;
+}
+
 PyMODINIT_FUNC PyInit__glue(void)
 {
     PyObject *module = PyModule_Create(&definition);
@@ -151,7 +163,7 @@ PyMODINIT_FUNC PyInit__glue(void)
                           group_functions, hook_functions, key_functions, launch_functions,
                           mpi_library_functions, mpi_round_functions, notice_functions, run_functions,
                           scope_functions, size_functions, submit_functions, watch_functions};
-    bool ok = module && add_objects(module) && add_tasks(module) && add_spans(module) &&
+    bool ok = module && find_headers() && add_objects(module) && add_tasks(module) && add_spans(module) &&
               !PyModule_AddIntConstant(module, "SIGNAL_HOOK", (long)run_signal_handlers);
     for (size_t i = 0; ok && i < sizeof all / sizeof *all; i++)
         ok = !PyModule_AddFunctions(module, all[i]);

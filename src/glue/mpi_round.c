@@ -25,7 +25,7 @@ static struct operation operation_of(const struct item *item)
     const struct step *step = item->step;
     struct operation operation = {
         .comm = item->engine->comm, .call = item->label, .in = item->source, .out = item->target,
-        .site = is_set(item->call->site) ? PyBytes_AsString(item->call->site) : NULL,
+        .site = is_set(item->call->site) ? bytes_of(item->call->site) : NULL,
         .kind = (int)step->kind, .type = (int)step->type, .op = item->op, .peer = (int)step->peer,
         .nbytes = item->count * mpi.widths[step->type], .tag = item->call->plan->transfer ? USERS_TAG : PLANS_TAG,
     };
@@ -244,7 +244,7 @@ static PyObject *begin_round(PyObject *module, PyObject *packed)
     struct round *round = new_round((size_t)PyBytes_Size(packed) / sizeof(struct operation));
     if (!round)
         return NULL;
-    memcpy(round->operations, PyBytes_AsString(packed), round->count * sizeof(struct operation));
+    memcpy(round->operations, bytes_of(packed), round->count * sizeof(struct operation));
     return complete(round) ? PyCapsule_New(round, NULL, drop_round) : NULL;
 }
 

@@ -250,14 +250,14 @@ static PyObject *new_buffer(PyTypeObject *type, PyObject *args, PyObject *keywor
     Buffer *self = expect(PyTuple_Size(args), 8) ? NEW_OBJECT(type, Buffer, producer) : NULL;
     if (!self)
         return NULL;
-    assign(&self->runtime, PyTuple_GetItem(args, 0));
-    assign(&self->shape, PyTuple_GetItem(args, 3));
-    assign(&self->dtype, PyTuple_GetItem(args, 4));
-    assign(&self->owner, PyTuple_GetItem(args, 5));
-    assign(&self->allocation, PyTuple_GetItem(args, 6));
-    self->readonly = PyTuple_GetItem(args, 7) == Py_True;
-    self->address = PyLong_AsVoidPtr(PyTuple_GetItem(args, 1));
-    self->nbytes = PyLong_AsSsize_t(PyTuple_GetItem(args, 2));
+    assign(&self->runtime, item_of(args, 0));
+    assign(&self->shape, item_of(args, 3));
+    assign(&self->dtype, item_of(args, 4));
+    assign(&self->owner, item_of(args, 5));
+    assign(&self->allocation, item_of(args, 6));
+    self->readonly = item_of(args, 7) == Py_True;
+    self->address = PyLong_AsVoidPtr(item_of(args, 1));
+    self->nbytes = PyLong_AsSsize_t(item_of(args, 2));
     if (PyErr_Occurred())
         Py_CLEAR(self);
     return (PyObject *)self;

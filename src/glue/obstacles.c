@@ -56,10 +56,10 @@ static bool is_bracketed(Task *task)
     const Plan *plan = LENGTH(task->calls) == 1 ? CALL_OF(task, 0)->plan : NULL;
     PyObject *brackets = plan ? PyDict_GetItem(engine->brackets, (PyObject *)plan->steps) : NULL, *bracket;
     for (Py_ssize_t at = 0; brackets && PyDict_Next(brackets, &at, NULL, &bracket);)
-        if (PyLong_AsSsize_t(PyTuple_GetItem(bracket, 0)) <= plan->repeats &&
-            plan->repeats <= PyLong_AsSsize_t(PyTuple_GetItem(bracket, 1)) &&
-            PyLong_AsUnsignedLongLong(PyTuple_GetItem(bracket, 3)) == task->thread)
-            return PySet_Contains(engine->connected, PyTuple_GetItem(bracket, 2)) > 0;
+        if (PyLong_AsSsize_t(item_of(bracket, 0)) <= plan->repeats &&
+            plan->repeats <= PyLong_AsSsize_t(item_of(bracket, 1)) &&
+            PyLong_AsUnsignedLongLong(item_of(bracket, 3)) == task->thread)
+            return PySet_Contains(engine->connected, item_of(bracket, 2)) > 0;
     return false;
 }
 

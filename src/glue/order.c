@@ -9,12 +9,12 @@
 PyObject *garbage_in(const struct side *side)
 {
     PyObject *damage = side->allocation->damage;
-    for (Py_ssize_t i = 0; is_set(damage) && i < PyTuple_Size(damage); i++) {
-        PyObject *range = PyTuple_GetItem(damage, i);
-        char *start = PyLong_AsVoidPtr(PyTuple_GetItem(range, 0));
-        char *stop = PyLong_AsVoidPtr(PyTuple_GetItem(range, 1));
+    for (Py_ssize_t i = 0; is_set(damage) && i < LENGTH(damage); i++) {
+        PyObject *range = item_of(damage, i);
+        char *start = PyLong_AsVoidPtr(item_of(range, 0));
+        char *stop = PyLong_AsVoidPtr(item_of(range, 1));
         if (start < side->stop && side->start < stop)
-            return PyTuple_GetItem(range, 2);
+            return item_of(range, 2);
     }
     return NULL;
 }
@@ -46,7 +46,7 @@ static bool is_whole(const struct side *side) { return side->stop - side->start 
 bool find_predecessors(Task *task)
 {
     bool ok = true;
-    for (Py_ssize_t i = 0, count = PyTuple_Size(task->calls); i < count; i++) {
+    for (Py_ssize_t i = 0, count = LENGTH(task->calls); i < count; i++) {
         const Call *call = CALL_OF(task, i);
         Allocation *read = call->in.allocation, *written = call->out.allocation;
         if (read) {
@@ -69,7 +69,7 @@ bool find_predecessors(Task *task)
 bool note_on_buffers(Task *task)
 {
     bool ok = !task->scratch || keep_latest(&task->scratch->allocation->uses, task);
-    for (Py_ssize_t i = 0, count = PyTuple_Size(task->calls); i < count; i++) {
+    for (Py_ssize_t i = 0, count = LENGTH(task->calls); i < count; i++) {
         const Call *call = CALL_OF(task, i);
         Allocation *read = call->in.allocation, *written = call->out.allocation;
         if (read)

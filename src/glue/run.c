@@ -179,7 +179,7 @@ enum { PACKING = 1 << BEFORE, PLANS = 1 << TOGETHER, UNPACKING = 1 << AFTER, EVE
 static void add_items(const Steps *steps, int parts, struct item like, struct item *items, Py_ssize_t *count, bool signs)
 {
     const Call *call = like.call;
-    const struct step *step = (void *)PyBytes_AsString(steps->packed);
+    const struct step *step = (void *)bytes_of(steps->packed);
     bool in_staging = steps != call->plan->steps;
     Py_ssize_t repeats = in_staging ? 1 : call->plan->repeats;
     if (repeats < 0) /* a local copy has one plan for all sizes */
@@ -217,7 +217,7 @@ static Py_ssize_t lay_out(Task *task, int parts, struct item *items, Py_ssize_t 
     struct signature *sum = NULL;
     PyObject *calls = calls_for(task, parts);
     for (Py_ssize_t i = 0; i < LENGTH(calls); i++) {
-        like.call = (Call *)PyTuple_GetItem(calls, i);
+        like.call = (Call *)item_of(calls, i);
         const Plan *plan = like.call->plan;
         if (staging_steps(like.call))
             add_items(staging_steps(like.call), parts, like, items, count, false);
@@ -232,7 +232,7 @@ static Py_ssize_t lay_out(Task *task, int parts, struct item *items, Py_ssize_t 
         }
         like.sequence = like.call->sequence;
         like.stage = first_round * PHASES;
-        like.label = is_set(plan->label) ? PyBytes_AsString(plan->label) : NULL;
+        like.label = is_set(plan->label) ? bytes_of(plan->label) : NULL;
         if (signs && !plan->transfer && is_fused) {
             sign_fused(sum, &like);
         } else if (signs && !plan->transfer && !plan->steps->among_neighbours) {
@@ -302,7 +302,7 @@ static Py_ssize_t count_steps(PyObject *tasks, int parts)
     Task *task;
     EACH_TASK(task, tasks)
         for (Py_ssize_t i = 0, count = LENGTH(calls_for(task, parts)); i < count; i++) {
-            const Call *call = (Call *)PyTuple_GetItem(calls_for(task, parts), i);
+            const Call *call = (Call *)item_of(calls_for(task, parts), i);
             const Steps *steps = call->plan->steps;
             total += LENGTH(steps->flat) + (task->signatures ? 1 + steps->transfer_count : 0);
             total += staging_steps(call) ? LENGTH(staging_steps(call)->flat) : 0;

@@ -22,7 +22,7 @@ bool find_sharers(Task *task, const Buffer *buffer)
     bool ok = !is_set(buffer->producer) || join(task, buffer->producer, buffer->producer_waits && !buffer->blocks);
     followed = Py_XNewRef(followed);
     for (Py_ssize_t i = 0; ok && is_set(followed) && !task->capturing && i < LENGTH(followed); i++) {
-        PyObject *other = PyTuple_GetItem(followed, i);
+        PyObject *other = item_of(followed, i);
         /* A stream's owner may have closed it, or be capturing it. That never befalls the default one.
          * Whoever names a stream for the call orders the other library after it themselves. */
         if (((Queue *)other)->stream == (void *)LEGACY_STREAM)

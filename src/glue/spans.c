@@ -164,12 +164,12 @@ int claim_spans(PyObject *read, PyObject *written, PyObject *calls)
     Spans *writes = (Spans *)written, *reads = (Spans *)read;
     Py_ssize_t count = LENGTH(calls);
     for (Py_ssize_t i = 0; i < count; i++) {
-        Call *call = (Call *)PyTuple_GetItem(calls, i);
+        Call *call = (Call *)item_of(calls, i);
         if (may_race(reads, writes, &call->in, false) || may_race(reads, writes, &call->out, true))
             return 0;
     }
     for (Py_ssize_t i = 0; i < count; i++) {
-        Call *call = (Call *)PyTuple_GetItem(calls, i);
+        Call *call = (Call *)item_of(calls, i);
         if (!add(reads, RANGE(call->in), (PyObject *)call) || !add(writes, RANGE(call->out), (PyObject *)call))
             return -1;
     }
@@ -184,7 +184,7 @@ static bool is_borrowed(const struct side *side) { return side->start < side->st
 bool meets_pending(PyObject *calls)
 {
     for (Py_ssize_t i = 0; (pending_reads->root || pending_writes->root) && i < LENGTH(calls); i++) {
-        const Call *call = (Call *)PyTuple_GetItem(calls, i);
+        const Call *call = (Call *)item_of(calls, i);
         if ((is_borrowed(&call->in) && may_race(pending_reads, pending_writes, &call->in, false)) ||
             (is_borrowed(&call->out) && may_race(pending_reads, pending_writes, &call->out, true)))
             return true;

@@ -75,7 +75,7 @@ bool copy_boxes(const struct item *item)
         bases[LEAVES + 2 * i + 1] = address_of(OUT, task, leaf, false);
     }
 
-    const void *boxes = PyBytes_AsString(item->steps->packed) + item->step->stride;
+    const void *boxes = bytes_of(item->steps->packed) + item->step->stride;
     Runtime *runtime = task->queue->runtime;
     bool pushed;
     int code;
@@ -96,7 +96,7 @@ void copy_pinned(Task *task, int phase)
         const Call *call = CALL_OF(task, i);
         if (!is_set(call->staging) || !is_set(call->staging->cpu_steps))
             continue;
-        const char *packed = PyBytes_AsString(call->staging->cpu_steps->packed);
+        const char *packed = bytes_of(call->staging->cpu_steps->packed);
         const struct step *step = (const void *)packed, *end = step + LENGTH(call->staging->cpu_steps->flat);
         char *bases[] = {[X] = call->in.address, [OUT] = call->out.address,
                          [PINNED] = address_of(PINNED, task, call, true)};

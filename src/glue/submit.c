@@ -5,16 +5,16 @@ enum { PLAN, STAGING, X_INDEX, OUT_INDEX }; /* the items of a part: see _comm/pr
 
 static PyObject *operand_of(PyObject *part, int which, PyObject *operands)
 {
-    PyObject *index = PyTuple_GetItem(part, which);
-    return index == Py_None ? index : unwrapped(PyTuple_GetItem(operands, PyLong_AsSsize_t(index)));
+    PyObject *index = item_of(part, which);
+    return index == Py_None ? index : unwrapped(item_of(operands, PyLong_AsSsize_t(index)));
 }
 
 static Call *bind_part(PyObject *part, PyObject *operands)
 {
-    Call *call = bind_buffers((Plan *)PyTuple_GetItem(part, PLAN), operand_of(part, X_INDEX, operands),
+    Call *call = bind_buffers((Plan *)item_of(part, PLAN), operand_of(part, X_INDEX, operands),
                               operand_of(part, OUT_INDEX, operands));
     if (call)
-        assign(&call->staging, PyTuple_GetItem(part, STAGING));
+        assign(&call->staging, item_of(part, STAGING));
     return call;
 }
 
@@ -36,7 +36,7 @@ static PyObject *bind_parts(PyObject *parts, PyObject *operands, bool captured)
     bool prepared = operands == Py_None;
     PyObject *site = find_site(prepared ? 1 : 2), *calls = site ? PyTuple_New(LENGTH(parts)) : NULL;
     for (Py_ssize_t i = 0; calls && i < LENGTH(parts); i++) {
-        PyObject *part = PyTuple_GetItem(parts, i);
+        PyObject *part = item_of(parts, i);
         Call *call = prepared ? copy_recorded((Call *)part) : bind_part(part, operands);
         if (!call) {
             Py_CLEAR(calls);
@@ -68,12 +68,12 @@ static PyObject *record(PyObject *comm, PyObject *queue, PyObject *calls, Work *
 {
     Py_ssize_t count = LENGTH(calls);
     for (Py_ssize_t i = 0; i < count; i++) {
-        assign(&((Call *)PyTuple_GetItem(calls, i))->comm, comm);
-        assign(&((Call *)PyTuple_GetItem(calls, i))->queue, queue);
+        assign(&((Call *)item_of(calls, i))->comm, comm);
+        assign(&((Call *)item_of(calls, i))->queue, queue);
     }
     int claimed = captured ? 0 : claim_spans(group->reads, group->writes, calls);
     for (Py_ssize_t i = 0; claimed > 0 && i < count; i++)
-        claimed = PyList_Append(group->calls, PyTuple_GetItem(calls, i)) ? -1 : 1;
+        claimed = PyList_Append(group->calls, item_of(calls, i)) ? -1 : 1;
     return claimed < 0 ? NULL : Py_NewRef(claimed ? Py_None : calls);
 }
 
@@ -102,7 +102,7 @@ static PyObject *find_and_submit(FAST_ARGUMENTS)
     if (!expect(n, 4))
         return NULL;
     CommState *comm = (CommState *)args[0];
-    PyObject *operands = args[3], *x = PyTuple_GetItem(operands, 0), *out = PyTuple_GetItem(operands, 1);
+    PyObject *operands = args[3], *x = item_of(operands, 0), *out = item_of(operands, 1);
     if (!comm->open || !is_buffer(unwrapped(x)) || !is_buffer(unwrapped(out)))
         Py_RETURN_FALSE;
     Scope *scope = current_scope();

@@ -67,7 +67,7 @@ static uint64_t show(RankLog *rank_log, uint64_t name, PyObject *text)
     struct text *place = &rank_log->texts[name % TEXTS];
     if (place->name != name) {
         PUBLISH(place->name, 0);
-        memcpy(place->words, PyBytes_AsString(text) + sizeof name, sizeof place->words);
+        memcpy(place->words, bytes_of(text) + sizeof name, sizeof place->words);
         PUBLISH(place->name, name);
     }
     return name;
@@ -76,7 +76,7 @@ static uint64_t show(RankLog *rank_log, uint64_t name, PyObject *text)
 static uint64_t first_word(PyObject *bytes)
 {
     uint64_t word;
-    memcpy(&word, PyBytes_AsString(bytes), sizeof word);
+    memcpy(&word, bytes_of(bytes), sizeof word);
     return word;
 }
 
@@ -86,8 +86,8 @@ void publish_call(const CommState *comm, const Call *call, int fused)
     RankLog *rank_log = comm->rank_log;
     Py_ssize_t sequence = call->sequence;
     const Plan *plan = call->plan;
-    const struct step *step = (void *)PyBytes_AsString(plan->steps->packed);
-    const struct step *end = step + PyList_Size(plan->steps->flat);
+    const struct step *step = (void *)bytes_of(plan->steps->packed);
+    const struct step *end = step + LENGTH(plan->steps->flat);
     while (plan->transfer && step->kind != SEND && step->kind != RECV)
         step++;
     size_t index = plan->transfer ? lane_of(step->kind, step->peer) : COLLECTIVES;

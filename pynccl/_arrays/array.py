@@ -11,7 +11,7 @@ import numpy as np
 
 from .._devices.cuda import LEGACY_STREAM, CudaRuntime
 from .._devices.device import Device, DeviceLike, default_device, runtime_of
-from .._glue import Buffer, Handle, wrap
+from .._glue import Buffer, Handle, numpy_view, wrap
 from .._plans.dtypes import DType, NDArray, Shape, plain
 from .._plans.overlap import overlap
 from .._streams.launch import touch
@@ -20,7 +20,6 @@ from .._streams.signatures import await_signatures
 from .._streams.stream import queue_for_arrays, queue_of
 from . import arithmetic, copies, cuda_array, dlpack, recognize
 from .claims import refuse_early_use
-from .foreign import numpy_view
 from .indexing import locate, outline
 from .numpy_protocols import NumpyProtocols
 

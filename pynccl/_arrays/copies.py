@@ -11,8 +11,7 @@ import math
 
 import numpy as np
 
-from .. import _glue
-from .._glue import Buffer
+from .._glue import Buffer, bounds, numpy_view
 from .._plans.dtypes import DType, NDArray, Shape
 from .._plans.plan import Plan
 from .._plans.steps import OUT, Copy, Fill, Round, Steps, X, doublings, memset_width
@@ -22,7 +21,6 @@ from .._streams.queue import Queue
 from .._streams.stream import spare_queue
 from .._streams.task import raise_if_failed, wait
 from . import records
-from .foreign import numpy_view
 
 _COPY = Plan(Steps([Round([Copy(OUT, X, 1)])]), repeats=-1)
 _LONGEST_PATTERN = 16  # bytes; a longer record takes one upload, not many tiny writes
@@ -66,27 +64,10 @@ def fill(target: Buffer, value: NDArray, queue: Queue) -> None:
     launch_local(Plan(Steps([steps])), first, target, queue)
 
 
-def _is_like(array: NDArray, buffer: Buffer) -> bool:
-    """Whether the array's bytes are just the buffer's. A record's padding may not be."""
-    dtype = array.dtype
-    same = (dtype is buffer.dtype or dtype == buffer.dtype) and dtype.names is None
-    return same and array.flags.c_contiguous and array.shape == buffer.shape
-
-
 def store(target: Buffer, values: NDArray) -> None:
     """Write to new CPU memory, now."""
-    if _is_like(values, target):
-        _glue.copy_bytes(values, target.address, False)
-    else:
+    if target.nbytes:
         records.assign(numpy_view(target), values, new=True)
-
-
-def load(out: NDArray, source: Buffer) -> None:
-    """Read CPU memory that no task is writing, now."""
-    if _is_like(out, source):
-        _glue.copy_bytes(out, source.address, True)
-    else:
-        records.assign(out, numpy_view(source))
 
 
 def upload(target: Buffer, values: NDArray, queue: Queue) -> None:
@@ -103,8 +84,10 @@ def read(source: Buffer) -> NDArray:
         wait(writer)
     allocation.refuse_garbage(source)
     out = np.ndarray(source.shape, source.dtype)  # np.empty would turn S0 into S1
-    if not source.nbytes or (runtime.forked and not runtime.is_gpu):
-        load(out, source)
+    if not source.nbytes:
+        return out
+    if runtime.forked and not runtime.is_gpu:
+        records.assign(out, numpy_view(source))
         return out
     queue = spare_queue(runtime, allocation.writers, bool(allocation.followed))
     if runtime.is_gpu:
@@ -112,9 +95,9 @@ def read(source: Buffer) -> NDArray:
         task = launch_local(_COPY, source, staging, queue)
         wait(task)
         raise_if_failed(task)
-        load(out, staging)
+        records.assign(out, numpy_view(staging))
     else:
-        target = Buffer(runtime, _glue.address(out), source.nbytes, None, None, out, None, False)
+        target = Buffer(runtime, bounds(out)[0], source.nbytes, None, None, out, None, False)
         target.blocks = True
         launch_local(_COPY, source, target, queue)
     return out

@@ -14,6 +14,7 @@ from .._plans.dtypes import Shape, plain
 from .._streams.pool import pool_of
 from . import dlpack, recognize
 from .array import Array, adopt, asarray, from_numpy
+from .foreign import for_device
 
 
 def _shape(shape: Any) -> Shape:
@@ -110,8 +111,7 @@ def from_dlpack(x: Any, *, device: DeviceLike | None = None) -> Array:
         else:
             if isinstance(x, np.ndarray):
                 recognize.in_cpu_memory(x, writing=False)  # refuses a masked array
-            foreign = dlpack.in_cpu_memory(x, writing=True)
-            buffer = foreign.as_buffer(runtime_of("cpu"), lasting=True)
-            buffer.allocation.lent = True
+            buffer = dlpack.in_cpu_memory(x, writing=True)
+            for_device(buffer, buffer.strides, lasting=True).allocation.lent = True
             x = wrap(Array, buffer)
     return asarray(x, device=device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from .._devices.base import Runtime
 from .._devices.cuda import LEGACY_STREAM
 from .._glue import Buffer
 from .._plans.dtypes import DType, is_native
-from .foreign import buffer_at
+from .foreign import for_device
 
 
 def consume(array: Any, interface: dict[str, Any], runtime: Runtime, lasting: bool) -> Buffer:
@@ -36,7 +37,9 @@ def consume(array: Any, interface: dict[str, Any], runtime: Runtime, lasting: bo
     elif type(own := getattr(array, "strides", None)) is tuple and 0 in own:
         # Numba describes a broadcast array as contiguous, though most of it is not there.
         strides = own if len(own) == len(shape) else None
-    return buffer_at(address or 0, (shape, strides, dtype), array, bool(readonly), runtime, lasting)
+    nbytes = math.prod(shape) * dtype.itemsize
+    buffer = Buffer(runtime, address or 0, nbytes, shape, dtype, array, None, bool(readonly))
+    return for_device(buffer, strides, lasting)
 
 
 def stream_of(interface: dict[str, Any]) -> int:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from typing import Any
 
 from .. import _glue
+from .._devices.base import Runtime
+from .._devices.device import runtime_of
 from .._glue import Buffer
 from .._plans.dtypes import TYPES, DType, Type
 from .._plans.overlap import Operand
-from .foreign import Foreign
 
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 IN_CPU_MEMORY = CPU, PINNED
@@ -113,21 +115,25 @@ def request(array: Any, stream: int | None) -> object:
         raise _cannot_share(array, error) from error
 
 
-def consume(array: Any, capsule: object, *, writing: bool, on_cpu: bool = False) -> Foreign:
+def consume(array: Any, capsule: object, runtime: Runtime, *, writing: bool) -> Buffer:
+    """A buffer of any layout and alignment."""
     owner, address, shape, strides, element, device, _, flags = _glue.import_dlpack(capsule)
-    if on_cpu and device not in IN_CPU_MEMORY:
+    if not runtime.is_gpu and device not in IN_CPU_MEMORY:
         raise ValueError(
             f"the {type(array).__name__} is on DLPack device type {device}, where host data is "
             "needed; copy it to the host first"
         )
     readonly = writing and _says_readonly(array) if flags < 0 else flags & _UNWRITABLE != 0
-    return Foreign(owner, address, shape, strides, _dtype(element), readonly)
+    nbytes = math.prod(shape) * (dtype := _dtype(element)).itemsize
+    buffer = Buffer(runtime, address, nbytes, shape, dtype, owner, None, readonly)
+    buffer.strides = strides
+    return buffer
 
 
-def in_cpu_memory(array: Any, *, writing: bool) -> Foreign:
+def in_cpu_memory(array: Any, *, writing: bool) -> Buffer:
     exchanged = exchange(array)
     capsule = request(array, None) if exchanged is None else exchanged[0]
-    return consume(array, capsule, writing=writing, on_cpu=True)
+    return consume(array, capsule, runtime_of("cpu"), writing=writing)
 
 
 def _says_readonly(array: Any) -> bool:

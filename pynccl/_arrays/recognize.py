@@ -12,7 +12,7 @@ import numpy as np
 from .._devices.base import Runtime
 from .._devices.cuda import LEGACY_STREAM, PER_THREAD_STREAM, CudaRuntime
 from .._devices.device import default_device, runtime_of
-from .._glue import Buffer, is_current, plain_buffer
+from .._glue import Buffer, is_current, numpy_view, plain_buffer
 from .._plans.dtypes import NDArray
 from .._plans.plan import other_device
 from .._streams.queue import Queue, by_handle
@@ -20,6 +20,7 @@ from .._streams.stream import queue_of, spare_queue
 from .._streams.task import wait
 from . import cuda_array, dlpack
 from .claims import refuse_early_use
+from .foreign import for_device
 from .pending import Guarded, ready
 
 SCALARS = (bool, int, float, complex, str, bytes, np.generic)
@@ -87,7 +88,7 @@ def in_cpu_memory(value: Any, *, writing: bool) -> NDArray:
         if isinstance(value, np.ndarray) or not writing:
             return np.asarray(value)
     elif hasattr(value, "__dlpack__"):
-        return dlpack.in_cpu_memory(value, writing=writing).as_numpy()
+        return numpy_view(dlpack.in_cpu_memory(value, writing=writing))
     elif isinstance(value, Iterator | ValuesView):
         raise TypeError(f"a {type(value).__name__} is no array; pass pynccl.tree(list(x))")
     elif not writing or hasattr(value, "__array_interface__"):
@@ -123,8 +124,8 @@ def borrow(value: Any, queue: Queue, writing: bool, lasting: bool = False) -> Bu
             return None
         buffer = None if lasting else plain_buffer(capsule, runtime, dlpack.DTYPES)
         if buffer is None:
-            foreign = dlpack.consume(value, capsule, writing=writing)
-            buffer = foreign.as_buffer(runtime, lasting=lasting)
+            buffer = dlpack.consume(value, capsule, runtime, writing=writing)
+            for_device(buffer, buffer.strides, lasting)
         buffer.producer = producer
         return buffer
 

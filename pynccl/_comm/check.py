@@ -10,9 +10,8 @@ from collections import deque
 from typing import TypeAlias
 
 from .._arrays.copies import view
-from .._arrays.foreign import numpy_view
 from .._errors import SAME_ORDER, MismatchError, describe_mismatch
-from .._glue import Call, Task, run_batches
+from .._glue import Call, Task, numpy_view, run_batches
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
 from .sites import site_text

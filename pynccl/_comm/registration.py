@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import nccl
 from .._errors import Error
-from .._glue import Buffer, address
+from .._glue import Buffer, bounds
 from .._plans.arguments import flag_argument
 from .._plans.dtypes import NDArray
 from .._plans.plan import other_device
@@ -52,7 +52,7 @@ class Registration:
 
 def _first_byte(x: NDArray, state: CommState) -> Buffer:
     """The host engine registers the whole allocation around it, whatever the view's strides."""
-    return Buffer(state.runtime, address(x), min(1, x.nbytes), None, None, x, None, False)
+    return Buffer(state.runtime, bounds(x)[0], min(1, x.nbytes), None, None, x, None, False)
 
 
 def _buffer_to_register(state: CommState, x: Any, *, symmetric: bool) -> Buffer | None:

@@ -31,7 +31,7 @@ def first_wrong(tasks: Iterable[Task], *, may_be_cut_off: bool) -> Doubt | None:
         if task.doubtful_signature is None:
             continue
         event, queue = task.event, task.queue
-        has_ended = bool(queue and event and task.ticket and queue.runtime.wait_event(event, 0))
+        has_ended = bool(queue and event and task.ticket and queue.runtime.wait_event(event, 0, 0))
         if (found := task.doubtful_signature) is None:  # read anew, since it may have just come
             continue
         doubt = Doubt(*found)

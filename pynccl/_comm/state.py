@@ -234,7 +234,7 @@ class CommState(_glue.CommState):
         """The sequence of the last call that its stream has passed, and whose signatures have."""
         ended = self.good
         for task in self._in_flight():
-            if task.launching or (task.event and not self.runtime.wait_event(task.event, 0)):
+            if task.launching or (task.event and not self.runtime.wait_event(task.event, 0, 0)):
                 break
             if task.doubtful_signature is not None:
                 break

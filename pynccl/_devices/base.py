@@ -72,13 +72,6 @@ class Runtime(_glue.Runtime, abc.ABC):
     def destroy_stream(self, stream: int) -> None: ...
 
     @abc.abstractmethod
-    def wait_event(self, event: int, seconds: float, waited: float = 0.0) -> bool:
-        """Whether the event fires within `seconds`, which may be 0.
-
-        A wait that has lasted for `waited` seconds already may wake a little later, to save power.
-        """
-
-    @abc.abstractmethod
     def stamp(self, stream: int) -> int:
         """Queue a reading of the device's clock."""
 

@@ -19,7 +19,6 @@ _Callback = ctypes.CFUNCTYPE(None, c_size_t)
 _EXTENSIONS: dict[str, tuple[Any, ...]] = {
     "StreamCreate": (c_void_p,),
     "StreamDestroy": (None, c_void_p),
-    "EventWait": (c_int, c_void_p, c_double),
     "Stamp": (c_int, c_void_p, c_void_p),
     "Callback": (c_int, _Callback, c_size_t, c_void_p),
     "VectorCode": (c_char_p,),
@@ -66,9 +65,8 @@ class CpuRuntime(Runtime):
         self._callbacks: dict[int, Callable[[], None]] = {}
         self._numbers = itertools.count()
         self._trampoline = _Callback(lambda number: self._callbacks.pop(number)())
-        self.pyncclHostFold = address_of("Fold")
-        self.pyncclHostStridedCopy = address_of("StridedCopy")
-        self.pyncclHostElementwise = address_of("Elementwise")
+        for name in ("Fold", "StridedCopy", "Elementwise", "EventWait"):
+            setattr(self, f"pyncclHost{name}", address_of(name))
         for name in _LIKE_CUDA.split():
             setattr(self, f"cu{name}", address_of(name))
 
@@ -90,9 +88,6 @@ class CpuRuntime(Runtime):
 
     def destroy_stream(self, stream: int) -> None:
         self._c.pyncclHostStreamDestroy(stream)
-
-    def wait_event(self, event: int, seconds: float, waited: float = 0.0) -> bool:
-        return bool(self._c.pyncclHostEventWait(event, seconds))
 
     def stamp(self, stream: int) -> int:
         cell = c_double(-1.0)

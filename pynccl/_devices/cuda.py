@@ -170,9 +170,6 @@ class CudaRuntime(Runtime):
     def graph_wait(self, stream: int, stamp: int) -> None:
         self._call("cuStreamWaitEvent", stream, stamp, WAIT_EXTERNAL)
 
-    def wait_event(self, event: int, seconds: float, waited: float = 0.0) -> bool:
-        return self.await_event(event, seconds, waited)
-
     def stamp(self, stream: int) -> int:
         event = int(self._integer(self._call("cuEventCreate", 0)))
         self._call("cuEventRecord", event, stream)

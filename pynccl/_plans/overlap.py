@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import TypeAlias
 
 import numpy as np
+from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found]
 
 from .. import _glue
 from .._glue import Buffer, bounds
@@ -14,7 +14,7 @@ from .dtypes import NDArray
 # What a call reads or writes: memory on its device, or a NumPy array of any layout.
 Operand: TypeAlias = "Buffer | NDArray"
 
-Guarded = _glue.use_numpy(np.ndarray)  # see _arrays/pending.py
+Guarded = _glue.use_numpy(np.ndarray, _ARRAY_API)  # see _arrays/pending.py
 
 
 class _Layout(np.ndarray):
@@ -29,16 +29,7 @@ def is_strided(operand: object) -> bool:
 
 
 def layout(operand: Operand) -> NDArray:
-    if not isinstance(operand, Buffer):
-        return operand
-    interface = {
-        "version": 3,
-        "data": (operand.address, operand.readonly),
-        "shape": operand.shape,
-        "strides": operand.strides,
-        "typestr": f"|V{operand.dtype.itemsize}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(_Layout)
+    return _glue.numpy_view(operand).view(_Layout) if isinstance(operand, Buffer) else operand
 
 
 def overlap(first: Operand, second: Operand) -> bool:

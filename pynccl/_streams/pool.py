@@ -1,8 +1,8 @@
 """Where memory comes from, and how it outlives the work that uses it.
 
 A buffer holds a lease on its allocation. When the last view is dropped, the lease puts the
-allocation on a shelf, pending tasks and all. GPU and pinned memory is handed out again from there,
-because freeing it can block behind a collective.
+allocation on a free list, pending tasks and all. GPU and pinned memory is handed out again from
+there, because freeing it can block behind a collective.
 
 Threads and signal handlers share a pool without a lock: whoever pops an allocation owns it.
 """
@@ -22,26 +22,26 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .. import _glue
 from .._devices.base import MemoryKind, Runtime
 from .._devices.cpu import library
 from .._devices.cuda import LEGACY_STREAM, OUT_OF_MEMORY, CudaRuntime
 from .._engines import gpus
 from .._errors import CudaError, NcclError
-from .._glue import Buffer
+from .._glue import Buffer, bounds
 from .._plans.dtypes import DType, Shape
+from .._stopwatch import poll_until
 from .allocation import Allocation
 from .launch import touch
 from .queue import Queue, foreign_queue
 from .task import wait
 
-Shelf: TypeAlias = collections.deque[Allocation]
+FreeList: TypeAlias = collections.deque[Allocation]
 
 CACHE_BYTES = 1 << 30  # beyond this, unused GPU memory is returned once the device is idle
 BACKLOG_BYTES = 256 << 20  # of dropped memory in use; beyond it, the streams catch up first
 _UNFIT_BATCH = 16  # how many allocations it takes to be worth a wait for the whole GPU
 _ALIGNMENT = 64
-_LOOKS = 9  # at allocations on a shelf, for one that is free
+_LOOKS = 9  # at allocations on a free list, for one that is free
 _ATTEMPTS = 8  # to find the GPU idle and empty the cache, while other threads may keep it busy
 
 
@@ -69,8 +69,8 @@ class Pool:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._dropped: Shelf = collections.deque()  # only those that were still in use
-        self._fresh_bytes = 0  # allocated since the shelves were last looked over
+        self._dropped: FreeList = collections.deque()  # only those that were still in use
+        self._fresh_bytes = 0  # allocated since the free lists were last looked over
 
     def allocate(
         self, shape: Shape, dtype: DType, queue: Queue | None = None, kind: MemoryKind = "device"
@@ -88,19 +88,16 @@ class Pool:
             address = registrable.address
         else:
             memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-            address = _glue.address(memory)
+            address = bounds(memory)[0]
         allocation = Allocation(address + -address % _ALIGNMENT, nbytes, kind)
         allocation.memory = memory
-        lease = allocation.lease(nbytes, self._dropped, False)
-        return Buffer(
-            self.runtime, allocation.address, nbytes, shape, dtype, lease, allocation, False
-        )
+        return allocation.lease(self.runtime, nbytes, shape, dtype, self._dropped)
 
-    def shelved(self) -> list[Allocation]:
+    def dropped(self) -> list[Allocation]:
         return list(self._dropped)
 
     def _time_to_look(self, nbytes: int) -> bool:
-        """Looking over the shelves takes a while, so it is done only once for many bytes."""
+        """Looking over the free lists takes a while, so it is done only once for many bytes."""
         self._fresh_bytes += nbytes
         if self._fresh_bytes < BACKLOG_BYTES // 16:
             return False
@@ -109,7 +106,7 @@ class Pool:
 
     def _catch_up(self, kind: MemoryKind, seconds: float) -> None:
         """Wait until no more than the backlog is held for work in flight."""
-        busy = [each for each in self.shelved() if each.kind == kind and not each.free_for(None)]
+        busy = [each for each in self.dropped() if each.kind == kind and not each.free_for(None)]
         busy.sort(key=lambda each: max((task.serial for task in each.uses), default=0))
         held, deadline = sum(each.size for each in busy), time.monotonic() + seconds
         for allocation in busy:
@@ -148,10 +145,10 @@ class GpuPool(Pool):
 
     def __init__(self, runtime: CudaRuntime) -> None:
         super().__init__(runtime)
-        self._shelves: dict[tuple[MemoryKind | None, int], Shelf] = {}
+        self._lists: dict[tuple[MemoryKind | None, int], FreeList] = {}
         # Those that streams which pynccl cannot see may still be using.
-        self._unfit: dict[tuple[MemoryKind | None, int], Shelf] = {}
-        self._shelf_of = functools.lru_cache(1024)(self._find_shelf)
+        self._unfit: dict[tuple[MemoryKind | None, int], FreeList] = {}
+        self._list_for = functools.lru_cache(1024)(self._find_list)
         gpu_pools.append(self)
 
     def allocate(
@@ -160,48 +157,40 @@ class GpuPool(Pool):
         nbytes = math.prod(shape) * dtype.itemsize
         if not nbytes:
             return Buffer(self.runtime, 0, 0, shape, dtype, None, Allocation(0, 0), False)
-        shelf = self._shelf_of(kind, nbytes)
-        allocation = self._reuse(shelf, queue) or self._obtain(
-            shelf, queue, kind, size_class(nbytes)
-        )
-        lease = allocation.lease(nbytes, shelf, True)
-        return Buffer(
-            self.runtime, allocation.address, nbytes, shape, dtype, lease, allocation, False
-        )
+        free = self._list_for(kind, nbytes)
+        allocation = self._reuse(free, queue) or self._obtain(free, queue, kind, size_class(nbytes))
+        return allocation.lease(self.runtime, nbytes, shape, dtype, free)
 
     def allocate_for_graph(self, shape: Shape, dtype: DType) -> Buffer:
         """New memory during a capture, with no work pending on it.
 
-        It has shelves of its own. Taking memory that another library has seen would use the
+        It has free lists of its own. Taking memory that another library has seen would use the
         default stream, and that can spoil a capture.
         """
         nbytes = math.prod(shape) * dtype.itemsize
         size = size_class(max(1, nbytes))
-        shelf = self._shelves.setdefault((None, size), collections.deque())
-        allocation = self._reuse(shelf, None) or self._obtain(shelf, None, "device", size)
-        lease = allocation.lease(nbytes, shelf, True)
-        return Buffer(
-            self.runtime, allocation.address, nbytes, shape, dtype, lease, allocation, False
-        )
+        free = self._lists.setdefault((None, size), collections.deque())
+        allocation = self._reuse(free, None) or self._obtain(free, None, "device", size)
+        return allocation.lease(self.runtime, nbytes, shape, dtype, free)
 
-    def shelved(self) -> list[Allocation]:
-        return [each for shelf in self._all_shelves() for each in list(shelf)]
+    def dropped(self) -> list[Allocation]:
+        return [each for free in self._all_lists() for each in list(free)]
 
-    def _find_shelf(self, kind: MemoryKind, nbytes: int) -> Shelf:
-        return self._shelves.setdefault((kind, size_class(nbytes)), collections.deque())
+    def _find_list(self, kind: MemoryKind, nbytes: int) -> FreeList:
+        return self._lists.setdefault((kind, size_class(nbytes)), collections.deque())
 
-    def _all_shelves(self) -> list[Shelf]:
-        return [*self._shelves.values(), *self._unfit.values()]
+    def _all_lists(self) -> list[FreeList]:
+        return [*self._lists.values(), *self._unfit.values()]
 
-    def _reuse(self, shelf: Shelf, queue: Queue | None, looks: int = _LOOKS) -> Allocation | None:
+    def _reuse(self, free: FreeList, queue: Queue | None, looks: int = _LOOKS) -> Allocation | None:
         # The newest is the likeliest to be on the same stream, and the oldest to be finished.
         for attempt in range(looks):
             try:
-                allocation = shelf.popleft() if attempt else shelf.pop()
+                allocation = free.popleft() if attempt else free.pop()
             except IndexError:
                 return None
             if not allocation.reusable:
-                self._set_aside(allocation, shelf)
+                self._set_aside(allocation, free)
                 continue
             if allocation.followed:  # another library may still have work on it queued
                 allocation.followed = None
@@ -209,13 +198,13 @@ class GpuPool(Pool):
                 touch(Buffer(*whole, allocation, False), foreign_queue(self.runtime, LEGACY_STREAM))
             if allocation.free_for(queue):
                 return allocation
-            shelf.append(allocation)
-            if attempt >= len(shelf):
+            free.append(allocation)
+            if attempt >= len(free):
                 return None
         return None
 
-    def _set_aside(self, allocation: Allocation, shelf: Shelf) -> None:
-        """Keep an unfit allocation from the shelf, until the whole GPU is known to be past it.
+    def _set_aside(self, allocation: Allocation, free: FreeList) -> None:
+        """Keep an unfit allocation from reuse, until the whole GPU is known to be past it.
 
         The stream that a consumer named will not do: JAX computes on another one, and lets go of
         an array as soon as that work is queued. But a free waits for all streams, and unlike a
@@ -224,7 +213,7 @@ class GpuPool(Pool):
         unfit = self._unfit.setdefault((allocation.kind, allocation.size), collections.deque())
         unfit.append(allocation)
         enough = max(2, min(_UNFIT_BATCH, BACKLOG_BYTES // allocation.size))
-        if shelf or len(unfit) < enough or allocation.kind != "device":
+        if free or len(unfit) < enough or allocation.kind != "device":
             return
         if not self._may_free() or gpus.has_graphs_beside(self.runtime):
             return
@@ -234,18 +223,20 @@ class GpuPool(Pool):
                 self.runtime.free(first.address, "device")
                 for each in others:
                     each.reusable, each.followed = True, None
-                shelf += others
+                free += others
 
     def _may_free(self) -> bool:
         # A free waits for every GPU, and another rank's kernel may be waiting for this thread.
         return self.runtime.poll() and gpus.all_idle() and not self.runtime.busy
 
-    def _obtain(self, shelf: Shelf, queue: Queue | None, kind: MemoryKind, size: int) -> Allocation:
+    def _obtain(
+        self, free: FreeList, queue: Queue | None, kind: MemoryKind, size: int
+    ) -> Allocation:
         self.sweep()
         if self._time_to_look(size):
             if kind == "pinned":
                 self._catch_up(kind, math.inf)
-            if found := self._reuse(shelf, queue, len(shelf) + 1):
+            if found := self._reuse(free, queue, len(free) + 1):
                 self._fresh_bytes = BACKLOG_BYTES  # so the next miss looks too, and nothing grows
                 return found
             if self.cached_bytes() > CACHE_BYTES and not gpus.has_graphs_beside(self.runtime):
@@ -268,7 +259,7 @@ class GpuPool(Pool):
         return Allocation(address, size, kind)
 
     def cached_bytes(self) -> int:
-        return sum(each.size for each in self.shelved())
+        return sum(each.size for each in self.dropped())
 
     def drain(self) -> None:
         """Wait for the work that is on this GPU now. What has failed may never leave it."""
@@ -279,21 +270,21 @@ class GpuPool(Pool):
 
     def trim(self, patience: float = 0.0) -> None:
         self.sweep()
-        deadline = time.monotonic() + patience
-        while self.cached_bytes():
-            if self._may_free():
-                with gpus.launches_paused():
-                    self._free_shelves()
-            if time.monotonic() >= deadline:
-                return
-            time.sleep(1e-3)
+        poll_until(self._free_all, patience)
 
-    def _free_shelves(self) -> None:
-        for shelf in self._all_shelves():
+    def _free_all(self) -> bool:
+        """Free what is cached, if that cannot block. Returns whether nothing is left."""
+        if self.cached_bytes() and self._may_free():
+            with gpus.launches_paused():
+                self._free_lists()
+        return not self.cached_bytes()
+
+    def _free_lists(self) -> None:
+        for free in self._all_lists():
             with contextlib.suppress(IndexError):
-                while shelf and self._may_free():
+                while free and self._may_free():
                     # An interruption here may lose an allocation, but never frees one in use.
-                    allocation = shelf.pop()
+                    allocation = free.pop()
                     assert allocation.kind is not None
                     self.runtime.free(allocation.address, allocation.kind)
 

@@ -188,7 +188,7 @@ def wait(task: Task, deadline: float = math.inf, *, within: Task | None = None) 
         return True
     began, queue = time.monotonic(), task.queue
     if queue is not None and task.event and not task.launching and deadline - began > TICK:
-        queue.runtime.wait_event(task.event, _QUICK_SECONDS)  # most waits need no more
+        queue.runtime.wait_event(task.event, _QUICK_SECONDS, 0)  # most waits need no more
         if task.poll():
             return True
     clock = Deadline(task, *([within] if within else []), endless=deadline == math.inf)

@@ -279,8 +279,8 @@ class Watcher:
         for rank, status in statuses.items():
             noted = status.note.get("waits", {}).get("graph", {})
             wait = (own if status.process == this_process() else noted).get(self._wait_of(rank))
-            is_waiting = wait and wait["sequence"] > status.good and status.presence < CLOSED
-            unstarted = dict(wait["unstarted"]) if is_waiting else None
+            wait = wait if status.presence < CLOSED else None  # its last note has outlived it
+            unstarted = dict(wait["unstarted"]) if wait and wait["sequence"] > status.good else None
             for lane, number in needed[rank]:
                 made = status.count(lane) >= number
                 if unstarted is not None and (

@@ -1,5 +1,5 @@
-/* Waiting for a GPU's event. cuEventSynchronize would hear neither a deadline nor Ctrl-C, so this
- * asks again and again, without the GIL.
+/* Waiting for an event, without the GIL. On a GPU, cuEventSynchronize would hear neither a deadline
+ * nor Ctrl-C, so this asks again and again.
  *
  * The shortest sleep lasts some 60 µs, by which a wait may then end late. So a wait stays awake
  * until that is a small part of it, and afterwards sleeps for a small part of it at a time. */
@@ -41,22 +41,26 @@ static bool pause_after(double waited)
     return !nanosleep(&(struct timespec){.tv_nsec = 1 + (long)(1e9 * nap)}, NULL);
 }
 
-/* Runtime.await_event(event, seconds, waited): see `wait_event` in pynccl/_devices/base.py. */
-PyObject *await_event(PyObject *object, PyObject *args)
+/* Runtime.wait_event(event, seconds, waited) */
+PyObject *wait_event(PyObject *object, PyObject *const *args, Py_ssize_t n)
 {
     Runtime *runtime = (Runtime *)object;
-    unsigned long long event;
-    double seconds, waited;
-    if (!PyArg_ParseTuple(args, "Kdd", &event, &seconds, &waited))
+    if (!expect(n, 3))
+        return NULL;
+    void *event = PyLong_AsVoidPtr(args[0]);
+    double seconds = PyFloat_AsDouble(args[1]), waited = PyFloat_AsDouble(args[2]);
+    if (PyErr_Occurred())
         return NULL;
 
     bool pushed = false;
     int code = -1;
     Py_BEGIN_ALLOW_THREADS
-    if (!runtime->forked && !(code = enter_device(runtime, &pushed))) {
+    if (!runtime->forked && !runtime->context) {
+        code = runtime->pyncclHostEventWait(event, seconds) ? 0 : CUDA_NOT_READY;
+    } else if (!runtime->forked && !(code = enter_device(runtime, &pushed))) {
         double began = now(), since;
         do
-            code = query_beside_captures(runtime, (void *)(uintptr_t)event);
+            code = query_beside_captures(runtime, event);
         while (code == CUDA_NOT_READY && (since = now() - began) < seconds && pause_after(waited + since));
     }
     leave_device(runtime, pushed);

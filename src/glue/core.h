@@ -57,6 +57,7 @@ typedef struct {
     int (*cuMemsetD32Async)(void *to, unsigned value, size_t count, void *stream);
     int (*cuLaunchKernel)(void *kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                           unsigned shared_bytes, void *stream, void **arguments, void **extra);
+    int (*pyncclHostEventWait)(void *event, double seconds);
     int (*pyncclHostFold)(const struct fold_job *job, void *stream);
     int (*pyncclHostStridedCopy)(const struct strided_job *job, unsigned boxes, void *stream);
     int (*pyncclHostElementwise)(const struct elementwise_job *job, void *stream);
@@ -437,7 +438,7 @@ int is_capturing(Queue *queue); /* the same */
 PyObject *gpu_of(PyObject *runtime, PyObject *address);
 
 /* await.c */
-PyObject *await_event(PyObject *runtime, PyObject *args);
+PyObject *wait_event(PyObject *runtime, PyObject *const *args, Py_ssize_t n);
 
 /* call.c */
 PyObject *unwrapped(PyObject *operand); /* an Array's buffer, or else the operand itself; borrowed */
@@ -445,6 +446,10 @@ bool is_buffer(PyObject *object);       /* a Buffer, a NumPy array or None */
 struct side side_of(PyObject *operand);
 Call *bind_buffers(Plan *plan, PyObject *x, PyObject *out);
 PyObject *new_call(PyTypeObject *type, PyObject *args, PyObject *keywords);
+
+/* numpy.c */
+PyObject *new_view(PyObject *owner, char *address, PyObject *dtype, int ndim, const Py_ssize_t *shape,
+                   const Py_ssize_t *strides, bool writable);
 
 /* key.c */
 Program *find_program(CommState *comm, const Scope *scope, PyObject *collective, PyObject *structure,

@@ -264,27 +264,6 @@ static PyObject *exchange_dlpack(FAST_ARGUMENTS)
     return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_BufferError, "it names no stream");
 }
 
-/* Two functions of NumPy's binary interface, at their fixed places in its table. Each takes over the
- * reference to its second argument. */
-enum { NEW_FROM_DESCR = 94, SET_BASE_OBJECT = 282, MOST_AXES = 64 };
-static PyObject *(*new_from_descr)(PyTypeObject *type, PyObject *dtype, int ndim, const Py_ssize_t *shape,
-                                   const Py_ssize_t *strides, void *data, int flags, PyObject *like);
-static int (*set_base_object)(PyObject *array, PyObject *base);
-
-static bool find_numpy_functions(void)
-{
-    PyObject *module = PyImport_ImportModule("numpy._core._multiarray_umath");
-    PyObject *capsule = module ? PyObject_GetAttrString(module, "_ARRAY_API") : NULL;
-    void **functions = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
-    if (functions) {
-        memcpy(&set_base_object, &functions[SET_BASE_OBJECT], sizeof set_base_object);
-        memcpy(&new_from_descr, &functions[NEW_FROM_DESCR], sizeof new_from_descr);
-    }
-    Py_XDECREF(capsule);
-    Py_XDECREF(module);
-    return functions;
-}
-
 /* Clears the producer's exception, since Python will ask again and word it. Ctrl-C's stays. */
 static bool forgive_refusal(void)
 {
@@ -302,17 +281,14 @@ static PyObject *cpu_view(const struct table *table, PyObject *array, PyObject *
     PyObject *owner = PyCapsule_New(form, HELD_VERSIONED, call_deleter), *view = NULL;
     PyObject *dtype = owner ? plain_dtype(form, dtypes) : NULL;
     const struct tensor *t = &form->tensor;
-    if (dtype && t->device_type == DLPACK_CPU && t->ndim <= MOST_AXES) {
-        Py_ssize_t shape[MOST_AXES], strides[MOST_AXES];
+    if (dtype && t->device_type == DLPACK_CPU && t->ndim <= NUMPY_MOST_AXES) {
+        Py_ssize_t shape[NUMPY_MOST_AXES], strides[NUMPY_MOST_AXES];
         for (int axis = 0; axis < t->ndim; axis++) {
             shape[axis] = t->shape[axis];
             strides[axis] = t->strides ? t->strides[axis] * (t->bits / 8) : 0;
         }
-        view = new_from_descr(NumpyType, Py_NewRef(dtype), t->ndim, shape, t->strides ? strides : NULL,
-                              address_in(t), NUMPY_WRITABLE, NULL);
+        view = new_view(owner, address_in(t), dtype, t->ndim, shape, t->strides ? strides : NULL, true);
     }
-    if (view && set_base_object(view, Py_NewRef(owner)))
-        Py_CLEAR(view);
     Py_XDECREF(owner);
     return view;
 }
@@ -321,7 +297,7 @@ static PyObject *cpu_view(const struct table *table, PyObject *array, PyObject *
  * tuple. None unless all are in CPU memory and have a plain dtype. */
 static PyObject *cpu_views(FAST_ARGUMENTS)
 {
-    if (!expect(n, 3) || !(new_from_descr || find_numpy_functions()))
+    if (!expect(n, 3))
         return NULL;
     const struct table *table = table_in(args[0]);
     PyObject *views = table ? PyList_New(LENGTH(args[1])) : NULL;

@@ -71,6 +71,7 @@ typedef struct {
     int flags;
 } NumpyArray;
 enum { NUMPY_CONTIGUOUS = 0x1, NUMPY_OWNS_DATA = 0x4, NUMPY_ALIGNED = 0x100, NUMPY_WRITABLE = 0x400 };
+enum { NUMPY_MOST_AXES = 64 };
 extern PyTypeObject *NumpyType;
 
 bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type);
@@ -80,6 +81,7 @@ bool add_spans(PyObject *module);
 bool look_around(void);
 extern PyMethodDef call_functions[], deferred_functions[], dlpack_functions[], exit_functions[],
     group_functions[], hook_functions[], key_functions[], launch_functions[], mpi_library_functions[],
-    mpi_round_functions[], notice_functions[], run_functions[], scope_functions[], size_functions[], submit_functions[], watch_functions[];
+    mpi_round_functions[], notice_functions[], numpy_functions[], run_functions[], scope_functions[],
+    size_functions[], submit_functions[], watch_functions[];
 
 #endif

@@ -40,8 +40,8 @@ static void deallocate(PyObject *self, PyObject **last)
     Py_DECREF(type);
 }
 
-/* `last` is the struct's last reference, and `farewell` a statement to run before it is freed. */
-#define TYPE(Name, last, farewell, ...)                                                          \
+/* `last` is the struct's last reference, and `cleanup` a statement to run before it is freed. */
+#define TYPE(Name, last, cleanup, ...)                                                           \
     static int Name##_traverse(Name *self, visitproc visit, void *arg)                           \
     {                                                                                            \
         return traverse((PyObject *)self, (PyObject **)&self->last, visit, arg);                 \
@@ -49,7 +49,7 @@ static void deallocate(PyObject *self, PyObject **last)
     static void Name##_dealloc(Name *self)                                                       \
     {                                                                                            \
         PyObject_GC_UnTrack(self);                                                               \
-        farewell;                                                                                \
+        cleanup;                                                                                 \
         deallocate((PyObject *)self, (PyObject **)&self->last);                                  \
     }                                                                                            \
     static PyType_Spec Name##_spec = {                                                           \
@@ -59,13 +59,13 @@ static void deallocate(PyObject *self, PyObject **last)
                         __VA_ARGS__, {0}}}
 
 /* A type whose fields the __init__ of its Python subclass fills in. */
-#define BASE_TYPE(Name, last, farewell, ...)                                                     \
+#define BASE_TYPE(Name, last, cleanup, ...)                                                      \
     static PyObject *Name##_new(PyTypeObject *type, PyObject *args, PyObject *keywords)          \
     {                                                                                            \
         (void)args, (void)keywords;                                                              \
         return (PyObject *)NEW_OBJECT(type, Name, last);                                         \
     }                                                                                            \
-    TYPE(Name, last, farewell, {Py_tp_new, Name##_new}, __VA_ARGS__)
+    TYPE(Name, last, cleanup, {Py_tp_new, Name##_new}, __VA_ARGS__)
 
 #define FIELDS(...) {Py_tp_members, (PyMemberDef[]){__VA_ARGS__, {0}}}
 #define METHODS(...) {Py_tp_methods, (PyMethodDef[]){__VA_ARGS__, {0}}}
@@ -87,8 +87,9 @@ BASE_TYPE(Runtime, busy, free(self->spare_events),
                  ADDRESS(cuEventRecord), ADDRESS(cuEventQuery), ADDRESS(cuMemcpyAsync),
                  ADDRESS(cuMemsetD8Async), ADDRESS(cuMemsetD16Async), ADDRESS(cuMemsetD32Async),
                  ADDRESS(cuLaunchKernel), ADDRESS(pyncclHostFold), ADDRESS(strided_kernel),
-                 ADDRESS(pyncclHostStridedCopy), ADDRESS(elementwise_kernel), ADDRESS(pyncclHostElementwise)),
-          METHODS({"gpu_of", gpu_of, METH_O, NULL}, {"await_event", await_event, METH_VARARGS, NULL}));
+                 ADDRESS(pyncclHostStridedCopy), ADDRESS(elementwise_kernel), ADDRESS(pyncclHostElementwise),
+                 ADDRESS(pyncclHostEventWait)),
+          METHODS({"gpu_of", gpu_of, METH_O, NULL}, {"wait_event", FAST(wait_event), NULL}));
 #undef SELF
 
 static PyObject *address_of_comm(PyObject *self, PyObject *unused)
@@ -189,29 +190,35 @@ static PyObject *allocation_free_for(PyObject *object, PyObject *queue)
 typedef struct {
     PyObject_HEAD
     Allocation *allocation;
-    PyObject *shelf;
+    PyObject *free_list;
     bool cached;
 } Lease;
 
-/* lease(nbytes, shelf, cached): a new user's hold on the memory, which starts with no contents.
- * The pending uses stay, so that the new user's work is ordered after them. */
+/* lease(runtime, nbytes, shape, dtype, free_list): a Buffer for a new user of the memory, which starts
+ * with no contents. The pending uses stay, so that the new user's work is ordered after them. */
 static PyObject *allocation_lease(PyObject *object, PyObject *const *args, Py_ssize_t n)
 {
     Allocation *self = (Allocation *)object;
-    Lease *lease = expect(n, 3) ? NEW_OBJECT(LeaseType, Lease, shelf) : NULL;
+    Buffer *buffer = expect(n, 5) ? NEW_OBJECT(BufferType, Buffer, producer) : NULL;
+    Lease *lease = buffer ? NEW_OBJECT(LeaseType, Lease, free_list) : NULL;
     if (!lease)
-        return NULL;
+        return Py_XDECREF((PyObject *)buffer), NULL;
     PyObject_GC_UnTrack(lease); /* or the collector would take apart an allocation that lives on */
-    assign(&lease->allocation, self);
-    assign(&lease->shelf, args[1]);
-    lease->cached = args[2] == Py_True;
-    self->nbytes = PyLong_AsSsize_t(args[0]);
+    assign(&lease->allocation, self), assign(&lease->free_list, args[4]);
+    lease->cached = ((Runtime *)args[0])->context != NULL;
+    assign(&buffer->runtime, args[0]), assign(&buffer->shape, args[2]), assign(&buffer->dtype, args[3]);
+    assign(&buffer->allocation, self), assign(&buffer->owner, lease);
+    Py_DECREF(lease);
+    buffer->address = self->address;
+    buffer->nbytes = self->nbytes = PyLong_AsSsize_t(args[1]);
     assign(&self->damage, Py_None);
     clear_tasks(&self->writers);
-    return (PyObject *)lease;
+    return (PyObject *)buffer;
 }
 
-/* When the last view is dropped, the allocation goes back on its shelf in the pool, if it is to be
+static PyObject *APPEND;
+
+/* When the last view is dropped, the allocation goes back on its free list in the pool, if it is to be
  * cached or is still in use. This runs no bytecode, so Ctrl-C cannot break into it. */
 static void give_back(Lease *self)
 {
@@ -222,13 +229,13 @@ static void give_back(Lease *self)
         wanted |= task->state != DONE;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    if (wanted && !succeeded(PyObject_CallMethod(self->shelf, "append", "O", self->allocation))) /* a deque */
+    if (wanted && !succeeded(PyObject_CallMethodObjArgs(self->free_list, APPEND, self->allocation, NULL))) /* a deque */
         Py_INCREF((PyObject *)self->allocation); /* better lost than freed while in use */
     PyErr_Restore(type, value, traceback);
 }
 
 #define SELF Lease
-TYPE(Lease, shelf, give_back(self), FIELDS(OBJECT(allocation)));
+TYPE(Lease, free_list, give_back(self), FIELDS(OBJECT(allocation)));
 #undef SELF
 
 #define SELF Allocation
@@ -347,5 +354,5 @@ bool add_objects(PyObject *module)
            CONSTANT(SIGNATURE_BYTES) && CONSTANT(LAUNCH_COST) && CONSTANT(BUDGET) &&
            CONSTANT(LAUNCHED) && CONSTANT(DROPPED) OBSTACLES(AND_CONSTANT) &&
            (deferred = PyList_New(0)) && !PyModule_AddObjectRef(module, "deferred", deferred) &&
-           prepare_sites() && prepare_scopes();
+           (APPEND = PyUnicode_InternFromString("append")) && prepare_sites() && prepare_scopes();
 }

@@ -146,7 +146,7 @@ def test_the_buffers_of_a_first_call_that_timed_out_are_freed_once_the_peer_come
     second.abort()
     del x
     pool = pools.pool_of(comm._state.runtime)
-    while not (allocation in pool.shelved() and allocation.free_for(None)):
+    while not (allocation in pool.dropped() and allocation.free_for(None)):
         gc.collect()
         time.sleep(0.01)
 

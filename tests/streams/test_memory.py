@@ -102,7 +102,7 @@ def test_allocating_lets_the_streams_catch_up_when_much_is_held(comm):
         delay(comm.stream, 40)
         for _ in range(30):
             comm.all_reduce(x)
-            most = max(most, sum(each.size for each in pool.shelved()))
+            most = max(most, sum(each.size for each in pool.dropped()))
     assert most <= 6 * MIB
 
 

@@ -120,7 +120,7 @@ class Allocation:
     lent: bool
     uses: tuple[Task, ...]
     writers: tuple[Task, ...]
-    def review(self) -> None: ...
+    def note_failed_writes(self) -> None: ...
     def free_for(self, queue: Queue | None, /) -> bool: ...
     def lease(
         self, runtime: Runtime, nbytes: int, shape: Any, dtype: Any, free: deque[Self], /
@@ -306,7 +306,7 @@ class Task:
     awaits_room: bool
     awaits_sums: bool
     is_verified: bool
-    doubtful_signature: tuple[int, int, int, int] | None
+    unverified_signature: tuple[int, int, int, int] | None
     unverified_input: Task | None
     def __init__(
         self, state: CommState | None, queue: Queue, calls: tuple[Call, ...], /

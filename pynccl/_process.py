@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from . import _ending, _glue
 
 
-class Resident(Protocol):
+class OpenComm(Protocol):
     """An open communicator."""
 
     def leave(self, *, crashed: bool) -> None:
@@ -29,7 +29,7 @@ _MPI_PROBES, _MPI_SECONDS = 500, 0.002  # at most, for each look that a long wai
 _RARE_TAG = 32767  # a probe that finds a message moves nothing
 _is_mpi_inherited = False  # from the process that this one was forked from
 
-residents: dict[Resident, None] = {}  # an ordered set
+open_comms: dict[OpenComm, None] = {}  # an ordered set
 
 # Buffers of calls that were given up while a library could still write to them.
 leaked: list[object] = []
@@ -80,9 +80,9 @@ def let_mpi_move() -> None:
 
 def leave_all(status: int) -> int:
     """Close the communicators, or abort them after a failure. Returns the exit status then."""
-    for resident in reversed(list(residents)):
+    for comm in reversed(list(open_comms)):
         try:
-            resident.leave(crashed=status != 0)
+            comm.leave(crashed=status != 0)
         except BaseException:
             traceback.print_exc()
             if not status:
@@ -104,10 +104,10 @@ def _at_exit() -> None:
 def _disown_all() -> None:
     global _is_mpi_inherited
     _is_mpi_inherited = "mpi4py.MPI" in sys.modules
-    for resident in list(residents):
-        resident.disown()
-    leaked.append(list(residents))
-    residents.clear()
+    for comm in list(open_comms):
+        comm.disown()
+    leaked.append(list(open_comms))
+    open_comms.clear()
     _last_hooks.clear()
     _exit_waits.clear()
 

@@ -9,7 +9,7 @@ from .._glue import DROPPED, LAUNCHED, Call, Task, commit, current_scope, lone_t
 from .._plans.arguments import flag_argument
 from .._streams.launch import launch
 from . import graphs
-from .launch import await_call, prepare, tasks_for
+from .launch import await_call, clear_obstacles, tasks_for
 from .work import Work, leave_pending, leave_to_outer, record, run_deliveries
 
 
@@ -36,7 +36,7 @@ def leave_group(work: Work) -> None:
     states = [each.comm for each in tasks] if task is None else (task.comm,)
     try:
         if tasks and not commit(tasks, work.waits):
-            launch(tasks, work.waits, prepare)
+            launch(tasks, work.waits, clear_obstacles)
         work.state = LAUNCHED
         if not work.waits and tasks and not tasks[0].capturing:
             return leave_pending(work, states)
@@ -57,7 +57,7 @@ def complete(left: Task | tuple[Call, ...], group: Any) -> None:
     """Do what `submit` has left: launch or wait for a task, or look closer at recorded calls."""
     if isinstance(left, Task):
         if not left.serial:
-            launch((left,), True, prepare)
+            launch((left,), True, clear_obstacles)
         if left.blocks:
             await_call((left,))
         return

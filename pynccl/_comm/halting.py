@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from .._errors import Error
-from .._stopwatch import Stopwatch
+from .._stopwatch import Stopwatch, poll_until
 from .._watch import halts
 from .._watch.watcher import Watcher
 
@@ -87,11 +87,11 @@ class Halting:
             self._put_off = True
             return True
         self.ask_to_halt()
-        self._await(seconds)
+        poll_until(self._is_over, seconds)
         if force and not self._may_halt():
             for each in self._affected():
                 each._stop_waiting()
-            self._await(seconds)
+            poll_until(self._is_over, seconds)
             self._forced = True
         return self._may_halt()
 
@@ -124,11 +124,6 @@ class Halting:
 
     def _is_over(self) -> bool:
         return self._forced or all(e._harmless or e._told or e._has_left for e in self._affected())
-
-    def _await(self, seconds: float) -> None:
-        stopwatch = Stopwatch()
-        while not self._is_over() and stopwatch.read() < seconds:
-            time.sleep(1e-3)
 
     def _stop_waiting(self) -> None:
         """Give up on the ranks that have not answered."""

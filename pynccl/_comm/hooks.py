@@ -15,8 +15,15 @@ from .._glue import Task
 from .._streams import signatures
 from .._streams.queue import Queue
 from .._streams.scope import running_task as running_task
-from .._streams.task import TICK, Deadline, Failure, block_on, upstream, wait_for_launch
-from .._streams.task import review as review_tasks
+from .._streams.task import (
+    TICK,
+    Deadline,
+    Failure,
+    look_for_failures,
+    report_wait,
+    upstream,
+    wait_for_launch,
+)
 from .check import run_checked as run_checked
 from .group import leave_group as leave_group
 from .sites import site_of as site_of
@@ -112,9 +119,9 @@ def start_launcher(task: Task) -> bool:
 
 def look_around(tasks: tuple[Task, ...]) -> None:
     _process.let_mpi_move()
-    states = review_tasks(tasks)
+    states = look_for_failures(tasks)
     if len(upstream(tasks)) == len(tasks):  # else it may return before the earlier ones end
-        block_on(states)
+        report_wait(states)
 
 
 def break_off(task: Task, error: BaseException) -> BaseException:

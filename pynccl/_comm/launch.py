@@ -24,7 +24,7 @@ _SIGNATURES_AT_ONCE = 1024
 _BYTE = Type.UINT8.dtype
 
 
-def prepare(task: Task, obstacles: int) -> None:
+def clear_obstacles(task: Task, obstacles: int) -> None:
     """Deal with what stands in the way of its launch, or raise. Nothing has been sent so far."""
     state: CommState = task.comm
     if obstacles & _glue.UNHEALTHY:
@@ -103,7 +103,7 @@ def tasks_for(calls: Sequence[Call]) -> tuple[Task, ...]:
     return tuple(tasks)
 
 
-def _block_on(task: Task) -> None:
+def _wait_as_blocked(task: Task) -> None:
     if (state := task.comm) is not None:  # else another thread has just seen it end
         try:
             state.blocked += 1
@@ -118,7 +118,7 @@ def await_call(tasks: Sequence[Task]) -> None:
     try:
         for task in tasks:
             if not task.poll():
-                _block_on(task)
+                _wait_as_blocked(task)
         for task in tasks:
             if task.failure is not None:
                 raise task.failure.exception()

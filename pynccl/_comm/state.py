@@ -77,7 +77,7 @@ class CommState(_glue.CommState):
         self.lineage: tuple[object, ...] = ()  # the splits and shrinks that made it
         self.children: Counter[object] = Counter()
         self.family: dict[CommState, None] = {self: None}  # an ordered set, shared by its relatives
-        _process.residents[self] = None
+        _process.open_comms[self] = None
 
     def configure(self, *, check: bool, deterministic: bool) -> None:
         can = self.engine.capabilities
@@ -205,11 +205,11 @@ class CommState(_glue.CommState):
 
     def _check_signatures(self, *, may_be_cut_off: bool) -> None:
         ended = self.good if may_be_cut_off else self._last_ended()
-        if doubt := signatures.first_wrong(self._in_flight(), may_be_cut_off=may_be_cut_off):
+        if wrong := signatures.first_wrong(self._in_flight(), may_be_cut_off=may_be_cut_off):
             if (watcher := self.watcher) is not None and watcher.comm_log.notice_count:
                 self._read_halt_notices(watcher)  # an aborted kernel may have just spoilt it
             if self.failure is None:
-                error, sequence = signatures.explain(doubt, self.watcher, self.names)
+                error, sequence = signatures.explain(wrong, self.watcher, self.names)
                 self.fail(error, ended + 1, call=history.describe(self, sequence))
 
     def _read_halt_notices(self, watcher: Watcher) -> None:
@@ -236,7 +236,7 @@ class CommState(_glue.CommState):
         for task in self._in_flight():
             if task.launching or (task.event and not self.runtime.wait_event(task.event, 0, 0)):
                 break
-            if task.doubtful_signature is not None:
+            if task.unverified_signature is not None:
                 break
             ended = task.sequence
         return ended
@@ -284,10 +284,9 @@ class CommState(_glue.CommState):
 
     def await_deferred(self) -> None:
         """Wait until no other thread is making launches that its caller did not wait for."""
-        for task in self._deferred()[-1:]:
-            wait(task)
-            while self.failure is None and task in deferred_tasks():
-                time.sleep(1e-4)
+        if tasks := self._deferred():
+            wait(tasks[-1])
+            poll_until(lambda: self.failure is not None or tasks[-1] not in deferred_tasks())
 
     def expire(self) -> None:
         self.poll()
@@ -427,7 +426,7 @@ class CommState(_glue.CommState):
         return poll_until(lambda: not self.inside, GRACE)
 
     def _release(self) -> None:
-        if _process.residents.pop(self, True):  # another thread was faster
+        if _process.open_comms.pop(self, True):  # another thread was faster
             return
         self.closed, self.open = True, False
         watcher, clean = self.watcher, self.failure is None
@@ -453,7 +452,7 @@ class CommState(_glue.CommState):
         if self.tracer is not None:
             self.tracer.flush()
         self.scratch = self.pinned = self.signatures = self.notes = self.half_done = None
-        if clean and not _process.residents:
+        if clean and not _process.open_comms:
             self.pool.trim()
         else:
             self.pool.sweep()

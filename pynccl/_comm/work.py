@@ -19,7 +19,7 @@ from .._errors import CommTimeoutError, Error
 from .._glue import DROPPED, LAUNCHED, Buffer, Call, bounds, pending_reads, pending_writes, unguard
 from .._plans.dtypes import DType, NDArray, Shape
 from .._plans.overlap import Operand
-from .._streams.task import TICK, Deadline, raise_if_failed, review, wait
+from .._streams.task import TICK, Deadline, look_for_failures, raise_if_failed, wait
 
 _abandoned: dict[Work, None] = {}
 os.register_at_fork(after_in_child=_abandoned.clear)
@@ -61,7 +61,7 @@ class Work(_glue.Work):
         if _is_over(work := _launched(self)):
             _deliver(work)
             return True
-        review(work.tasks)
+        look_for_failures(work.tasks)
         for task in work.tasks:
             raise_if_failed(task)
         return False

@@ -158,8 +158,7 @@ class NcclEngine(LibraryEngine):
             with self._alone():
                 call(ctypes.byref(child._slot))
             self._settle(self._worker)
-            while not child._slot.value and size and not self._worker.cancelled:
-                time.sleep(1e-4)
+            poll_until(lambda: child._slot.value or not size or self._worker.cancelled)
             child.comm = child._slot.value or 0
             child._settle(self._worker)
 
@@ -440,8 +439,8 @@ class NcclEngine(LibraryEngine):
         try:
             if not clean:
                 self._abort()
-            while self._captures.alive():  # outside NCCL, so that the process can exit meanwhile
-                time.sleep(0.02)
+            # Outside NCCL, so that the process can exit meanwhile.
+            poll_until(lambda: not self._captures.alive(), longest_pause=0.02)
             if clean:
                 self._destroy()
         finally:

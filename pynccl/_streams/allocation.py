@@ -11,7 +11,7 @@ from .. import _glue
 from .._devices.base import MemoryKind
 from .._glue import Buffer
 from .queue import Queue
-from .task import Failure, review, wait
+from .task import Failure, look_for_failures, wait
 
 
 class Allocation(_glue.Allocation):
@@ -41,13 +41,13 @@ class Allocation(_glue.Allocation):
     def done(self) -> bool:
         """Whether all work on it is over."""
         if not self.free_for(None):
-            review(self.uses)
+            look_for_failures(self.uses)
             return False
         return all(queue.runtime.idle(queue.stream) for queue in self.followers())
 
     def refuse_garbage(self, buffer: Buffer) -> None:
         """Raise if a task that is known to have failed was to write this part."""
-        self.review()
+        self.note_failed_writes()
         for start, stop, failure in self.damage or ():
             if start < buffer.address + buffer.nbytes and buffer.address < stop:
                 error = failure.exception()

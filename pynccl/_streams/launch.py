@@ -15,16 +15,18 @@ _NO_STEPS = Plan(Steps([]))
 
 
 def launch(
-    tasks: tuple[Task, ...], may_wait: bool, prepare: Callable[[Task, int], None] | None = None
+    tasks: tuple[Task, ...],
+    may_wait: bool,
+    clear_obstacles: Callable[[Task, int], None] | None = None,
 ) -> None:
-    """Launch them together. `prepare` deals with the obstacles that concern a communicator."""
+    """Launch them together. `clear_obstacles` deals with those that concern a communicator."""
     overwritten: list[Buffer] = []
     while not commit(tasks, may_wait):
         for task in tasks:
             if not (obstacles := task.obstacles & ~task.cleared):
                 continue
-            if prepare is not None:
-                prepare(task, obstacles)
+            if clear_obstacles is not None:
+                clear_obstacles(task, obstacles)
             if obstacles & _glue.NESTED:
                 refuse_nested()
             if obstacles & _glue.GARBAGE:
@@ -56,7 +58,7 @@ def _refuse_garbage(task: Task) -> Iterator[Buffer]:
     """Raise if it reads garbage. Gives the buffers in which it may overwrite some."""
     for buffer, writes in _tracked(task):
         if writes:
-            buffer.allocation.review()
+            buffer.allocation.note_failed_writes()
             yield buffer
         else:
             buffer.allocation.refuse_garbage(buffer)

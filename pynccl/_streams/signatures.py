@@ -33,7 +33,7 @@ def _await_own(task: Task) -> Failure | None:
     began, deadline, pause = time.monotonic(), Deadline(task), pauses(1e-3)
     next_tick = began + TICK
     while not (task.is_verified or task.failure or task.poll()):
-        if task.doubtful_signature is None and (queue := task.queue) is not None:
+        if task.unverified_signature is None and (queue := task.queue) is not None:
             queue.runtime.poll()  # only the verdict on an earlier call is missing
         if (now := time.monotonic()) >= next_tick:
             deadline.tick()

@@ -16,7 +16,7 @@ from .launch import touch
 from .pool import pool_of
 from .queue import Queue, Stamp, by_handle, foreign_queue, own_queue
 from .scope import enter_queue, leave_queue
-from .task import review, wait
+from .task import look_for_failures, wait
 
 _WAITING_STREAMS = 8  # for each thread and device
 
@@ -89,7 +89,7 @@ class Stream:
         # Another library may have queued work behind the last task.
         busy = queue.deferred() or not queue.poll()
         if busy or (queue.exposed and not queue.runtime.idle(queue.stream)):
-            review(queue.tasks[-1:])
+            look_for_failures(queue.tasks[-1:])
             return False
         if queue.failure is not None and queue.failure.acknowledged == math.inf:
             raise queue.failure.exception()
@@ -177,7 +177,7 @@ class Event:
         if (task := self._task) is None:
             return True
         if not task.poll():
-            review([task])
+            look_for_failures([task])
             return False
         if task.behind is not None:
             raise task.behind.exception()

@@ -105,7 +105,7 @@ def upstream(tasks: Iterable[Task]) -> list[Task]:
     return sorted(found, key=attrgetter("serial"))
 
 
-def review(tasks: Iterable[Task]) -> dict[Any, Task]:
+def look_for_failures(tasks: Iterable[Task]) -> dict[Any, Task]:
     """Let the communicators that these tasks wait for notice a failure. Returns `_oldest`."""
     tasks = list(tasks)
     for state in _oldest(tasks):
@@ -126,9 +126,9 @@ def _oldest(tasks: list[Task]) -> dict[Any, Task]:
     return found
 
 
-def block_on(states: Iterable[Any]) -> None:
+def report_wait(states: Iterable[Any]) -> None:
     """Tell the other ranks that this thread makes no call before those have made progress."""
-    circles.block_on(sorted(each.watcher.name for each in states if each.watcher is not None))
+    circles.note_blocked(sorted(each.watcher.name for each in states if each.watcher is not None))
 
 
 class Stall:
@@ -156,11 +156,11 @@ class Deadline:
 
     def tick(self) -> None:
         _process.let_mpi_move()
-        states, ahead = review(self._tasks), upstream(self._tasks)
+        states, ahead = look_for_failures(self._tasks), upstream(self._tasks)
         if self._endless:
-            block_on(states)
+            report_wait(states)
         else:
-            circles.unblock()
+            circles.note_unblocked()
         for state, oldest in states.items():
             # It is also progress when what the communicator is queued behind moves on.
             alive, before = state.failure is None, upstream([oldest])

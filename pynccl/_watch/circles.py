@@ -49,14 +49,14 @@ os.register_at_fork(after_in_child=waits.clear)
 os.register_at_fork(after_in_child=_threads.clear)
 
 
-def block_on(names: list[str]) -> None:
+def note_blocked(names: list[str]) -> None:
     """This thread does nothing until all those waits are over."""
     before = _threads.get(threading.get_ident())
     beat = before["beat"] + 1 if before and before["needs"] == names else 0
     _threads[threading.get_ident()] = {"beat": beat, "time": time.monotonic(), "needs": names}
 
 
-def unblock() -> None:
+def note_unblocked() -> None:
     """This thread may go on before its waits are over."""
     _threads.pop(threading.get_ident(), None)
 

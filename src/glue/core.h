@@ -514,9 +514,9 @@ struct signature *sign_collective(struct item *item);
 void sign_fused(struct signature *signature, const struct item *item);
 void sign_transfer(struct item *item);
 bool await_sum(const struct item *item); /* this one can raise */
-const struct signature *doubtful_signature(const Task *task);
+const struct signature *unverified_signature(const Task *task);
 Task *unverified_input(const Task *task);
-PyObject *get_doubtful_signature(PyObject *task, void *unused);
+PyObject *get_unverified_signature(PyObject *task, void *unused);
 PyObject *get_is_verified(PyObject *task, void *unused);
 PyObject *get_unverified_input(PyObject *task, void *unused);
 

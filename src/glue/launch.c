@@ -104,8 +104,8 @@ static bool is_undisputed(Task *task)
      * its call and now looks for notices. With a fence on each side, at least one sees the other. */
     if (comm->rank_log->like_nccl)
         atomic_thread_fence(memory_order_seq_cst);
-    bool doubtful = comm->rank_log->disputed_number || (comm->rank_log->like_nccl && comm->rank_log->alarm->notices);
-    return !doubtful || succeeded(HOOK(verify, task));
+    bool is_disputed = comm->rank_log->disputed_number || (comm->rank_log->like_nccl && comm->rank_log->alarm->notices);
+    return !is_disputed || succeeded(HOOK(verify, task));
 }
 
 /* Waits on the CPU for predecessors that other threads are still launching, since those have no

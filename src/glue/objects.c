@@ -152,7 +152,7 @@ static PyObject *allocation_tasks(PyObject *self, void *offset)
 }
 
 /* If a task that wrote to it has failed, all of it is garbage from now on. */
-static PyObject *allocation_review(PyObject *object, PyObject *unused)
+static PyObject *allocation_note_failed_writes(PyObject *object, PyObject *unused)
 {
     (void)unused;
     Allocation *self = (Allocation *)object;
@@ -243,7 +243,7 @@ BASE_TYPE(Allocation, followed, clear_tasks(&self->uses); clear_tasks(&self->wri
           FIELDS(OBJECT(damage), OBJECT(followed), ADDRESS(address), NUMBER(nbytes), FLAG(lent)),
           PROPERTIES({"uses", allocation_tasks, NULL, NULL, (void *)offsetof(SELF, uses)},
                      {"writers", allocation_tasks, NULL, NULL, (void *)offsetof(SELF, writers)}),
-          METHODS({"review", allocation_review, METH_NOARGS, NULL},
+          METHODS({"note_failed_writes", allocation_note_failed_writes, METH_NOARGS, NULL},
                   {"free_for", allocation_free_for, METH_O, NULL},
                   {"lease", FAST(allocation_lease), NULL}));
 #undef SELF

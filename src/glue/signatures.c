@@ -125,7 +125,7 @@ bool await_sum(const struct item *item)
 }
 
 /* The first that has arrived and is wrong, or else the first that is not there yet, or NULL. */
-const struct signature *doubtful_signature(const Task *task)
+const struct signature *unverified_signature(const Task *task)
 {
     const struct signature *missing = NULL;
     for (Py_ssize_t i = 0; task->signatures && i < task->signature_count; i++) {
@@ -143,7 +143,7 @@ static bool is_verified(const Task *task)
     if (!task->signature_room)
         return true;
     bool is_next = task->state == DONE || (task->state == QUEUED && task->comm->good >= task->summed_before);
-    return is_next && !task->failure && !doubtful_signature(task);
+    return is_next && !task->failure && !unverified_signature(task);
 }
 
 static Task *search_inputs(const Task *task, const CommState *comm, Py_ssize_t search)
@@ -169,10 +169,10 @@ Task *unverified_input(const Task *task)
 
 /* ---- What Python sees ---- */
 
-PyObject *get_doubtful_signature(PyObject *self, void *unused)
+PyObject *get_unverified_signature(PyObject *self, void *unused)
 {
     (void)unused;
-    const struct signature *found = doubtful_signature((Task *)self);
+    const struct signature *found = unverified_signature((Task *)self);
     if (!found)
         Py_RETURN_NONE;
     uint64_t word = received(found);

@@ -312,7 +312,7 @@ static bool retire(Task *last)
             /* An event also fires after a failure, so the library is asked second. */
             assign(&asked, task->comm);
             ok = is_healthy(asked) || succeeded(HOOK(review, asked));
-        } else if (task->signatures && !is_set(task->comm->failure) && doubtful_signature(task)) {
+        } else if (task->signatures && !is_set(task->comm->failure) && unverified_signature(task)) {
             assign(&asked, task->comm); /* it then fails */
             ok = succeeded(HOOK(review, asked));
         } else {
@@ -469,7 +469,7 @@ static PyGetSetDef properties[] = {
     {"done", get_done, NULL, NULL, NULL},
     {"is_settled", get_is_settled, NULL, NULL, NULL},
     {"is_verified", get_is_verified, NULL, NULL, NULL},
-    {"doubtful_signature", get_doubtful_signature, NULL, NULL, NULL},
+    {"unverified_signature", get_unverified_signature, NULL, NULL, NULL},
     {"unverified_input", get_unverified_input, NULL, NULL, NULL},
     {"is_shared", get_is_shared, NULL, NULL, NULL},
     {0},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from types import EllipsisType
-from typing import Any, ClassVar, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +48,39 @@ KeptOrTree = TypeVar(
 Average: TypeAlias = Literal["avg"] | NativeOp  # the ops that may make a float of ints
 Counts: TypeAlias = NDArray[np.int64]
 Slices: TypeAlias = slice | EllipsisType | tuple[slice | EllipsisType, ...]
+
+
+# Options that do not change a result's type. A method's overloads then need not each list them.
+class _Stream(TypedDict, total=False):
+    stream: Any
+
+
+class Root(_Stream, total=False):
+    root: int
+
+
+class Axis(_Stream, total=False):
+    axis: int
+    tiled: bool
+
+
+class TwoAxes(_Stream, total=False):
+    split_axis: int
+    concat_axis: int
+
+
+class Exclusive(_Stream, total=False):
+    exclusive: bool
+
+
+class RecvCounts(_Stream, total=False):
+    recv_counts: Any
+
+
+class RootAndAxis(Root, Axis): ...
+
+
+class RootAndRecvCounts(Root, RecvCounts): ...
 
 
 class Methods:

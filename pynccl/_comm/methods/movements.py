@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Never, overload
+from typing import Any, Never, Unpack, overload
 
 from numpy.typing import NDArray
 
@@ -11,7 +11,18 @@ from ..._arrays.trees import Tree
 from ..._plans.calls import ALL_GATHER, ALL_TO_ALL, BROADCAST, GATHER, SCATTER
 from ..call import call
 from ..redistribute import redistribute
-from .base import Kept, KeptOrTree, Methods, Out, SameOrTree, Scalar, Slices
+from .base import (
+    Axis,
+    Kept,
+    KeptOrTree,
+    Methods,
+    Out,
+    RootAndAxis,
+    SameOrTree,
+    Scalar,
+    Slices,
+    TwoAxes,
+)
 
 
 class Movements(Methods):
@@ -47,46 +58,20 @@ class Movements(Methods):
 
     @overload
     def all_gather(
-        self,
-        x: KeptOrTree,
-        *,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: KeptOrTree, *, out: None = None, **options: Unpack[Axis]
     ) -> KeptOrTree: ...
     @overload
-    def all_gather(
-        self,
-        x: Tree[Out],
-        *,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
-    ) -> Out: ...
+    def all_gather(self, x: Tree[Out], *, out: None = None, **options: Unpack[Axis]) -> Out: ...
     @overload
     def all_gather(
-        self,
-        x: NDArray[Scalar],
-        *,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: NDArray[Scalar], *, out: None = None, **options: Unpack[Axis]
     ) -> NDArray[Scalar]: ...
     @overload
-    def all_gather(
-        self, x: Any, *, axis: int = 0, tiled: bool = False, out: None = None, stream: Any = None
-    ) -> Any: ...
+    def all_gather(self, x: Any, *, out: None = None, **options: Unpack[Axis]) -> Any: ...
     @overload
-    def all_gather(
-        self, x: Any, *, axis: int = 0, tiled: bool = False, out: Tree[Out], stream: Any = None
-    ) -> Out: ...
+    def all_gather(self, x: Any, *, out: Tree[Out], **options: Unpack[Axis]) -> Out: ...
     @overload
-    def all_gather(
-        self, x: Any, *, axis: int = 0, tiled: bool = False, out: Out, stream: Any = None
-    ) -> Out: ...
+    def all_gather(self, x: Any, *, out: Out, **options: Unpack[Axis]) -> Out: ...
     def all_gather(
         self,
         x: Any,
@@ -110,70 +95,22 @@ class Movements(Methods):
 
     @overload
     def gather(
-        self,
-        x: KeptOrTree,
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: KeptOrTree, *, out: None = None, **options: Unpack[RootAndAxis]
     ) -> KeptOrTree | None: ...
     @overload
     def gather(
-        self,
-        x: Tree[Out],
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: Tree[Out], *, out: None = None, **options: Unpack[RootAndAxis]
     ) -> Out | None: ...
     @overload
     def gather(
-        self,
-        x: NDArray[Scalar],
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: NDArray[Scalar], *, out: None = None, **options: Unpack[RootAndAxis]
     ) -> NDArray[Scalar] | None: ...
     @overload
-    def gather(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
-    ) -> Any: ...
+    def gather(self, x: Any, *, out: None = None, **options: Unpack[RootAndAxis]) -> Any: ...
     @overload
-    def gather(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: Tree[Out],
-        stream: Any = None,
-    ) -> Out | None: ...
+    def gather(self, x: Any, *, out: Tree[Out], **options: Unpack[RootAndAxis]) -> Out | None: ...
     @overload
-    def gather(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: Out,
-        stream: Any = None,
-    ) -> Out | None: ...
+    def gather(self, x: Any, *, out: Out, **options: Unpack[RootAndAxis]) -> Out | None: ...
     def gather(
         self,
         x: Any,
@@ -197,70 +134,20 @@ class Movements(Methods):
 
     @overload
     def scatter(
-        self,
-        x: KeptOrTree,
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: KeptOrTree, *, out: None = None, **options: Unpack[RootAndAxis]
     ) -> KeptOrTree: ...
     @overload
-    def scatter(
-        self,
-        x: Tree[Out],
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
-    ) -> Out: ...
+    def scatter(self, x: Tree[Out], *, out: None = None, **options: Unpack[RootAndAxis]) -> Out: ...
     @overload
     def scatter(
-        self,
-        x: NDArray[Scalar],
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: NDArray[Scalar], *, out: None = None, **options: Unpack[RootAndAxis]
     ) -> NDArray[Scalar]: ...
     @overload
-    def scatter(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
-    ) -> Any: ...
+    def scatter(self, x: Any, *, out: None = None, **options: Unpack[RootAndAxis]) -> Any: ...
     @overload
-    def scatter(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: Tree[Out],
-        stream: Any = None,
-    ) -> Out: ...
+    def scatter(self, x: Any, *, out: Tree[Out], **options: Unpack[RootAndAxis]) -> Out: ...
     @overload
-    def scatter(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        axis: int = 0,
-        tiled: bool = False,
-        out: Out,
-        stream: Any = None,
-    ) -> Out: ...
+    def scatter(self, x: Any, *, out: Out, **options: Unpack[RootAndAxis]) -> Out: ...
     def scatter(
         self,
         x: Any,
@@ -284,39 +171,15 @@ class Movements(Methods):
         return call(self._state, SCATTER, (root, axis, tiled), x, out, stream)
 
     @overload
-    def all_to_all(
-        self,
-        x: Kept,
-        *,
-        split_axis: int = 0,
-        concat_axis: int = 0,
-        out: None = None,
-        stream: Any = None,
-    ) -> Kept: ...
+    def all_to_all(self, x: Kept, *, out: None = None, **options: Unpack[TwoAxes]) -> Kept: ...
     @overload
     def all_to_all(
-        self,
-        x: NDArray[Scalar],
-        *,
-        split_axis: int = 0,
-        concat_axis: int = 0,
-        out: None = None,
-        stream: Any = None,
+        self, x: NDArray[Scalar], *, out: None = None, **options: Unpack[TwoAxes]
     ) -> NDArray[Scalar]: ...
     @overload
-    def all_to_all(
-        self,
-        x: Any,
-        *,
-        split_axis: int = 0,
-        concat_axis: int = 0,
-        out: None = None,
-        stream: Any = None,
-    ) -> Any: ...
+    def all_to_all(self, x: Any, *, out: None = None, **options: Unpack[TwoAxes]) -> Any: ...
     @overload
-    def all_to_all(
-        self, x: Any, *, split_axis: int = 0, concat_axis: int = 0, out: Out, stream: Any = None
-    ) -> Out: ...
+    def all_to_all(self, x: Any, *, out: Out, **options: Unpack[TwoAxes]) -> Out: ...
     def all_to_all(
         self,
         x: Any,

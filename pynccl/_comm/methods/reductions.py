@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Never, overload
+from typing import Any, Never, Unpack, overload
 
 from numpy.typing import NDArray
 
@@ -11,7 +11,7 @@ from ..._plans.calls import ALL_REDUCE, BARRIER, REDUCE, REDUCE_SCATTER, SCAN
 from ..._plans.ops import OpLike
 from ..call import call
 from ..work import finish_all
-from .base import Average, KeptOrTree, Methods, Out, Same, SameOrTree, Scalar
+from .base import Average, Axis, Exclusive, KeptOrTree, Methods, Out, Root, Same, SameOrTree, Scalar
 
 
 class Reductions(Methods):
@@ -50,39 +50,27 @@ class Reductions(Methods):
 
     @overload
     def reduce(
-        self, x: int, op: Average, *, root: int = 0, out: None = None, stream: Any = None
+        self, x: int, op: Average, *, out: None = None, **options: Unpack[Root]
     ) -> float | None: ...
     @overload
     def reduce(
-        self,
-        x: SameOrTree,
-        op: OpLike = "sum",
-        *,
-        root: int = 0,
-        out: None = None,
-        stream: Any = None,
+        self, x: SameOrTree, op: OpLike = "sum", *, out: None = None, **options: Unpack[Root]
     ) -> SameOrTree | None: ...
     @overload
     def reduce(
-        self,
-        x: Tree[Out],
-        op: OpLike = "sum",
-        *,
-        root: int = 0,
-        out: None = None,
-        stream: Any = None,
+        self, x: Tree[Out], op: OpLike = "sum", *, out: None = None, **options: Unpack[Root]
     ) -> Out | None: ...
     @overload
     def reduce(
-        self, x: Any, op: OpLike = "sum", *, root: int = 0, out: None = None, stream: Any = None
+        self, x: Any, op: OpLike = "sum", *, out: None = None, **options: Unpack[Root]
     ) -> Any: ...
     @overload
     def reduce(
-        self, x: Any, op: OpLike = "sum", *, root: int = 0, out: Tree[Out], stream: Any = None
+        self, x: Any, op: OpLike = "sum", *, out: Tree[Out], **options: Unpack[Root]
     ) -> Out | None: ...
     @overload
     def reduce(
-        self, x: Any, op: OpLike = "sum", *, root: int = 0, out: Out, stream: Any = None
+        self, x: Any, op: OpLike = "sum", *, out: Out, **options: Unpack[Root]
     ) -> Out | None: ...
     def reduce(
         self,
@@ -108,69 +96,27 @@ class Reductions(Methods):
 
     @overload
     def reduce_scatter(
-        self,
-        x: KeptOrTree,
-        op: OpLike = "sum",
-        *,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: KeptOrTree, op: OpLike = "sum", *, out: None = None, **options: Unpack[Axis]
     ) -> KeptOrTree: ...
     @overload
     def reduce_scatter(
-        self,
-        x: Tree[Out],
-        op: OpLike = "sum",
-        *,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: Tree[Out], op: OpLike = "sum", *, out: None = None, **options: Unpack[Axis]
     ) -> Out: ...
     @overload
     def reduce_scatter(
-        self,
-        x: NDArray[Scalar],
-        op: OpLike = "sum",
-        *,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: NDArray[Scalar], op: OpLike = "sum", *, out: None = None, **options: Unpack[Axis]
     ) -> NDArray[Scalar]: ...
     @overload
     def reduce_scatter(
-        self,
-        x: Any,
-        op: OpLike = "sum",
-        *,
-        axis: int = 0,
-        tiled: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: Any, op: OpLike = "sum", *, out: None = None, **options: Unpack[Axis]
     ) -> Any: ...
     @overload
     def reduce_scatter(
-        self,
-        x: Any,
-        op: OpLike = "sum",
-        *,
-        axis: int = 0,
-        tiled: bool = False,
-        out: Tree[Out],
-        stream: Any = None,
+        self, x: Any, op: OpLike = "sum", *, out: Tree[Out], **options: Unpack[Axis]
     ) -> Out: ...
     @overload
     def reduce_scatter(
-        self,
-        x: Any,
-        op: OpLike = "sum",
-        *,
-        axis: int = 0,
-        tiled: bool = False,
-        out: Out,
-        stream: Any = None,
+        self, x: Any, op: OpLike = "sum", *, out: Out, **options: Unpack[Axis]
     ) -> Out: ...
     def reduce_scatter(
         self,
@@ -195,31 +141,19 @@ class Reductions(Methods):
 
     @overload
     def scan(
-        self, x: int, op: Average, *, exclusive: bool = False, out: None = None, stream: Any = None
+        self, x: int, op: Average, *, out: None = None, **options: Unpack[Exclusive]
     ) -> float: ...
     @overload
     def scan(
-        self,
-        x: Same,
-        op: OpLike = "sum",
-        *,
-        exclusive: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: Same, op: OpLike = "sum", *, out: None = None, **options: Unpack[Exclusive]
     ) -> Same: ...
     @overload
     def scan(
-        self,
-        x: Any,
-        op: OpLike = "sum",
-        *,
-        exclusive: bool = False,
-        out: None = None,
-        stream: Any = None,
+        self, x: Any, op: OpLike = "sum", *, out: None = None, **options: Unpack[Exclusive]
     ) -> Any: ...
     @overload
     def scan(
-        self, x: Any, op: OpLike = "sum", *, exclusive: bool = False, out: Out, stream: Any = None
+        self, x: Any, op: OpLike = "sum", *, out: Out, **options: Unpack[Exclusive]
     ) -> Out: ...
     def scan(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Never, overload
+from typing import Any, Never, Unpack, overload
 
 from numpy.typing import NDArray
 
@@ -10,25 +10,25 @@ from ..._plans.calls import ALL_GATHER_V, ALL_TO_ALL_V, GATHER_V, REDUCE_SCATTER
 from ..._plans.ops import OpLike
 from ..call import call
 from ..uneven import gather_rows
-from .base import Counts, Kept, Methods, Out, Scalar
+from .base import Counts, Kept, Methods, Out, RecvCounts, Root, RootAndRecvCounts, Scalar
 
 
 class Rows(Methods):
     @overload
     def all_gather_v(
-        self, x: Kept, *, recv_counts: Any = None, out: None = None, stream: Any = None
+        self, x: Kept, *, out: None = None, **options: Unpack[RecvCounts]
     ) -> tuple[Kept, Counts]: ...
     @overload
     def all_gather_v(
-        self, x: NDArray[Scalar], *, recv_counts: Any = None, out: None = None, stream: Any = None
+        self, x: NDArray[Scalar], *, out: None = None, **options: Unpack[RecvCounts]
     ) -> tuple[NDArray[Scalar], Counts]: ...
     @overload
     def all_gather_v(
-        self, x: Any, *, recv_counts: Any = None, out: None = None, stream: Any = None
+        self, x: Any, *, out: None = None, **options: Unpack[RecvCounts]
     ) -> tuple[Any, Counts]: ...
     @overload
     def all_gather_v(
-        self, x: Any, *, recv_counts: Any = None, out: Out, stream: Any = None
+        self, x: Any, *, out: Out, **options: Unpack[RecvCounts]
     ) -> tuple[Out, Counts]: ...
     def all_gather_v(
         self,
@@ -52,37 +52,19 @@ class Rows(Methods):
 
     @overload
     def gather_v(
-        self,
-        x: Kept,
-        *,
-        root: int = 0,
-        recv_counts: Any = None,
-        out: None = None,
-        stream: Any = None,
+        self, x: Kept, *, out: None = None, **options: Unpack[RootAndRecvCounts]
     ) -> tuple[Kept | None, Counts | None]: ...
     @overload
     def gather_v(
-        self,
-        x: NDArray[Scalar],
-        *,
-        root: int = 0,
-        recv_counts: Any = None,
-        out: None = None,
-        stream: Any = None,
+        self, x: NDArray[Scalar], *, out: None = None, **options: Unpack[RootAndRecvCounts]
     ) -> tuple[NDArray[Scalar] | None, Counts | None]: ...
     @overload
     def gather_v(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        recv_counts: Any = None,
-        out: None = None,
-        stream: Any = None,
+        self, x: Any, *, out: None = None, **options: Unpack[RootAndRecvCounts]
     ) -> tuple[Any, Counts | None]: ...
     @overload
     def gather_v(
-        self, x: Any, *, root: int = 0, recv_counts: Any = None, out: Out, stream: Any = None
+        self, x: Any, *, out: Out, **options: Unpack[RootAndRecvCounts]
     ) -> tuple[Out | None, Counts | None]: ...
     def gather_v(
         self,
@@ -105,31 +87,19 @@ class Rows(Methods):
 
     @overload
     def all_to_all_v(
-        self,
-        x: Kept,
-        counts: Any,
-        *,
-        recv_counts: Any = None,
-        out: None = None,
-        stream: Any = None,
+        self, x: Kept, counts: Any, *, out: None = None, **options: Unpack[RecvCounts]
     ) -> tuple[Kept, Counts]: ...
     @overload
     def all_to_all_v(
-        self,
-        x: NDArray[Scalar],
-        counts: Any,
-        *,
-        recv_counts: Any = None,
-        out: None = None,
-        stream: Any = None,
+        self, x: NDArray[Scalar], counts: Any, *, out: None = None, **options: Unpack[RecvCounts]
     ) -> tuple[NDArray[Scalar], Counts]: ...
     @overload
     def all_to_all_v(
-        self, x: Any, counts: Any, *, recv_counts: Any = None, out: None = None, stream: Any = None
+        self, x: Any, counts: Any, *, out: None = None, **options: Unpack[RecvCounts]
     ) -> tuple[Any, Counts]: ...
     @overload
     def all_to_all_v(
-        self, x: Any, counts: Any, *, recv_counts: Any = None, out: Out, stream: Any = None
+        self, x: Any, counts: Any, *, out: Out, **options: Unpack[RecvCounts]
     ) -> tuple[Out, Counts]: ...
     def all_to_all_v(
         self, x: Any, counts: Any, *, recv_counts: Any = None, out: Any = None, stream: Any = None
@@ -145,26 +115,18 @@ class Rows(Methods):
 
     @overload
     def scatter_v(
-        self, x: Kept, counts: Any, *, root: int = 0, out: None = None, stream: Any = None
+        self, x: Kept, counts: Any, *, out: None = None, **options: Unpack[Root]
     ) -> Kept: ...
     @overload
     def scatter_v(
-        self,
-        x: NDArray[Scalar],
-        counts: Any,
-        *,
-        root: int = 0,
-        out: None = None,
-        stream: Any = None,
+        self, x: NDArray[Scalar], counts: Any, *, out: None = None, **options: Unpack[Root]
     ) -> NDArray[Scalar]: ...
     @overload
     def scatter_v(
-        self, x: Any, counts: Any, *, root: int = 0, out: None = None, stream: Any = None
+        self, x: Any, counts: Any, *, out: None = None, **options: Unpack[Root]
     ) -> Any: ...
     @overload
-    def scatter_v(
-        self, x: Any, counts: Any, *, root: int = 0, out: Out, stream: Any = None
-    ) -> Out: ...
+    def scatter_v(self, x: Any, counts: Any, *, out: Out, **options: Unpack[Root]) -> Out: ...
     def scatter_v(
         self,
         x: Any,

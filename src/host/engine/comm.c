@@ -34,7 +34,7 @@ struct comm *engine_create(const ncclUniqueId *id, int size, int rank)
     comm->id = *id;
     comm->size = size;
     comm->rank = rank;
-    size_t share = SLOT_BUDGET / (size_t)size / (STEP_SLOTS + PARCELS);
+    size_t share = SLOT_BUDGET / (size_t)size / (STEP_SLOTS + SEND_SLOTS);
     size_t least = (size_t)size * LARGEST_ELEMENT; /* a slot holds a piece for every rank */
     comm->slot_bytes = round_up(share < least ? least : smaller(share, LARGEST_SLOT));
     comm->peers = calloc((size_t)size, sizeof *comm->peers);
@@ -68,7 +68,7 @@ static enum failure attach(struct comm *comm)
     size_t members = sleeps_on + round_up(n * sizeof(int));
     size_t requests = members + n * sizeof(struct member);
     size_t slots = requests + round_up(n * n * sizeof(struct request));
-    if (segment_attach(comm, slots + n * (STEP_SLOTS + PARCELS) * slot_stride(comm)))
+    if (segment_attach(comm, slots + n * (STEP_SLOTS + SEND_SLOTS) * slot_stride(comm)))
         return engine_failure(comm);
 
     struct header *header = comm->segment->header;

@@ -25,7 +25,7 @@
 #include "shared.h"
 
 /* The thread that hands out the descriptor while ranks are joining. */
-struct doorman {
+struct server {
     pthread_t thread;
     int listener, stop;
     struct segment *segment;
@@ -47,14 +47,14 @@ __attribute__((constructor)) static void watch_forks(void)
 
 /* ---- Passing the descriptor ---- */
 
-struct envelope {
+struct descriptor_message {
     char byte;
     struct iovec body;
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
     struct msghdr message;
 };
 
-static void prepare(struct envelope *e)
+static void init_message(struct descriptor_message *e)
 {
     memset(e, 0, sizeof *e);
     e->body = (struct iovec){&e->byte, 1};
@@ -70,28 +70,28 @@ static bool same_user(int connection)
            peer.uid == geteuid();
 }
 
-static void *keep_door(void *argument)
+static void *serve_descriptor(void *argument)
 {
-    struct doorman *doorman = argument;
-    struct pollfd ready[2] = {{doorman->listener, POLLIN, 0}, {doorman->stop, POLLIN, 0}};
+    struct server *server = argument;
+    struct pollfd ready[2] = {{server->listener, POLLIN, 0}, {server->stop, POLLIN, 0}};
     while (poll(ready, 2, -1) < 0 || !ready[1].revents) {
-        int guest = accept4(doorman->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-        if (guest < 0) {
+        int client = accept4(server->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+        if (client < 0) {
             if (errno == EMFILE || errno == ENFILE)
-                STORE(doorman->segment->door_error, errno);
-            usleep(1000); /* the guest is still queued */
+                STORE(server->segment->server_error, errno);
+            usleep(1000); /* the client is still queued */
             continue;
         }
-        struct envelope e;
-        prepare(&e);
+        struct descriptor_message e;
+        init_message(&e);
         struct cmsghdr *part = CMSG_FIRSTHDR(&e.message);
         part->cmsg_len = CMSG_LEN(sizeof(int));
         part->cmsg_level = SOL_SOCKET;
         part->cmsg_type = SCM_RIGHTS;
-        memcpy(CMSG_DATA(part), &doorman->segment->fd, sizeof(int));
-        if (same_user(guest))
-            sendmsg(guest, &e.message, MSG_NOSIGNAL); /* a guest that gets nothing asks again */
-        close(guest);
+        memcpy(CMSG_DATA(part), &server->segment->fd, sizeof(int));
+        if (same_user(client))
+            sendmsg(client, &e.message, MSG_NOSIGNAL); /* a client that gets nothing asks again */
+        close(client);
     }
     return NULL;
 }
@@ -99,21 +99,21 @@ static void *keep_door(void *argument)
 enum failure segment_check_door(struct comm *comm)
 {
     char text[128];
-    int error = LOAD(comm->segment->door_error);
+    int error = LOAD(comm->segment->server_error);
     return error ? refuse_join(comm, "process %d could not pass on its shared memory: %s", getpid(),
                                strerror_r(error, text, sizeof text))
                  : FAILURE_NONE;
 }
 
-/* Returns the descriptor, or -1 if the doorman has gone or the wait has failed. */
+/* Returns the descriptor, or -1 if the server has gone or the wait has failed. */
 static int receive_descriptor(struct comm *comm, int connection, struct stopwatch *stopwatch)
 {
     struct pollfd ready = {connection, POLLIN, 0};
     while (poll(&ready, 1, 50) <= 0)
         if (check_patience(comm, stopwatch))
             return -1;
-    struct envelope e;
-    prepare(&e);
+    struct descriptor_message e;
+    init_message(&e);
     int fd = -1;
     char text[128];
     if (recvmsg(connection, &e.message, MSG_CMSG_CLOEXEC) != 1)
@@ -169,25 +169,25 @@ static struct header *create(struct comm *comm, struct segment *segment, size_t 
 
 static bool open_door(struct segment *segment, int listener)
 {
-    struct doorman *doorman = malloc(sizeof *doorman);
+    struct server *server = malloc(sizeof *server);
     int stop = eventfd(0, EFD_CLOEXEC);
-    if (doorman && stop >= 0 && !listen(listener, SOMAXCONN)) {
-        *doorman = (struct doorman){.listener = listener, .stop = stop, .segment = segment};
+    if (server && stop >= 0 && !listen(listener, SOMAXCONN)) {
+        *server = (struct server){.listener = listener, .stop = stop, .segment = segment};
         sigset_t all, before; /* signals are for the program's own threads */
         sigfillset(&all);
         pthread_sigmask(SIG_SETMASK, &all, &before);
-        errno = pthread_create(&doorman->thread, NULL, keep_door, doorman);
+        errno = pthread_create(&server->thread, NULL, serve_descriptor, server);
         pthread_sigmask(SIG_SETMASK, &before, NULL);
         if (!errno) {
             pthread_mutex_lock(&registry_lock);
-            segment->doorman = doorman;
+            segment->server = server;
             pthread_mutex_unlock(&registry_lock);
             return true;
         }
     }
     if (stop >= 0)
         close(stop);
-    free(doorman);
+    free(server);
     return false;
 }
 
@@ -279,16 +279,16 @@ enum failure segment_attach(struct comm *comm, size_t bytes)
 void segment_close_door(struct segment *segment)
 {
     pthread_mutex_lock(&registry_lock);
-    struct doorman *doorman = segment->doorman;
-    segment->doorman = NULL;
+    struct server *server = segment->server;
+    segment->server = NULL;
     pthread_mutex_unlock(&registry_lock);
-    if (!doorman)
+    if (!server)
         return;
-    eventfd_write(doorman->stop, 1);
-    pthread_join(doorman->thread, NULL);
-    close(doorman->stop);
-    close(doorman->listener);
-    free(doorman);
+    eventfd_write(server->stop, 1);
+    pthread_join(server->thread, NULL);
+    close(server->stop);
+    close(server->listener);
+    free(server);
 }
 
 void segment_detach(struct segment *segment)

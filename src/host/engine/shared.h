@@ -6,7 +6,7 @@
  *     int sleeps_on[size]             whose progress each sleeping rank waits for
  *     struct member[size]             presence, latest call, cause of failure
  *     struct request[size][size]      16 bytes per pair: "I am ready to receive"
- *     for each rank, its data slots   STEP_SLOTS for collectives, PARCELS for sends
+ *     for each rank, its data slots   STEP_SLOTS for collectives, SEND_SLOTS for sends
  *
  * Data is published by a release store to a word beside it, and read after an acquire load of
  * that word. That is all the ordering there is, and it is enough on aarch64 too. */
@@ -19,7 +19,7 @@
 
 #define LINE 128 /* two cache lines: processors fetch them in pairs */
 #define STEP_SLOTS 3
-#define PARCELS 4
+#define SEND_SLOTS 4
 #define INLINE_BYTES 48
 #define CPU_WORDS 16
 #define DIRECT_FROM_BYTES ((size_t)128 << 10) /* reading in place begins at this size, */
@@ -59,9 +59,9 @@ struct place {
 };
 
 /* One chunk of a send, lying in one of the sender's slots. */
-struct parcel {
+struct send_slot {
     _Alignas(64) _Atomic int addressee; /* rank plus one, or 0 if the slot is free */
-    uint32_t serial;                    /* counts the parcels for this addressee */
+    uint32_t serial;                    /* counts the chunks for this addressee */
     bool refusal;                       /* holds a description of the send, not data */
     const char *loan;                   /* if set, it is empty: read the whole send from here */
     bool in_window;                     /* the loan's struct place is in the slot */
@@ -80,7 +80,7 @@ struct member {
     _Atomic uint64_t label[LABEL_BYTES / 8];
     _Atomic uint64_t excuse_for; /* see engine_excuse */
     _Atomic uint64_t excuse[EXCUSE_BYTES / 8];
-    _Alignas(LINE) struct parcel parcels[PARCELS];
+    _Alignas(LINE) struct send_slot send_slots[SEND_SLOTS];
     struct failure_report failure; /* complete before `presence` becomes FAILED */
 };
 
@@ -114,15 +114,15 @@ struct segment {
     struct header *header; /* NULL until it is mapped */
     size_t bytes;
     _Atomic bool *local; /* per rank: it lives in this process */
-    struct doorman *doorman;
-    _Atomic int door_error; /* the errno that keeps the doorman from letting anybody in */
+    struct server *server;
+    _Atomic int server_error; /* the errno that keeps the server from letting anybody in */
 };
 
 /* What this rank remembers about another. */
 struct peer {
     _Atomic bool awaited;
     uint64_t sends, recvs;       /* begun so far */
-    uint32_t parcels_out, parcels_in;
+    uint32_t chunks_out, chunks_in;
     uint64_t stall, looks;       /* as last seen by the deadlock test */
     uint64_t send_pass, recv_pass;
     void *mappings;              /* of its windows: a search tree of regions, by file and offset */
@@ -178,7 +178,7 @@ static inline size_t slot_stride(const struct comm *comm)
 
 static inline struct post *slot_of(const struct comm *comm, int rank, size_t index)
 {
-    size_t position = (size_t)rank * (STEP_SLOTS + PARCELS) + index;
+    size_t position = (size_t)rank * (STEP_SLOTS + SEND_SLOTS) + index;
     return (struct post *)(comm->slots + position * slot_stride(comm));
 }
 

@@ -21,7 +21,7 @@ struct transfer {
     const struct op *op;
     enum stage stage;
     size_t bytes, done;
-    struct parcel *loan;
+    struct send_slot *loan;
 };
 
 struct batch {
@@ -43,7 +43,7 @@ static struct request *request_of(const struct comm *comm, int receiver, int sen
     return &comm->requests[(size_t)receiver * (size_t)comm->size + (size_t)sender];
 }
 
-static char *parcel_data(const struct comm *comm, int sender, int index)
+static char *send_slot_data(const struct comm *comm, int sender, int index)
 {
     return slot_of(comm, sender, STEP_SLOTS + (size_t)index)->data;
 }
@@ -72,7 +72,7 @@ static enum failure differ(struct comm *comm, int sender, const char *send, cons
 
 /* Each function below does what it can at once, and says if that was anything. */
 
-/* The parcel of a loan is not free for another send before its lender has seen the answer. */
+/* The slot of a loan is not free for another send before its lender has seen the answer. */
 static bool end_loan(struct comm *comm, struct transfer *t)
 {
     if (LOAD(t->loan->addressee))
@@ -103,27 +103,27 @@ static bool advance_send(struct comm *comm, struct batch *batch, struct transfer
         in_window = !refuse && find_in_window(comm, t->op->in, t->bytes, &place);
         lend |= in_window;
     }
-    for (int index = 0; index < PARCELS; index++) {
-        struct parcel *parcel = &comm->members[comm->rank].parcels[index];
-        if (LOAD(parcel->addressee) || parcel->loan)
+    for (int index = 0; index < SEND_SLOTS; index++) {
+        struct send_slot *slot = &comm->members[comm->rank].send_slots[index];
+        if (LOAD(slot->addressee) || slot->loan)
             continue;
         size_t length = lend ? 0 : next_length(comm, t);
         if (refuse)
-            describe(parcel_data(comm, comm->rank, index), t->op);
+            describe(send_slot_data(comm, comm->rank, index), t->op);
         else if (in_window)
-            memcpy(parcel_data(comm, comm->rank, index), &place, sizeof place);
+            memcpy(send_slot_data(comm, comm->rank, index), &place, sizeof place);
         else if (length)
-            copy_in(comm, t->op, parcel_data(comm, comm->rank, index), t->op->in + t->done, length);
-        parcel->refusal = refuse;
-        parcel->loan = lend ? t->op->in : NULL;
-        parcel->in_window = in_window;
-        parcel->serial = peer->parcels_out++;
-        STORE(parcel->addressee, t->op->peer + 1);
+            copy_in(comm, t->op, send_slot_data(comm, comm->rank, index), t->op->in + t->done, length);
+        slot->refusal = refuse;
+        slot->loan = lend ? t->op->in : NULL;
+        slot->in_window = in_window;
+        slot->serial = peer->chunks_out++;
+        STORE(slot->addressee, t->op->peer + 1);
         ring_if_asleep(comm, t->op->peer);
         peer->sends += t->stage == QUEUED;
         t->done += length;
         batch->soon = t->done < t->bytes && length ? (uintptr_t)t->op->in + t->done : 0;
-        t->loan = parcel;
+        t->loan = slot;
         t->stage = refuse ? REFUSED : lend ? LENT : t->done == t->bytes ? FINISHED : BEGUN;
         return true;
     }
@@ -159,34 +159,34 @@ static bool advance_recv(struct comm *comm, struct batch *batch, struct transfer
     struct peer *peer = &comm->peers[sender];
     if (t->stage == QUEUED)
         return request(comm, batch, t);
-    for (int index = 0; index < PARCELS; index++) {
-        struct parcel *parcel = &comm->members[sender].parcels[index];
-        if (LOAD(parcel->addressee) != comm->rank + 1 || parcel->serial != peer->parcels_in)
+    for (int index = 0; index < SEND_SLOTS; index++) {
+        struct send_slot *slot = &comm->members[sender].send_slots[index];
+        if (LOAD(slot->addressee) != comm->rank + 1 || slot->serial != peer->chunks_in)
             continue;
         size_t length = next_length(comm, t);
-        if (parcel->refusal) {
-            differ(comm, sender, parcel_data(comm, sender, index), t->op);
+        if (slot->refusal) {
+            differ(comm, sender, send_slot_data(comm, sender, index), t->op);
             return true;
         }
-        if (parcel->loan && t->stage != BORROWING) {
+        if (slot->loan && t->stage != BORROWING) {
             t->stage = BORROWING; /* the read takes long, so this rank's sends get a turn first */
             return true;
         }
-        if (parcel->in_window) {
-            parcel->declined = !read_window(comm, t, (void *)parcel_data(comm, sender, index));
+        if (slot->in_window) {
+            slot->declined = !read_window(comm, t, (void *)send_slot_data(comm, sender, index));
             batch->windows = true;
-            length = parcel->declined ? 0 : t->bytes;
-        } else if (parcel->loan) {
-            parcel->declined = !read_directly(comm, sender, t->op->out, parcel->loan, t->bytes);
-            comm->direct_transfers &= !parcel->declined;
+            length = slot->declined ? 0 : t->bytes;
+        } else if (slot->loan) {
+            slot->declined = !read_directly(comm, sender, t->op->out, slot->loan, t->bytes);
+            comm->direct_transfers &= !slot->declined;
             batch->direct = true;
-            length = parcel->declined ? 0 : t->bytes;
+            length = slot->declined ? 0 : t->bytes;
         } else if (length) {
-            copy_out(t->op->out + t->done, parcel_data(comm, sender, index), length, t->bytes,
+            copy_out(t->op->out + t->done, send_slot_data(comm, sender, index), length, t->bytes,
                      batch->soon);
         }
-        peer->parcels_in++;
-        STORE(parcel->addressee, 0);
+        peer->chunks_in++;
+        STORE(slot->addressee, 0);
         ring_if_asleep(comm, sender);
         t->done += length;
         t->stage = t->done == t->bytes ? FINISHED : BEGUN;
@@ -268,8 +268,8 @@ static enum failure mark_partners(struct comm *comm, void *context)
         sending |= batch->open[i].op->kind == SEND;
     }
     /* A sender also needs its earlier receivers to free its slots. */
-    for (int index = 0; sending && index < PARCELS; index++) {
-        int addressee = LOAD(comm->members[comm->rank].parcels[index].addressee);
+    for (int index = 0; sending && index < SEND_SLOTS; index++) {
+        int addressee = LOAD(comm->members[comm->rank].send_slots[index].addressee);
         if (addressee)
             awaited[addressee - 1] = true;
     }

@@ -49,7 +49,7 @@ static enum failure mark_absent(struct comm *comm, void *hash)
     /* While ranks are joining, one that came and went spoils it for all. */
     if (LOAD(comm->header->refused) == 2)
         return fail(comm, FAILURE_REFUSED, "%s", comm->header->refusal);
-    if (segment_check_door(comm))
+    if (segment_check_server(comm))
         return engine_failure(comm);
     for (int rank = 0; rank < comm->size; rank++)
         if (presence_of(comm, rank) > PRESENT)

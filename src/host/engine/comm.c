@@ -114,7 +114,7 @@ enum failure engine_join(struct comm *comm, const struct patience *patience)
     publish_pid_namespace(comm);
     publish_call(comm, &(struct op){.label.text = "init"});
     meet(comm, 0);
-    segment_close_door(comm->segment);
+    segment_stop_server(comm->segment);
     int cpus = 0;
     for (int word = 0; word < CPU_WORDS; word++)
         cpus += __builtin_popcountll(LOAD(comm->header->cpus[word]));

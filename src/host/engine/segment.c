@@ -96,7 +96,7 @@ static void *serve_descriptor(void *argument)
     return NULL;
 }
 
-enum failure segment_check_door(struct comm *comm)
+enum failure segment_check_server(struct comm *comm)
 {
     char text[128];
     int error = LOAD(comm->segment->server_error);
@@ -167,7 +167,7 @@ static struct header *create(struct comm *comm, struct segment *segment, size_t 
     return header;
 }
 
-static bool open_door(struct segment *segment, int listener)
+static bool start_server(struct segment *segment, int listener)
 {
     struct server *server = malloc(sizeof *server);
     int stop = eventfd(0, EFD_CLOEXEC);
@@ -205,14 +205,14 @@ static struct header *knock(struct comm *comm, struct segment *segment, size_t b
 
     struct header *header = NULL;
     struct stat file;
-    int door = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (door < 0) {
+    int endpoint = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (endpoint < 0) {
         system_failure(comm, "open a socket for", bytes);
         return NULL;
     }
-    if (!bind(door, (struct sockaddr *)&address, address_bytes)) {
+    if (!bind(endpoint, (struct sockaddr *)&address, address_bytes)) {
         header = create(comm, segment, bytes);
-        if (header && open_door(segment, door))
+        if (header && start_server(segment, endpoint))
             return header;
         if (header) {
             system_failure(comm, "share", bytes);
@@ -221,16 +221,16 @@ static struct header *knock(struct comm *comm, struct segment *segment, size_t b
         }
     } else if (errno != EADDRINUSE) {
         system_failure(comm, "bind a socket for", bytes);
-    } else if (!connect(door, (struct sockaddr *)&address, address_bytes)) {
-        if (!same_user(door))
+    } else if (!connect(endpoint, (struct sockaddr *)&address, address_bytes)) {
+        if (!same_user(endpoint))
             fail(comm, FAILURE_SYSTEM, "the ranks must run as the same user");
-        else if ((segment->fd = receive_descriptor(comm, door, stopwatch)) >= 0 &&
+        else if ((segment->fd = receive_descriptor(comm, endpoint, stopwatch)) >= 0 &&
                  !fstat(segment->fd, &file)) {
             segment->bytes = (size_t)file.st_size;
             header = map(comm, segment);
         }
     }
-    close(door);
+    close(endpoint);
     if (!header && segment->fd >= 0) {
         close(segment->fd);
         segment->fd = -1;
@@ -255,7 +255,7 @@ enum failure segment_attach(struct comm *comm, size_t bytes)
         return fail(comm, FAILURE_SYSTEM, "out of memory");
 
     for (struct stopwatch stopwatch = {now(), 0};; usleep(200)) {
-        /* One thread of this process at a time goes to the door. */
+        /* One thread of this process at a time binds or connects. */
         pthread_mutex_lock(&registry_lock);
         struct header *header = segment->header;
         bool my_turn = !header && !segment->knocking;
@@ -276,7 +276,7 @@ enum failure segment_attach(struct comm *comm, size_t bytes)
     }
 }
 
-void segment_close_door(struct segment *segment)
+void segment_stop_server(struct segment *segment)
 {
     pthread_mutex_lock(&registry_lock);
     struct server *server = segment->server;
@@ -303,7 +303,7 @@ void segment_detach(struct segment *segment)
     pthread_mutex_unlock(&registry_lock);
     if (!last)
         return;
-    segment_close_door(segment);
+    segment_stop_server(segment);
     if (segment->header) {
         munmap(segment->header, segment->bytes);
         close(segment->fd);

@@ -216,12 +216,12 @@ static inline uint64_t mix(uint64_t hash, uint64_t value)
 
 /* segment.c */
 enum failure segment_attach(struct comm *comm, size_t bytes);
-void segment_close_door(struct segment *segment);
+void segment_stop_server(struct segment *segment);
 void segment_detach(struct segment *segment);
 bool segment_claim(struct segment *segment, int rank);
 void segment_release(struct segment *segment, int rank);
 bool segment_holder_lives(struct segment *segment, int rank);
-enum failure segment_check_door(struct comm *comm);
+enum failure segment_check_server(struct comm *comm);
 #define LAYOUT 4
 
 /* comm.c */

@@ -70,7 +70,7 @@ class Hooks(Protocol):
     def running_task(self) -> object:
         """The current asyncio task, or None."""
     def leave_group(self, work: Any, /) -> None:
-        """A `with group()` block has ended: launch its calls, unless it is nested or dropped."""
+        """A `with group()` block has ended, and C has not launched it or not finished with it."""
 
 class Failure:
     error: Any
@@ -348,7 +348,6 @@ def find_and_submit(
 ) -> Task | tuple[Call, ...] | Literal[False] | None:
     """`find_program` and then `submit`. False, with nothing done, if Python has work between."""
 
-def lone_task(calls: list[Call], /) -> Task | None: ...
 def add_pending(work: Work, /) -> None: ...
 def remove_pending(work: Work, /) -> None: ...
 def current_scope() -> Scope: ...

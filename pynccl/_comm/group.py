@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
-from .._glue import DROPPED, LAUNCHED, Call, Task, commit, current_scope, lone_task
+from .._glue import DROPPED, LAUNCHED, Call, Task, current_scope
 from .._plans.arguments import flag_argument
 from .._streams.launch import launch
 from . import graphs
@@ -31,25 +31,18 @@ def leave_group(work: Work) -> None:
         return leave_to_outer(work)
     if work.state == DROPPED:
         return None
-    task = lone_task(work.calls)
-    tasks = work.tasks = tasks_for(work.calls) if task is None else (task,)
-    states = [each.comm for each in tasks] if task is None else (task.comm,)
-    try:
-        if tasks and not commit(tasks, work.waits):
-            launch(tasks, work.waits, clear_obstacles)
-        work.state = LAUNCHED
-        if not work.waits and tasks and not tasks[0].capturing:
-            return leave_pending(work, states)
-        work.calls = None
-        for task in tasks:
-            if task.blocks and not task.is_settled:
-                await_call(tasks)
-                break
-    except BaseException as error:  # such as Ctrl-C. The caller will take its arrays for free.
-        for task in tasks:
-            if task.serial and task.blocks and task.comm is not None:
-                task.comm.give_up(error)
-        raise
+    if (tasks := work.tasks) is None:
+        tasks = work.tasks = tasks_for(work.calls)
+    if tasks and not tasks[0].serial:
+        launch(tasks, work.waits, clear_obstacles)
+    work.state = LAUNCHED
+    if not work.waits and tasks and not tasks[0].capturing:
+        return leave_pending(work)
+    work.calls = None
+    for task in tasks:
+        if task.blocks and not task.is_settled:
+            await_call(tasks)
+            break
     return run_deliveries(work) if work.deliveries else None
 
 

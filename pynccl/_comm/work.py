@@ -9,7 +9,7 @@ import numbers
 import os
 import time
 from _thread import RLock
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from .. import _glue
@@ -140,13 +140,13 @@ def _is_over(work: Work) -> bool:
     return all(map(_glue.Task.poll, work.tasks))
 
 
-def leave_pending(work: Work, states: Iterable[Any]) -> None:
+def leave_pending(work: Work) -> None:
     """Nobody waits for it yet. Calls that would race with it will, and later groups finish it."""
-    work.lock = RLock()
+    work.lock, calls = RLock(), work.calls
     _glue.add_pending(work)
     if work.calls:
-        work.comms = states
-        for state in states:
+        work.comms = [calls[0].comm] if len(work.tasks) == 1 else {call.comm for call in calls}
+        for state in work.comms:
             if state.unfinished:
                 finish_oldest(state.unfinished)
             state.unfinished[work] = None

@@ -491,6 +491,7 @@ int defer(PyObject *tasks);
 
 /* launch.c */
 bool must_await_turn(const Task *task); /* sets no exception */
+bool give_up(PyObject *tasks, int state);
 bool carry_out(PyObject *tasks, PyObject *job);
 int commit(PyObject *tasks, bool may_wait); /* 1; 0 for an obstacle; -1 with an exception */
 PyObject *mark(PyObject *queue, PyObject *after, bool in_turn);

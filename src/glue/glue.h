@@ -80,7 +80,7 @@ bool add_tasks(PyObject *module);
 bool add_spans(PyObject *module);
 bool look_around(void);
 extern PyMethodDef call_functions[], deferred_functions[], dlpack_functions[], exit_functions[],
-    group_functions[], hook_functions[], key_functions[], launch_functions[], mpi_library_functions[],
+    hook_functions[], key_functions[], launch_functions[], mpi_library_functions[],
     mpi_round_functions[], notice_functions[], numpy_functions[], run_functions[], scope_functions[],
     size_functions[], submit_functions[], watch_functions[];
 

@@ -50,6 +50,49 @@ static bool restore_scope(Work *work)
     return ok;
 }
 
+/* The calls as one task, if they all have one communicator and one stream. Sends and recvs run last. */
+static PyObject *as_lone_task(PyObject *calls)
+{
+    Py_ssize_t count = LENGTH(calls), done = 0;
+    const Call *first = count ? (Call *)PyList_GetItem(calls, 0) : NULL;
+    for (Py_ssize_t i = 1; first && i < count; i++) {
+        const Call *call = (Call *)PyList_GetItem(calls, i);
+        first = call->comm == first->comm && call->queue == first->queue ? first : NULL;
+    }
+    PyObject *sorted = first ? PyTuple_New(count) : NULL;
+    for (int transfers = 0; sorted && transfers < 2; transfers++)
+        for (Py_ssize_t i = 0; i < count; i++)
+            if (((Call *)PyList_GetItem(calls, i))->plan->transfer == transfers)
+                PyTuple_SetItem(sorted, done++, Py_NewRef(PyList_GetItem(calls, i)));
+    Task *task = sorted ? new_task((PyObject *)first->comm, (PyObject *)first->queue, sorted) : NULL;
+    PyObject *tasks = task ? PyTuple_Pack(1, task) : NULL;
+    Py_XDECREF(sorted);
+    Py_XDECREF((PyObject *)task);
+    return tasks;
+}
+
+/* As in submit.c, C launches the usual case, and leaves obstacles, waits and all else to Python. */
+static bool leave(Work *work)
+{
+    PyObject *tasks = work->state == RECORDING && !is_set(work->outer) ? as_lone_task(work->calls) : NULL;
+    assign(&work->tasks, tasks ? tasks : Py_None);
+    Py_XDECREF(tasks);
+    int launched = tasks ? commit(tasks, work->waits) : PyErr_Occurred() ? -1 : 0;
+    Task *task = launched > 0 ? TASK_OF(tasks, 0) : NULL;
+    if (task && work->waits && (!task->blocks || is_settled(task)) && !LENGTH(work->deliveries)) {
+        work->state = LAUNCHED;
+        assign(&work->calls, Py_None);
+        return true;
+    }
+    if (launched >= 0 && succeeded(HOOK(leave_group, work)))
+        return true;
+    /* After Ctrl-C, say, the caller will take its arrays for free. */
+    for (Py_ssize_t i = 0; is_set(work->tasks) && i < LENGTH(work->tasks); i++)
+        if (TASK_OF(work->tasks, i)->blocks && TASK_OF(work->tasks, i)->state != NEW)
+            return give_up(work->tasks, DONE);
+    return false;
+}
+
 /* __exit__(kind, error, traceback) */
 PyObject *exit_group(PyObject *object, PyObject *const *args, Py_ssize_t n)
 {
@@ -59,7 +102,7 @@ PyObject *exit_group(PyObject *object, PyObject *const *args, Py_ssize_t n)
     work->open = false;
     if (args[0] != Py_None)
         work->state = DROPPED;
-    bool ok = restore_scope(work) && succeeded(HOOK(leave_group, work));
+    bool ok = restore_scope(work) && leave(work);
     if (!ok && work->state == RECORDING)
         work->state = DROPPED;
     if (work->state == DROPPED) {
@@ -71,29 +114,3 @@ PyObject *exit_group(PyObject *object, PyObject *const *args, Py_ssize_t n)
         assign(ended[i], Py_None);
     return ok ? Py_NewRef(Py_None) : NULL;
 }
-
-/* lone_task(calls): a task for a list of recorded calls. None unless they all have one communicator
- * and one stream. Sends and recvs run last. */
-static PyObject *lone_task(PyObject *module, PyObject *calls)
-{
-    (void)module;
-    Py_ssize_t count = PyList_Size(calls), done = 0;
-    const Call *first = count > 0 ? (Call *)PyList_GetItem(calls, 0) : NULL;
-    bool alike = first != NULL;
-    for (Py_ssize_t i = 1; alike && i < count; i++) {
-        const Call *call = (Call *)PyList_GetItem(calls, i);
-        alike = call->comm == first->comm && call->queue == first->queue;
-    }
-    PyObject *sorted = alike ? PyTuple_New(count) : NULL;
-    if (!sorted)
-        return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    for (int transfers = 0; transfers < 2; transfers++)
-        for (Py_ssize_t i = 0; i < count; i++)
-            if (((Call *)PyList_GetItem(calls, i))->plan->transfer == transfers)
-                PyTuple_SetItem(sorted, done++, Py_NewRef(PyList_GetItem(calls, i)));
-    Task *task = new_task((PyObject *)first->comm, (PyObject *)first->queue, sorted);
-    Py_DECREF(sorted);
-    return (PyObject *)task;
-}
-
-PyMethodDef group_functions[] = {{"lone_task", lone_task, METH_O, NULL}, {0}};

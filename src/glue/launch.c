@@ -165,7 +165,7 @@ static PyObject *take_exception(void)
 
 /* A launch has broken off, and the other ranks are now out of step. Python fails what it touched,
  * and may return a better exception. Only then are the tasks that are in `state` sealed. */
-static bool give_up(PyObject *tasks, int state)
+bool give_up(PyObject *tasks, int state)
 {
     PyObject *error = take_exception(), *raised = NULL;
     bool failed_all = true;
@@ -184,7 +184,7 @@ static bool give_up(PyObject *tasks, int state)
         Py_XDECREF(better);
     }
     EACH_TASK(task, tasks)
-        if (failed_all && task->state == state) { /* else it would count as done, and good */
+        if (failed_all && launching(task) && task->state == state) { /* else it would count as done, and good */
             clear_tasks(&task->waits); /* its stream may not have been told to wait for them */
             clear_tasks(&task->turn);
             if (!seal(task))

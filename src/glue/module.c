@@ -99,7 +99,7 @@ PyMODINIT_FUNC PyInit__glue(void)
 {
     PyObject *module = PyModule_Create(&definition);
     PyMethodDef *all[] = {call_functions, deferred_functions, dlpack_functions, exit_functions,
-                          group_functions, hook_functions, key_functions, launch_functions,
+                          hook_functions, key_functions, launch_functions,
                           mpi_library_functions, mpi_round_functions, notice_functions, numpy_functions,
                           run_functions, scope_functions, size_functions, submit_functions, watch_functions};
     bool ok = module && find_headers() && add_objects(module) && add_tasks(module) && add_spans(module) &&

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
+
 
 def rank_argument(name: str, value: Any, size: int) -> int:
     if type(value) is not int and (
@@ -26,20 +28,23 @@ def flag_argument(name: str, value: Any) -> bool:
 
 def counts_argument(name: str, value: Any, size: int) -> list[int]:
     """A number of rows for each rank."""
-    try:
-        if type(value) is not list and not hasattr(value, "tolist"):
-            if isinstance(value, Mapping | Set):
-                raise TypeError
-            value = list(value)
-        items = value if type(value) is list else value.tolist()
-        if bool in map(type, items):
-            raise TypeError
-        counts = list(map(operator.index, items))
-    except TypeError:
-        raise TypeError(f"{name} is {value!r}; pass a number of rows for each rank") from None
+    is_plain = type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind == "i"
+    counts: list[int] = value.tolist() if is_plain else _integers(name, value)
     if len(counts) != size or min(counts) < 0:
         raise ValueError(f"{name} is {counts}; pass {size} numbers of rows, none of them negative")
     return counts
+
+
+def _integers(name: str, value: Any) -> list[int]:
+    try:
+        if type(value) is not list and isinstance(value, Mapping | Set):
+            raise TypeError
+        items = value.tolist() if hasattr(value, "tolist") else list(value)
+        if bool in map(type, items):
+            raise TypeError
+        return list(map(operator.index, items))
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; pass a number of rows for each rank") from None
 
 
 def integer_argument(name: str, value: Any) -> int:

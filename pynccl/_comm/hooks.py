@@ -6,7 +6,7 @@ import os
 import time
 from typing import Any
 
-from .. import _glue, _process
+from .. import _glue
 from .._devices.base import Runtime
 from .._engines.base import Engine, Operation, Stalled
 from .._engines.gpus import Launcher
@@ -19,6 +19,7 @@ from .._streams.task import (
     TICK,
     Deadline,
     Failure,
+    let_mpi_move,
     look_for_failures,
     report_wait,
     upstream,
@@ -118,7 +119,7 @@ def start_launcher(task: Task) -> bool:
 
 
 def look_around(tasks: tuple[Task, ...]) -> None:
-    _process.let_mpi_move()
+    let_mpi_move()
     states = look_for_failures(tasks)
     if len(upstream(tasks)) == len(tasks):  # else it may return before the earlier ones end
         report_wait(states)

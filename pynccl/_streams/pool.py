@@ -33,7 +33,7 @@ from .._stopwatch import poll_until
 from .allocation import Allocation
 from .launch import touch
 from .queue import Queue, foreign_queue
-from .task import wait
+from .task import deferred_tasks, wait
 
 FreeList: TypeAlias = collections.deque[Allocation]
 
@@ -106,7 +106,11 @@ class Pool:
 
     def _catch_up(self, kind: MemoryKind, seconds: float) -> None:
         """Wait until no more than the backlog is held for work in flight."""
-        busy = [each for each in self.dropped() if each.kind == kind and not each.free_for(None)]
+        # The snapshot of a deferred upload is not on a free list yet, and only its task has it.
+        sources = (call.source for task in deferred_tasks() for call in task.calls or ())
+        uploads = [each.allocation for each in sources if type(each) is Buffer and kind == "pinned"]
+        busy = [each for each in {*self.dropped(), *uploads} - {None} if each.kind == kind]
+        busy = [each for each in busy if not each.free_for(None)]
         busy.sort(key=lambda each: max((task.serial for task in each.uses), default=0))
         held, deadline = sum(each.size for each in busy), time.monotonic() + seconds
         for allocation in busy:

@@ -131,6 +131,12 @@ def report_wait(states: Iterable[Any]) -> None:
     circles.note_blocked(sorted(each.watcher.name for each in states if each.watcher is not None))
 
 
+def let_mpi_move() -> None:
+    """Only on the program's own threads: beside any other, it may be finalizing MPI."""
+    if not is_own_thread(threading.current_thread().name):
+        _process.let_mpi_move()
+
+
 class Stall:
     """How long something has been found in the same state, by those who wait for it."""
 
@@ -155,7 +161,7 @@ class Deadline:
         self._tasks, self._endless, self._stall = tasks, endless, Stall()
 
     def tick(self) -> None:
-        _process.let_mpi_move()
+        let_mpi_move()
         states, ahead = look_for_failures(self._tasks), upstream(self._tasks)
         if self._endless:
             report_wait(states)

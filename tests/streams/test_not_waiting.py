@@ -300,6 +300,20 @@ def test_uploads_behind_a_late_call_hold_a_bounded_amount_of_pinned_memory(comm)
     assert most <= 35 * x.nbytes and x.wait().item(0) == 1
 
 
+@on(gpus())
+def test_so_do_uploads_behind_a_deferred_launch(job):
+    with job.init() as comm, pytest.MonkeyPatch.context() as patch:
+        x, batch = pynccl.empty(1 << 16, "u1"), np.ones(1 << 16, "u1")
+        before = controls().usage().pinned_bytes
+        patch.setattr(pool, "BACKLOG_BYTES", 32 * x.nbytes)
+        time.sleep(0.3 * job.last)
+        with pynccl.group(wait=False):
+            comm.all_reduce(x, out=x)
+        for _ in range(120):
+            x[...] = batch
+        assert controls().usage().pinned_bytes - before <= 35 * x.nbytes and x.item(0) == 1
+
+
 @holdable(sizes=(1,))
 def test_a_new_result_can_be_passed_on_before_it_is_there(comm):
     with comm.split(0) as own, held(own.stream):

@@ -26,6 +26,19 @@ class Stopwatch:
         return self._seconds
 
 
+class Stall:
+    """How long something has been found in the same state, by those who wait for it."""
+
+    def __init__(self) -> None:
+        self._state: object = None
+        self._stopwatch = Stopwatch()
+
+    def seconds_in(self, state: object) -> float:
+        if state != self._state:
+            self._state, self._stopwatch = state, Stopwatch()
+        return self._stopwatch.read()
+
+
 def pauses(longest: float) -> Callable[[], None]:
     """A sleep for polling loops: short at first, so that a prompt peer costs little."""
     began = time.monotonic()

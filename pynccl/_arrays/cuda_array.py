@@ -33,7 +33,8 @@ def consume(array: Any, interface: dict[str, Any], runtime: Runtime, lasting: bo
     if interface.get("mask") is not None:
         raise TypeError("the array has a mask, which would be lost; send data and mask apart")
     if strides is not None:
-        strides = tuple(strides)
+        if len(strides := tuple(strides)) != len(shape):
+            raise ValueError(f"the array has shape {shape}, but strides {strides}")
     elif type(own := getattr(array, "strides", None)) is tuple and 0 in own:
         # Numba describes a broadcast array as contiguous, though most of it is not there.
         strides = own if len(own) == len(shape) else None

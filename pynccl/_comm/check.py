@@ -14,6 +14,7 @@ from .._errors import SAME_ORDER, MismatchError, describe_mismatch
 from .._glue import Call, Task, numpy_view, run_batches
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
+from .._streams.task import wait
 from .sites import site_text
 from .state import NOTE, CommState
 
@@ -62,6 +63,7 @@ def _exchange(batches: _Batches) -> None:
         task.comm.review()  # a stream also goes on after a failure
         if task.comm.failure is not None:
             raise task.comm.failure.exception()
+        task.comm.checks_passed += 1  # which counts as progress
 
 
 def _refuse(failures: dict[CommState, tuple[Call, str]]) -> None:
@@ -119,22 +121,29 @@ def _check_transfers(waiting: dict[tuple[Task, int], _Halves]) -> _Batches:
 
 def run_checked(tasks: tuple[Task, ...]) -> None:
     """Issue the steps of a launch. One call goes at a time, so ranks may group theirs unequally."""
-    _run({task: list(task.calls) for task in tasks if not task.comm.exchanges_checks})
     collectives: _Batches = {}
-    to_self: _Batches = {}
     waiting: dict[tuple[Task, int], _Halves] = {}
+    unchecked_collectives: _Batches = {}  # those of other communicators
+    unchecked_transfers: _Batches = {}  # and those to this rank
     for task in tasks:
-        for call in task.calls if task.comm.exchanges_checks else ():
+        checks = task.comm.exchanges_checks
+        if checks and task.comm.last is not None:  # or a mismatch could be laid on its calls too
+            wait(task.comm.last, within=task)
+        for call in task.calls:
             plan, shown = call.plan, call.plan.signature
             if plan.leaf:  # it goes with the call that packs it
                 continue
-            if plan.to_self or not plan.transfer:
-                (to_self if plan.to_self else collectives).setdefault(task, []).append(call)
+            if not plan.transfer:
+                (collectives if checks else unchecked_collectives).setdefault(task, []).append(call)
+            elif plan.to_self or not checks:
+                unchecked_transfers.setdefault(task, []).append(call)
             else:
                 halves = waiting.setdefault((task, shown.peer), (deque(), deque()))
                 halves[shown.transfer == "recv"].append(call)
-    for row in itertools.zip_longest(*collectives.values()):
-        _run(_check_collectives({t: c for t, c in zip(collectives, row, strict=True) if c}))
-    _run(to_self)
+    for row in itertools.zip_longest(*collectives.values()) if collectives else [()]:
+        calls = {task: call for task, call in zip(collectives, row, strict=True) if call}
+        _run(_check_collectives(calls) | unchecked_collectives)
+        unchecked_collectives = {}
+    _run(unchecked_transfers)
     while waiting:
         _run(_check_transfers(waiting))

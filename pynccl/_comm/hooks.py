@@ -70,15 +70,24 @@ def await_turn(task: Task) -> None:
     state: CommState | None = task.comm
     await_earlier(task.after or {}, within=task)
     for other in (*task.turn, *task.waits):
-        deadline = Deadline(other)
-        while other.launching and not wait_for_launch(other, time.monotonic() + TICK):
-            deadline.tick()
-            if state is not None and state.failure is not None:
-                raise state.failure.exception()
+        try:
+            _await_launch(other, state)
+        except Error:
+            if task.calls or state is not None or other.failure is None:
+                raise
+            task.spoil(other.failure)  # a mark must still wait for the rest
     if task.awaits_room:
         task.queue.make_room(task.cost)
     if state is not None and (failure := signatures.await_inputs(task)) is not None:
         raise Error(f"it was to send on the result of a call that failed: {failure.error}")
+
+
+def _await_launch(other: Task, state: CommState | None) -> None:
+    deadline = Deadline(other)
+    while other.launching and not wait_for_launch(other, time.monotonic() + TICK):
+        deadline.tick()
+        if state is not None and state.failure is not None:
+            raise state.failure.exception()
 
 
 def await_signatures(task: Task) -> None:
@@ -90,7 +99,7 @@ def run_guarded(tasks: tuple[Task, ...]) -> None:
     states: list[CommState] = [task.comm for task in tasks]
     live = not tasks[0].capturing
 
-    def check() -> None:
+    def check() -> int:
         for state in states:
             if live:
                 state.poll()
@@ -98,6 +107,7 @@ def run_guarded(tasks: tuple[Task, ...]) -> None:
                 raise state.failure.exception()
         if live:
             look_around(tasks)
+        return sum(state.checks_passed for state in states)
 
     engine, ends = states[0].engine, []
     for state, task in zip(states, tasks, strict=True):
@@ -130,7 +140,8 @@ def break_off(task: Task, error: BaseException) -> BaseException:
     if state is None:  # a copy or fill could not be issued, so its target may be half written
         text = f"a copy or fill was interrupted by {error!r}."
         failure = Failure(error if isinstance(error, Error) else Error(text))
-        failure.acknowledged = 0
+        # Streams do not raise it again, but if it was deferred, the events behind it do.
+        failure.acknowledged = _glue.latest_serial() if task.launcher else 0
         # If it was waiting behind a call that has failed, that is the cause.
         task.spoil(next((each.failure for each in upstream([task]) if each.failure), failure))
         return error

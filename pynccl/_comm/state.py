@@ -19,11 +19,11 @@ from .._glue import Task
 from .._plans.collectives import Plans
 from .._plans.dtypes import NDArray
 from .._plans.plan import Plan
-from .._stopwatch import poll_until
+from .._stopwatch import Stall, poll_until
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.stream import Stream, queue_of
-from .._streams.task import GRACE, Failure, Stall, deferred_tasks, spread_failure, upstream, wait
+from .._streams.task import GRACE, Failure, deferred_tasks, spread_failure, upstream, wait
 from .._watch import halts
 from .._watch.watcher import Pending, Watcher
 from . import history, signatures
@@ -86,7 +86,7 @@ class CommState(_glue.CommState):
         self.deterministic = deterministic
         self.programs = {}  # see program.py
         self.exchanges_checks = check and not can.compares_calls
-        shape = self.size, 4  # see check.py
+        shape, self.checks_passed = (self.size, 4), 0  # see check.py
         self.notes = self.pool.allocate(shape, NOTE, None, "pinned") if check else None
 
     def keep_watch(self, watcher: Watcher) -> None:
@@ -451,7 +451,7 @@ class CommState(_glue.CommState):
         abandon(self.unfinished)
         if self.tracer is not None:
             self.tracer.flush()
-        self.scratch = self.pinned = self.signatures = self.notes = self.half_done = None
+        self.scratch = self.pinned = self.signatures = self.half_done = None
         if clean and not _process.open_comms:
             self.pool.trim()
         else:

@@ -57,7 +57,7 @@ class Engine(_glue.Engine, abc.ABC):
         if self.cancelled:
             raise Error(f"the communicator on rank {self.rank}: it was aborted.")
 
-    def run(self, tasks: tuple[_glue.Task, ...], check: Callable[[], None]) -> None:
+    def run(self, tasks: tuple[_glue.Task, ...], check: Callable[[], object]) -> None:
         """Run tasks whose kind is not in `connected`.
 
         If that means waiting, `check` is called now and then, and may raise to give up.

@@ -197,7 +197,7 @@ def launches_paused() -> Iterator[None]:
         _freeing.pop(token, None)
 
 
-def await_frees(seconds: float, check: Callable[[], None]) -> None:
+def await_frees(seconds: float, check: Callable[[], object]) -> None:
     """The other side of `launches_paused`."""
     if not _freeing:
         return

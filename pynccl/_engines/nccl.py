@@ -250,7 +250,7 @@ class NcclEngine(LibraryEngine):
 
     # Launching
 
-    def run(self, tasks: tuple[_glue.Task, ...], check: Callable[[], None]) -> None:
+    def run(self, tasks: tuple[_glue.Task, ...], check: Callable[[], object]) -> None:
         notice_ends()
         launches = [
             (engine, task, engine._connections.profile(task))
@@ -277,7 +277,7 @@ class NcclEngine(LibraryEngine):
                 engine._order.allow_repeats(task)
 
     def _run_on_worker(
-        self, tasks: tuple[_glue.Task, ...], engines: list[NcclEngine], check: Callable[[], None]
+        self, tasks: tuple[_glue.Task, ...], engines: list[NcclEngine], check: Callable[[], object]
     ) -> None:
         def job() -> None:
             with contextlib.ExitStack() as guards:

@@ -6,7 +6,7 @@ import queue
 import threading
 from collections.abc import Callable
 
-from .._stopwatch import Stopwatch
+from .._stopwatch import Stall
 from .base import Stalled
 
 _POLL_SECONDS = 0.05
@@ -65,15 +65,16 @@ class Worker:
         self,
         function: Callable[[], object],
         seconds: float,
-        check: Callable[[], None] | None = None,
+        check: Callable[[], object] | None = None,
     ) -> None:
-        """Run a job and raise what it raised, or `Stalled`, or whatever `check` raises."""
-        job, stopwatch = self.submit(function), Stopwatch()
+        """Run a job and raise what it raised, or `Stalled`, or whatever `check` raises.
+
+        When `check` returns something new, the job has made progress, and its time begins anew.
+        """
+        job, stall = self.submit(function), Stall()
         try:
             while not job.wait(_POLL_SECONDS):
-                if check is not None:
-                    check()
-                if stopwatch.read() > seconds:
+                if stall.seconds_in(check and check()) > seconds:
                     raise Stalled
         except BaseException:
             self._given_up, self.cancelled = job, True

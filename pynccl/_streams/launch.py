@@ -38,7 +38,8 @@ def launch(
                     for queue in buffer.allocation.followers():
                         task.join(queue, task.queue.implicit)
             if obstacles & _glue.QUEUE_FULL:
-                task.queue.make_room(task.cost, task.calls)
+                if not task.awaits_room:  # else it is another queue that is full
+                    task.queue.make_room(task.cost, task.calls)
                 for queue in task.sharers or ():
                     queue.make_room(2 * _glue.LAUNCH_COST)
             task.cleared |= obstacles

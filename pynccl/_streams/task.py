@@ -17,7 +17,7 @@ from typing import Any
 from .. import _glue, _process
 from .._errors import CommTimeoutError, Error
 from .._glue import Task
-from .._stopwatch import Stopwatch
+from .._stopwatch import Stall
 from .._timeout import DEFAULT_TIMEOUT, read_timeout
 from .._watch import circles
 from .._watch.circles import is_own_thread
@@ -137,19 +137,6 @@ def let_mpi_move() -> None:
         _process.let_mpi_move()
 
 
-class Stall:
-    """How long something has been found in the same state, by those who wait for it."""
-
-    def __init__(self) -> None:
-        self._state: object = None
-        self._stopwatch = Stopwatch()
-
-    def seconds_in(self, state: object) -> float:
-        if state != self._state:
-            self._state, self._stopwatch = state, Stopwatch()
-        return self._stopwatch.read()
-
-
 class Deadline:
     """Keeps the time for one wait.
 
@@ -170,7 +157,8 @@ class Deadline:
         for state, oldest in states.items():
             # It is also progress when what the communicator is queued behind moves on.
             alive, before = state.failure is None, upstream([oldest])
-            seconds = state.stall.seconds_in((state.good, alive, len(before) * alive))
+            progress = state.good, state.checks_passed, alive, len(before) * alive
+            seconds = state.stall.seconds_in(progress)
             if alive and seconds > state.timeout:
                 state.expire()
                 for other in states:  # they were only behind it
@@ -222,6 +210,8 @@ def wait_for_launch(task: Task, deadline: float) -> bool:
             "a launch on this array or stream is still in progress on this thread, so a signal "
             "handler cannot wait for it; set a flag in the handler, and act on it afterwards"
         )
+    if (queue := task.queue) is not None and queue.runtime.forked:  # its thread is the parent's
+        queue.runtime.raise_error("", 0)
     began = time.monotonic()
     while task.launching and (now := time.monotonic()) < deadline:
         time.sleep(min((now - began) / 8, 1e-3))

@@ -46,6 +46,7 @@ _SHORTEST_INTERVAL = 0.1  # between looks
 _REST_PER_RANK = 0.5e-3  # several times what it costs to read one rank's status
 _FIRST_QUESTION = 1.0  # to other machines
 _STRAGGLERS = 0.25  # how long a mismatch waits for the other ranks' calls, to show them too
+_CATCHING_UP = 5.0  # how long a call goes on waiting for the kernels of a rank that has given up
 _LAST_TO_CLOSE = 5.0  # how long a summary waits for the other ranks' parts
 _LONGEST_VERDICT = 8000
 _LEAVERS, _PRINTERS = range(2)  # the shared counters
@@ -297,7 +298,8 @@ class Watcher:
         calls = pending.after + 1, pending.issued
         if self._differs_from(statuses) and (mismatch := self.compare(*calls)):
             return mismatch[0]
-        running = self._still_running(statuses, late) if has_kernels else ()
+        is_patient = has_kernels and self._looked < _CATCHING_UP
+        running = self._still_running(statuses, late) if is_patient else ()
         others = {rank: status for rank, status in statuses.items() if rank not in running}
         if finds_losses and (lost := self._loss(others, late, self._looked)):
             return lost

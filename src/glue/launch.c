@@ -185,6 +185,8 @@ bool give_up(PyObject *tasks, int state)
     }
     EACH_TASK(task, tasks)
         if (failed_all && launching(task) && task->state == state) { /* else it would count as done, and good */
+            if (!task->comm && !order_stream(task)) /* its stream lives on, and may rely on a `wait_for` */
+                PyErr_Clear();
             clear_tasks(&task->waits); /* its stream may not have been told to wait for them */
             clear_tasks(&task->turn);
             if (!seal(task))

@@ -27,6 +27,8 @@ static PyObject *numpy_view(PyObject *module, PyObject *object)
 {
     (void)module;
     const Buffer *buffer = (Buffer *)object;
+    if (Py_TYPE(object) != BufferType || !PyTuple_Check(buffer->shape))
+        return PyErr_Format(PyExc_TypeError, "expected a Buffer with a shape");
     Py_ssize_t shape[NUMPY_MOST_AXES], strides[NUMPY_MOST_AXES], ndim = LENGTH(buffer->shape);
     if (ndim > NUMPY_MOST_AXES)
         return PyErr_Format(PyExc_ValueError, "the array has %zd axes, and NumPy allows %d", ndim, NUMPY_MOST_AXES);

@@ -33,8 +33,11 @@ bool look_for_obstacles(Task *task, bool may_run_here)
     if (!fits && task->may_defer && LENGTH(deferred) < MOST_DEFERRED)
         fits = true, task->awaits_room = true;
     PyObject *other;
-    for (Py_ssize_t at = 0; task->sharers && PyDict_Next(task->sharers, &at, &other, NULL);)
+    for (Py_ssize_t at = 0; task->sharers && PyDict_Next(task->sharers, &at, &other, NULL);) {
+        if (!has_room((Queue *)other, 2 * LAUNCH_COST) && !poll_queue((Queue *)other))
+            return false;
         fits &= has_room((Queue *)other, 2 * LAUNCH_COST) || (task->may_defer && !((Queue *)other)->exposed);
+    }
     task->obstacles |= fits ? 0 : QUEUE_FULL;
     return true;
 }

@@ -7,6 +7,7 @@ import time
 from unittest import mock
 
 import pytest
+from faults.support import gpus, on, raises_within, signal_soon
 from streams.support import Graph, cuda, delay, eventually, standin_only
 
 import pynccl
@@ -175,3 +176,22 @@ def test_checking_pointers_refuses_no_call(comm):
             sums = [None if each is None else each.numpy().sum() / (count or 1) for each in found]
             on_root = [6, 1, 6] if comm.rank == 0 else [None, 1, None]
             assert sums == [each and each * bool(count) for each in [*on_root, 2, 3, 6, 6]]
+
+
+@pytest.mark.slow
+@on(gpus(3))
+def test_a_rank_that_stays_stuck_is_found_to_be_lost_before_the_deadline(job):
+    comm, x, y = job.init(), pynccl.ones(4).wait(), pynccl.ones(4).wait()
+    for _ in range(2 * (not job.last)):
+        comm.send_recv(x, dest=1 - job.rank, source=1 - job.rank).wait()
+    if job.rank == 0:
+        signal_soon()
+        with pytest.raises(KeyboardInterrupt), pynccl.group():
+            comm.recv(y, 2)  # it has to connect, and rank 2 never comes
+            comm.send(x, 1)
+        comm.abort()
+    elif job.rank == 1:
+        with raises_within(8, pynccl.PeerLostError):
+            comm.recv(x, 0).wait()
+    job.meet()
+    comm.abort()

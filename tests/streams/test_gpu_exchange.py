@@ -144,6 +144,7 @@ def test_a_description_that_cannot_be_honoured_is_refused(comm):
         for changes, error, words in [
             ({"shape": (2,), "data": (x.address + 1, False)}, ValueError, "aligned"),
             ({"shape": (-1,)}, ValueError, "negative"),
+            ({"strides": (16,) * 9}, ValueError, "but strides"),
             ({"data": (host.ctypes.data, False)}, ValueError, "not memory that CUDA knows"),
             ({"mask": x}, TypeError, "mask"),
             ({"typestr": ">i4"}, TypeError, "native"),

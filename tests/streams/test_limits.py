@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from faults.support import gpus, host, mpi, on
 from harness.worlds import ON_GPU
 from streams.support import (
     alone,
@@ -151,14 +152,15 @@ def test_the_buffers_of_a_first_call_that_timed_out_are_freed_once_the_peer_come
         time.sleep(0.01)
 
 
-@pytest.mark.worlds(sizes=(2,))
+@on(host(2), gpus(), mpi())  # new processes, in which no earlier test's memory is being freed
 @pytest.mark.parametrize("name", ["broadcast_object", "all_gather_v"])
-def test_a_call_that_had_no_memory_for_its_result_can_be_made_again(comm, name):
+def test_a_call_that_had_no_memory_for_its_result_can_be_made_again(job, name):
+    comm = job.init()
     x, limits = np.ones(0 if comm.rank else 40 * MIB, "u1"), resource.getrlimit(resource.RLIMIT_AS)
     call = getattr(comm, name)
     call(x[:4096])
     if comm.rank:
-        gc.collect()  # or earlier tests' garbage could make room during the call
+        gc.collect()
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 20 * MIB, limits[1]))
         try:
@@ -174,6 +176,7 @@ def test_a_call_that_had_no_memory_for_its_result_can_be_made_again(comm, name):
             comm.barrier()
     result = call(x)
     assert (result if name == "broadcast_object" else result[0]).sum() == 40 * MIB
+    comm.close()
 
 
 # Plans that are kept

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import random
 import time
 from types import SimpleNamespace
 
@@ -190,6 +192,71 @@ def test_an_event_behind_a_launch_that_is_stuck_raises_its_failure(job):
                 wait()
     job.meet()
     comm.abort()
+
+
+@on(gpus())
+def test_wait_for_holds_although_the_launch_before_it_has_failed(job):
+    comm, x, first, second = job.init(), pynccl.ones(4).wait(), pynccl.Stream(), pynccl.Stream()
+    if not job.last:
+        with held(first):
+            event = first.record()
+            with pynccl.group(wait=False):
+                comm.recv(x, 1, stream=second)
+            second.wait_for(event)
+            comm.abort()
+            eventually(lambda: not _glue.deferred)
+            later = second.record()
+            time.sleep(0.1)
+            assert not later.done()
+        later.wait()
+    job.meet()
+    comm.abort()
+
+
+@on(host(1))
+def test_wait_for_holds_although_its_stream_was_full_until_the_deadline(job):
+    os.environ["PYNCCL_TIMEOUT"] = "0.2"
+    first, second = pynccl.Stream("cpu"), pynccl.Stream("cpu")
+    with held(first):
+        with held(second):
+            for _ in range(256):
+                second.record()
+            second.wait_for(first.record())
+            eventually(lambda: not _glue.deferred)
+        with pytest.raises(pynccl.CommTimeoutError):
+            second.wait()
+
+
+@on(host(1))
+def test_a_forked_child_does_not_wait_for_its_parents_deferred_fill(job):
+    stream, x = pynccl.Stream("cpu"), pynccl.ones(4, device="cpu").wait()
+    with held(stream), pynccl.Stream("cpu") as other:
+        for _ in range(257):
+            event = stream.record()
+        other.wait_for(event)
+        x.fill(2)
+        if not (child := os.fork()):
+            try:
+                x.numpy()
+            except pynccl.Error as error:
+                os._exit("fork" not in str(error))
+            os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+    assert x.tolist() == [2] * 4
+
+
+@on(gpus())
+def test_more_groups_on_other_libraries_arrays_than_their_stream_has_room_for(job):
+    with job.init() as comm:
+        xs = [pynccl.ones(4).wait() for _ in range(300)]
+        views = [seen_through(x, "interface") for x in xs]
+        wait_for_rank_0(job)
+        for view in views:
+            with pynccl.group(wait=False) as work:
+                comm.all_reduce(view, out=view)
+        let_rank_1_go(job)
+        work.wait()
+        assert all(x.tolist() == [2] * 4 for x in xs)
 
 
 @unconnected
@@ -394,3 +461,33 @@ def test_ctrl_c_just_after_a_launch_was_deferred_stops_the_communicator(comm):
         second.barrier()
     second.abort()
     comm.barrier()
+
+
+@on(gpus(), gpus(options={"check": True}), mpi(check=True))
+def test_random_work_around_deferred_launches_gives_numpys_values(job):
+    shared, own = random.Random(0), random.Random(job.rank + 1)
+    with job.init() as first, first.split(0) as second:
+        streams = [pynccl.Stream() for _ in range(3)]
+        xs, model = [pynccl.full(4, i) for i in range(5)], [np.full(4, i) for i in range(5)]
+        for step in range(300):
+            move, (i, j) = shared.randrange(7), shared.sample(range(5), 2)
+            comm, (stream, other) = shared.choice([first, second]), own.sample(streams, 2)
+            time.sleep(0.02 * (own.random() < 0.01))
+            with stream:
+                if move < 2:
+                    with pynccl.group(wait=False):
+                        comm.all_reduce(xs[i], out=xs[i])
+                        comm.all_reduce(xs[j], "max", out=xs[j], stream=other)
+                    model[i] = 2 * model[i]
+                elif move == 2:
+                    xs[i] += xs[j]
+                    model[i] = model[i] + model[j]
+                elif move == 3:
+                    xs[i], model[i] = xs[j].copy(), model[j]
+                elif move == 4:
+                    xs[i][...] = model[i] = np.arange(4) + step
+                elif move == 5:
+                    stream.wait_for(other)
+                elif step % 8 == 0:
+                    assert xs[i].tolist() == model[i].tolist()
+        assert [x.tolist() for x in xs] == [each.tolist() for each in model]

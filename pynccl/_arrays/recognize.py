@@ -164,7 +164,7 @@ def _queue_at(handle: int, runtime: Runtime) -> Queue:
 def _capsule_for(value: Any, queue: Queue) -> tuple[object, Queue | None]:
     """The capsule, or None for CPU memory; and the producer's queue, if a call must wait for it."""
     runtime = queue.runtime
-    exchanged = dlpack.exchange(value)
+    exchanged = dlpack.exchange(value) if hasattr(value, "__dlpack_c_exchange_api__") else None
     device, index = dlpack.device_of(value) if exchanged is None else exchanged[1:3]
     if device in dlpack.IN_CPU_MEMORY:
         return None, None

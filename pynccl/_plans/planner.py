@@ -257,7 +257,10 @@ class Planner:
         self.copy([reverse(box) for box in self._padding(padded, target, counts)])
 
     def barrier(self) -> None:
-        """An all-reduce of one number, which nobody reads."""
+        """An all-reduce of one number, which nobody reads. Ranks that compare calls meet anyway."""
+        if self.can.compares_calls:
+            self.launch([Native("ncclAllReduce", None, None, 0, self.element, Op.MAX)])
+            return
         self.scratch_bytes = 2 * self.width
         total = SCRATCH.plus(self.width)
         self.launch([Native("ncclAllReduce", SCRATCH, total, 1, self.element, Op.MAX)])

@@ -217,7 +217,7 @@ def queue_of(stream: Any, runtime: Runtime) -> Queue:
         if handle not in (LEGACY_STREAM, PER_THREAD_STREAM):
             runtime.check_stream(handle)
         queue = foreign_queue(runtime, handle)
-    keep = not (queue.owned or queue.keeper is stream or type(stream) is int)
+    keep = not (queue.keeper is stream or queue.owned or type(stream) is int)
     if keep and handle > PER_THREAD_STREAM and not is_bare(stream):
         queue.keeper = stream
     return queue

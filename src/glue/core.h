@@ -453,7 +453,7 @@ PyObject *new_view(PyObject *owner, char *address, PyObject *dtype, int ndim, co
 
 /* key.c */
 Program *find_program(CommState *comm, const Scope *scope, PyObject *collective, PyObject *structure,
-                      PyObject *arguments, PyObject *operands);
+                      PyObject *arguments, PyObject *operands, bool or_new);
 
 /* sites.c */
 bool prepare_sites(void);

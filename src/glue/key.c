@@ -218,14 +218,14 @@ static Program *new_program(const struct key *key, PyObject *hash)
     return program;
 }
 
-static Program *look_up(PyObject *programs, struct key *key)
+static Program *look_up(PyObject *programs, struct key *key, bool or_new)
 {
     for (Py_ssize_t i = 0; i < key->objects.count; i++) {
         Py_hash_t its = PyObject_Hash(OBJECT_OF(key, i));
         if (its == -1 && !PyErr_ExceptionMatches(PyExc_TypeError))
             return NULL;
         if (its == -1) /* a 0-d array is a good rank, and has no hash */
-            return PyErr_Clear(), new_program(key, Py_None);
+            return PyErr_Clear(), or_new ? new_program(key, Py_None) : NULL;
         key->hash = mix(key->hash, (uint64_t)its);
     }
     PyObject *hash = PyLong_FromUnsignedLongLong(key->hash >> 4);
@@ -234,16 +234,16 @@ static Program *look_up(PyObject *programs, struct key *key)
         Py_CLEAR(program);
     if (PyErr_Occurred())
         Py_CLEAR(program);
-    else if (!program)
+    else if (!program && or_new)
         program = new_program(key, hash);
     Py_XDECREF(hash);
     return program;
 }
 
-/* The communicator's cached program, or a new one without parts. `operands` has each leaf's x, and
- * then each leaf's out. */
+/* The communicator's cached program, or else NULL or a new one without parts. `operands` has each
+ * leaf's x, and then each leaf's out. */
 Program *find_program(CommState *comm, const Scope *scope, PyObject *collective, PyObject *structure,
-                      PyObject *arguments, PyObject *operands)
+                      PyObject *arguments, PyObject *operands, bool or_new)
 {
     struct key key;
     start(&key.words), start(&key.objects), key.hash = 0, key.failed = false;
@@ -255,7 +255,7 @@ Program *find_program(CommState *comm, const Scope *scope, PyObject *collective,
         put_argument(&key, item_of(arguments, i), 0);
     put_operands(&key, operands);
     PyObject *programs = Py_NewRef(comm->programs);
-    Program *program = key.failed ? (Program *)PyErr_NoMemory() : PyErr_Occurred() ? NULL : look_up(programs, &key);
+    Program *program = key.failed ? (Program *)PyErr_NoMemory() : PyErr_Occurred() ? NULL : look_up(programs, &key, or_new);
     Py_DECREF(programs);
     for (Py_ssize_t i = 0; i < key.objects.count; i++)
         Py_DECREF(OBJECT_OF(&key, i));
@@ -265,7 +265,7 @@ Program *find_program(CommState *comm, const Scope *scope, PyObject *collective,
 
 static PyObject *py_find_program(FAST_ARGUMENTS)
 {
-    return expect(n, 6) ? (PyObject *)find_program((CommState *)args[0], (Scope *)args[1], args[2], args[3], args[4], args[5]) : NULL;
+    return expect(n, 6) ? (PyObject *)find_program((CommState *)args[0], (Scope *)args[1], args[2], args[3], args[4], args[5], true) : NULL;
 }
 
 static PyObject *py_owns_padding(PyObject *module, PyObject *x)

@@ -106,8 +106,8 @@ static PyObject *find_and_submit(FAST_ARGUMENTS)
     if (!comm->open || !is_buffer(unwrapped(x)) || !is_buffer(unwrapped(out)))
         Py_RETURN_FALSE;
     Scope *scope = current_scope();
-    Program *program = scope && !LENGTH(scope->queues) ? find_program(comm, scope, args[1], Py_None, args[2], operands) : NULL;
-    bool is_ready = program && is_set(program->parts) && (program->returns == Py_True) == (out != Py_None);
+    Program *program = scope && !LENGTH(scope->queues) ? find_program(comm, scope, args[1], Py_None, args[2], operands, false) : NULL;
+    bool is_ready = program && (program->returns == Py_True) == (out != Py_None);
     PyObject *left = is_ready ? submit(args[0], scope, comm->queue, program->parts, operands)
                               : PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
     Py_XDECREF((PyObject *)program);

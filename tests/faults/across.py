@@ -209,6 +209,27 @@ def cut_in_a_long_call(job):
             job.meet()
 
 
+def checked_and_deferred(job):
+    """With `check=True`, groups return before the last rank has made any call."""
+    comm = job.init(check=True)
+    ring = {"dest": (job.rank + 1) % SIZE, "source": (job.rank - 1) % SIZE}
+    if job.last:
+        job.board.read("returned-0"), job.board.read("returned-1")
+    pending = []
+    for step in range(4):
+        x = np.full(3, step + job.rank)
+        with pynccl.group(wait=False) as work:
+            pending.append((work, comm.all_reduce(x), comm.send_recv(x, **ring)))
+    job.board.post(f"returned-{job.rank}")
+    for step, (work, total, passed_on) in enumerate(pending):
+        work.wait()
+        assert (total == SIZE * step + 3).all() and (passed_on == step + ring["source"]).all()
+    with raises_within(10, pynccl.MismatchError):
+        comm.all_reduce(np.ones(2 + job.last))
+    job.meet()
+    comm.abort()
+
+
 def on_its_host(hosts, scenario, arguments, job):
     hosts[job.last].enter()
     scenario(job, *arguments)

@@ -58,6 +58,13 @@ def on_the_wheel(hosts, scenario, *arguments):
     run_function(place, functools.partial(across.on_its_host, hosts, scenario, arguments))
 
 
+def with_library(library, hosts, folder, scenario):
+    if library == "libnccl":
+        on_the_wheel(hosts, scenario)
+    else:
+        under_mpi(library, hosts, folder, scenario.__name__)
+
+
 @slow
 @pytest.mark.parametrize("blocked", [0, 1], ids=["watched", "port blocked"])
 @pytest.mark.parametrize("library", MPIS)
@@ -78,10 +85,7 @@ def test_every_mismatch_raises_on_nvidias_libnccl(hosts, blocked):
 @slow
 @pytest.mark.parametrize("library", ["Open MPI", "libnccl"])
 def test_a_watch_does_not_take_its_own_machine_for_another(hosts, tmp_path, library):
-    if library == "libnccl":
-        on_the_wheel(hosts, across.equal_addresses)
-    else:
-        under_mpi(library, hosts, tmp_path, "equal_addresses")
+    with_library(library, hosts, tmp_path, across.equal_addresses)
 
 
 @slow
@@ -89,10 +93,13 @@ def test_a_watch_does_not_take_its_own_machine_for_another(hosts, tmp_path, libr
 @pytest.mark.usefixtures("firewall")
 @pytest.mark.parametrize("library", ["Open MPI", "libnccl"])
 def test_loss_a_partition_and_a_firewall_raise_no_alarm(hosts, tmp_path, library):
-    if library == "libnccl":
-        on_the_wheel(hosts, across.bad_network)
-    else:
-        under_mpi(library, hosts, tmp_path, "bad_network")
+    with_library(library, hosts, tmp_path, across.bad_network)
+
+
+@slow
+@pytest.mark.parametrize("library", ["Open MPI", "libnccl"])
+def test_a_checked_group_does_not_wait_for_the_other_machine(hosts, tmp_path, library):
+    with_library(library, hosts, tmp_path, across.checked_and_deferred)
 
 
 @slow

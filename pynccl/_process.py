@@ -60,11 +60,18 @@ def abandon_mpi(patience: float = 0) -> None:
     finalize_limit = patience if finalize_limit is None else min(finalize_limit, patience)
 
 
+def is_own_thread(name: str) -> bool:
+    """Whether it is a worker or a watcher. Those run none of the user's code."""
+    return name.startswith("pynccl-w")
+
+
 def let_mpi_move() -> None:
     """MPI moves the program's own requests only while it is called, and a peer may need those to
     end before it makes the call that this rank is waiting in."""
     mpi: Any = sys.modules.get("mpi4py.MPI")
     if _is_mpi_inherited or not hasattr(mpi, "Is_finalized"):  # it may be half imported
+        return
+    if is_own_thread(threading.current_thread().name):  # the program may be finalizing MPI
         return
     if not mpi.Is_initialized() or mpi.Is_finalized():
         return

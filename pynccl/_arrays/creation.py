@@ -112,6 +112,6 @@ def from_dlpack(x: Any, *, device: DeviceLike | None = None) -> Array:
             if isinstance(x, np.ndarray):
                 recognize.in_cpu_memory(x, writing=False)  # refuses a masked array
             buffer = dlpack.in_cpu_memory(x, writing=True)
-            for_device(buffer, buffer.strides, lasting=True).allocation.lent = True
+            for_device(buffer, lasting=True).allocation.lent = True
             x = wrap(Array, buffer)
     return asarray(x, device=device)

@@ -40,8 +40,10 @@ def consume(array: Any, interface: dict[str, Any], runtime: Runtime, lasting: bo
         strides = own if len(own) == len(shape) else None
     nbytes = math.prod(shape) * dtype.itemsize
     buffer = Buffer(runtime, address or 0, nbytes, shape, dtype, array, None, bool(readonly))
-    is_plain = strides is None and not lasting and not (address or 0) % dtype.alignment
-    return buffer if is_plain else for_device(buffer, strides, lasting)
+    if strides is None and not lasting and not (address or 0) % dtype.alignment:
+        return buffer  # the usual case, in which `for_device` would only take time
+    buffer.strides = strides
+    return for_device(buffer, lasting)
 
 
 def stream_of(interface: dict[str, Any]) -> int:

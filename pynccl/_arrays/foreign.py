@@ -9,13 +9,13 @@ from .._plans.dtypes import Shape
 from .._streams.allocation import Allocation
 
 
-def for_device(buffer: Buffer, strides: Shape | None, lasting: bool) -> Buffer:
+def for_device(buffer: Buffer, lasting: bool) -> Buffer:
     """Complete it for work on its device. Raises ValueError if it is not aligned.
 
     A `lasting` one is for more than one call, and so keeps track of the tasks on it. It must be
     contiguous.
     """
-    shape, dtype, nbytes = buffer.shape, buffer.dtype, buffer.nbytes
+    shape, strides, dtype, nbytes = buffer.shape, buffer.strides, buffer.dtype, buffer.nbytes
     strided = strides is not None and nbytes and not _in_c_order(shape, strides, dtype.itemsize)
     if lasting if strided else nbytes and buffer.address % dtype.alignment:
         raise ValueError(

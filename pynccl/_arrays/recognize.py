@@ -125,7 +125,7 @@ def borrow(value: Any, queue: Queue, writing: bool, lasting: bool = False) -> Bu
         buffer = None if lasting else plain_buffer(capsule, runtime, dlpack.DTYPES)
         if buffer is None:
             buffer = dlpack.consume(value, capsule, runtime, writing=writing)
-            for_device(buffer, buffer.strides, lasting)
+            for_device(buffer, lasting)
         buffer.producer = producer
         return buffer
 
@@ -164,6 +164,7 @@ def _queue_at(handle: int, runtime: Runtime) -> Queue:
 def _capsule_for(value: Any, queue: Queue) -> tuple[object, Queue | None]:
     """The capsule, or None for CPU memory; and the producer's queue, if a call must wait for it."""
     runtime = queue.runtime
+    # Most producers have no such table, and this spares them a function call.
     exchanged = dlpack.exchange(value) if hasattr(value, "__dlpack_c_exchange_api__") else None
     device, index = dlpack.device_of(value) if exchanged is None else exchanged[1:3]
     if device in dlpack.IN_CPU_MEMORY:

@@ -15,7 +15,7 @@ from .._glue import Call, Task, numpy_view, run_batches
 from .._plans.dtypes import NDArray
 from .._plans.signature import Signature
 from .._streams.task import wait
-from .sites import site_text
+from .sites import where_from
 from .state import NOTE, CommState
 
 _Halves: TypeAlias = tuple[deque[Call], deque[Call]]  # the sends to a peer, and the recvs
@@ -26,8 +26,8 @@ _SHOWN = Signature("a check")  # the same on all ranks, since notes must travel 
 def _note(call: Call | None) -> tuple[int, bytes]:
     if call is None:
         return 0, b""
-    shown, site = call.plan.signature, site_text(call.site)
-    return shown.digest(), (f"{shown} at {site}" if site else str(shown)).encode()
+    shown = call.plan.signature
+    return shown.digest(), f"{shown}{where_from(call.site)}".encode()
 
 
 def _text(note: tuple[int, bytes]) -> str:
@@ -39,13 +39,21 @@ def _notes(task: Task) -> NDArray:
     return numpy_view(task.comm.notes)
 
 
+def _gathered(task: Task) -> NDArray:
+    """The start of the same memory, where a collective's check has one note for each rank."""
+    return _notes(task).reshape(-1)[: task.comm.size]
+
+
 def _note_call(task: Task, name: str, peer: int | None, count: int, index: int) -> Call:
     """A call that moves `count` notes, at that index of all the communicator's."""
     state: CommState = task.comm
-    assert state.notes is not None
-    plan = state.plans.fixed(name, None, peer, False, (count,), NOTE, shown=_SHOWN)
-    at = view(state.notes, (count,), NOTE, index * NOTE.itemsize)
-    return Call(plan, at, state.notes if peer is None else at)
+    if (name, peer) not in state.note_calls:
+        assert state.notes is not None
+        plan = state.plans.fixed(name, None, peer, False, (count,), NOTE, shown=_SHOWN)
+        at = view(state.notes, (count,), NOTE, index * NOTE.itemsize)
+        target = view(state.notes, plan.out_shape, NOTE, 0) if peer is None else at
+        state.note_calls[name, peer] = plan, at, target
+    return Call(*state.note_calls[name, peer])
 
 
 def _run(batches: _Batches) -> None:
@@ -77,11 +85,11 @@ def _refuse(failures: dict[CommState, tuple[Call, str]]) -> None:
 def _check_collectives(calls: dict[Task, Call]) -> _Batches:
     """Tell all ranks each task's next collective."""
     for task, call in calls.items():
-        _notes(task)[task.comm.rank, 0] = _note(call)
-    _exchange({t: [_note_call(t, "all_gather", None, 4, 4 * t.comm.rank)] for t in calls})
+        _gathered(task)[task.comm.rank] = _note(call)
+    _exchange({t: [_note_call(t, "all_gather", None, 1, t.comm.rank)] for t in calls})
     failures = {}
     for task, call in calls.items():
-        notes = _notes(task)[:, 0].tolist()
+        notes = _gathered(task).tolist()
         if len({digest for digest, _ in notes}) > 1:
             text = describe_mismatch(list(map(_text, notes)), task.comm.names, advice=SAME_ORDER)
             failures[task.comm] = call, text
@@ -140,10 +148,11 @@ def run_checked(tasks: tuple[Task, ...]) -> None:
             else:
                 halves = waiting.setdefault((task, shown.peer), (deque(), deque()))
                 halves[shown.transfer == "recv"].append(call)
-    for row in itertools.zip_longest(*collectives.values()) if collectives else [()]:
+    for row in itertools.zip_longest(*collectives.values()):
         calls = {task: call for task, call in zip(collectives, row, strict=True) if call}
         _run(_check_collectives(calls) | unchecked_collectives)
-        unchecked_collectives = {}
+        unchecked_collectives = {}  # they went with the first checked ones
+    _run(unchecked_collectives)
     _run(unchecked_transfers)
     while waiting:
         _run(_check_transfers(waiting))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .. import _glue
 from .._plans.signature import Record, Signature
-from .sites import site_text
+from .sites import site_text, where_from
 
 LOG = _glue.ENTRIES  # calls remembered
 HISTORY = 64  # calls that `history()` returns
@@ -25,7 +25,7 @@ def site_at(state: _glue.CommState, sequence: int) -> str | None:
 
 
 def _at(state: _glue.CommState, sequence: int) -> str:
-    return f" at {site}" if (site := site_at(state, sequence)) else ""
+    return where_from(state.sites[sequence % LOG])
 
 
 def describe(state: _glue.CommState, sequence: int) -> str:

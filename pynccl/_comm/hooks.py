@@ -12,6 +12,7 @@ from .._engines.base import Engine, Operation, Stalled
 from .._engines.gpus import Launcher
 from .._errors import Error
 from .._glue import Task
+from .._process import let_mpi_move
 from .._streams import signatures
 from .._streams.queue import Queue
 from .._streams.scope import running_task as running_task
@@ -19,7 +20,6 @@ from .._streams.task import (
     TICK,
     Deadline,
     Failure,
-    let_mpi_move,
     look_for_failures,
     report_wait,
     upstream,

@@ -30,3 +30,8 @@ def _site(path: str, line: int) -> bytes:
 
 def site_text(site: bytes | None) -> str | None:
     return None if site is None else site[8:].rstrip(b"\0").decode(errors="ignore")
+
+
+def where_from(site: bytes | None) -> str:
+    """What follows a call in a message: " at train.py:12", or nothing."""
+    return f" at {text}" if (text := site_text(site)) else ""

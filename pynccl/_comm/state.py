@@ -15,7 +15,7 @@ from .. import _glue, _process
 from .._devices.base import Runtime
 from .._engines.base import SHARED_FAILURE, Engine, Stalled, nowhere
 from .._errors import CommTimeoutError, Error, MismatchError, Names, PeerLostError
-from .._glue import Task
+from .._glue import Buffer, Task
 from .._plans.collectives import Plans
 from .._plans.dtypes import NDArray
 from .._plans.plan import Plan
@@ -59,6 +59,10 @@ class CommState(_glue.CommState):
         self.pool = pool_of(runtime)
         self.rank, self.size, self.timeout = engine.rank, engine.size, engine.timeout
         self.names = engine.names = names or Names(range(self.size), options.name, derived=False)
+        # check.py's: the notes that the ranks exchange, and the arguments of the calls that do it.
+        self.notes: Buffer | None = None
+        self.note_calls: dict[tuple[str, int | None], tuple[Plan, Buffer, Buffer]] = {}
+        self.checks_passed = 0
         self.configure(check=False, deterministic=False)  # until the ranks have compared settings
         self.log, self.sites = [None] * history.LOG, [None] * history.LOG
         self.open, self.closed, self.forked = True, False, False
@@ -86,8 +90,8 @@ class CommState(_glue.CommState):
         self.deterministic = deterministic
         self.programs = {}  # see program.py
         self.exchanges_checks = check and not can.compares_calls
-        shape, self.checks_passed = (self.size, 4), 0  # see check.py
-        self.notes = self.pool.allocate(shape, NOTE, None, "pinned") if check else None
+        if self.exchanges_checks:
+            self.notes = self.pool.allocate((self.size, 4), NOTE, None, "pinned")
 
     def keep_watch(self, watcher: Watcher) -> None:
         engine, self.watcher = self.engine, watcher

@@ -37,9 +37,12 @@ def counts_argument(name: str, value: Any, size: int) -> list[int]:
 
 def _integers(name: str, value: Any) -> list[int]:
     try:
-        if type(value) is not list and isinstance(value, Mapping | Set):
+        if type(value) is list:
+            items = value
+        elif isinstance(value, Mapping | Set):
             raise TypeError
-        items = value.tolist() if hasattr(value, "tolist") else list(value)
+        else:
+            items = value.tolist() if hasattr(value, "tolist") else list(value)
         if bool in map(type, items):
             raise TypeError
         return list(map(operator.index, items))

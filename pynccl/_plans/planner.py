@@ -257,7 +257,10 @@ class Planner:
         self.copy([reverse(box) for box in self._padding(padded, target, counts)])
 
     def barrier(self) -> None:
-        """An all-reduce of one number, which nobody reads. Ranks that compare calls meet anyway."""
+        """An all-reduce of one number, which nobody reads.
+
+        An engine that compares calls waits for all ranks in order to do so, and needs no number.
+        """
         if self.can.compares_calls:
             self.launch([Native("ncclAllReduce", None, None, 0, self.element, Op.MAX)])
             return

@@ -109,8 +109,8 @@ class Pool:
         # The snapshot of a deferred upload is not on a free list yet, and only its task has it.
         sources = (call.source for task in deferred_tasks() for call in task.calls or ())
         uploads = [each.allocation for each in sources if type(each) is Buffer and kind == "pinned"]
-        busy = [each for each in {*self.dropped(), *uploads} - {None} if each.kind == kind]
-        busy = [each for each in busy if not each.free_for(None)]
+        known = filter(None, {*self.dropped(), *uploads})
+        busy = [each for each in known if each.kind == kind and not each.free_for(None)]
         busy.sort(key=lambda each: max((task.serial for task in each.uses), default=0))
         held, deadline = sum(each.size for each in busy), time.monotonic() + seconds
         for allocation in busy:
@@ -274,16 +274,16 @@ class GpuPool(Pool):
 
     def trim(self, patience: float = 0.0) -> None:
         self.sweep()
-        poll_until(self._free_all, patience)
+        poll_until(self._try_to_trim, patience)
 
-    def _free_all(self) -> bool:
+    def _try_to_trim(self) -> bool:
         """Free what is cached, if that cannot block. Returns whether nothing is left."""
         if self.cached_bytes() and self._may_free():
             with gpus.launches_paused():
-                self._free_lists()
+                self._free_cached()
         return not self.cached_bytes()
 
-    def _free_lists(self) -> None:
+    def _free_cached(self) -> None:
         for free in self._all_lists():
             with contextlib.suppress(IndexError):
                 while free and self._may_free():

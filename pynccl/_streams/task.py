@@ -14,13 +14,13 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
-from .. import _glue, _process
+from .. import _glue
 from .._errors import CommTimeoutError, Error
 from .._glue import Task
+from .._process import is_own_thread, let_mpi_move
 from .._stopwatch import Stall
 from .._timeout import DEFAULT_TIMEOUT, read_timeout
 from .._watch import circles
-from .._watch.circles import is_own_thread
 
 TICK = 0.05  # how often a waiting thread asks the communicators how they are
 _QUICK_SECONDS = 1e-3
@@ -129,12 +129,6 @@ def _oldest(tasks: list[Task]) -> dict[Any, Task]:
 def report_wait(states: Iterable[Any]) -> None:
     """Tell the other ranks that this thread makes no call before those have made progress."""
     circles.note_blocked(sorted(each.watcher.name for each in states if each.watcher is not None))
-
-
-def let_mpi_move() -> None:
-    """Only on the program's own threads: beside any other, it may be finalizing MPI."""
-    if not is_own_thread(threading.current_thread().name):
-        _process.let_mpi_move()
 
 
 class Deadline:

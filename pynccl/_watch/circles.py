@@ -15,6 +15,8 @@ import time
 from collections.abc import Iterable
 from typing import Any, TypeAlias, TypedDict
 
+from .._process import is_own_thread
+
 FRESH_SECONDS = 3.0
 _BEATS = 3
 _PARTLY = "some of "  # marks a process that has other threads too
@@ -71,11 +73,6 @@ def own_graph(process: str) -> Graph:
     if not any(blocked):
         return dict(waits)
     return {**waits, ("" if all(blocked) else _PARTLY) + process: list(filter(None, blocked))}
-
-
-def is_own_thread(name: str) -> bool:
-    """Whether it is a worker or a watcher. Those run none of the user's code."""
-    return name.startswith("pynccl-w")
 
 
 def _users_threads() -> list[int]:

@@ -3,11 +3,7 @@
 
 PyObject *unwrapped(PyObject *operand)
 {
-    static PyTypeObject *array_type; /* the latest subclass of Handle, since asking Python takes a while */
-    PyTypeObject *type = Py_TYPE(operand);
-    if (type != array_type && !is_buffer(operand) && PyType_IsSubtype(type, HandleType))
-        assign(&array_type, type);
-    bool is_array = type == array_type;
+    bool is_array = !is_buffer(operand) && PyObject_TypeCheck(operand, HandleType);
     return is_array ? (PyObject *)((Handle *)operand)->buffer : operand;
 }
 

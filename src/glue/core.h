@@ -101,7 +101,7 @@ typedef struct {
     PyObject *failure; /* of a task that it has passed */
     void *stream;
     char exposed;  /* the user can put other libraries' work on the stream */
-    char asked;    /* a DLPack producer was told of it. As an exposed one, it may be captured into a graph. */
+    char asked;    /* a DLPack producer was given the stream, and may capture it into a graph */
     char implicit; /* pynccl chose it, so the user will not order anything after it */
     Task *oldest, *newest;
     Py_ssize_t load; /* the sum of their costs */
@@ -402,6 +402,7 @@ typedef struct {
 static inline bool is_set(const void *object) { return object && object != Py_None; }
 static inline bool launching(const Task *task) { return task->state == NOTED || task->state == RUNNING; }
 static inline bool is_settled(const Task *task) { return task->state == DONE && !task->failure && !task->downloads; }
+static inline bool needs_wait(const Task *task) { return task->blocks && !is_settled(task); }
 static inline bool equal(PyObject *a, PyObject *b) { return a == b || PyObject_RichCompareBool(a, b, Py_EQ) > 0; }
 static inline uint64_t mix(uint64_t hash, uint64_t value)
 {
@@ -491,6 +492,7 @@ int defer(PyObject *tasks);
 
 /* launch.c */
 bool must_await_turn(const Task *task); /* sets no exception */
+enum { SEAL_NONE = -1 }; /* for give_up: no task is in this state */
 bool give_up(PyObject *tasks, int state);
 bool carry_out(PyObject *tasks, PyObject *job);
 int commit(PyObject *tasks, bool may_wait); /* 1; 0 for an obstacle; -1 with an exception */

@@ -79,7 +79,7 @@ static bool leave(Work *work)
     Py_XDECREF(tasks);
     int launched = tasks ? commit(tasks, work->waits) : PyErr_Occurred() ? -1 : 0;
     Task *task = launched > 0 ? TASK_OF(tasks, 0) : NULL;
-    if (task && work->waits && (!task->blocks || is_settled(task)) && !LENGTH(work->deliveries)) {
+    if (task && work->waits && !needs_wait(task) && !LENGTH(work->deliveries)) {
         work->state = LAUNCHED;
         assign(&work->calls, Py_None);
         return true;
@@ -89,7 +89,7 @@ static bool leave(Work *work)
     /* After Ctrl-C, say, the caller will take its arrays for free. */
     for (Py_ssize_t i = 0; is_set(work->tasks) && i < LENGTH(work->tasks); i++)
         if (TASK_OF(work->tasks, i)->blocks && TASK_OF(work->tasks, i)->state != NEW)
-            return give_up(work->tasks, DONE);
+            return give_up(work->tasks, SEAL_NONE);
     return false;
 }
 

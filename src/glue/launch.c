@@ -184,7 +184,7 @@ bool give_up(PyObject *tasks, int state)
         Py_XDECREF(better);
     }
     EACH_TASK(task, tasks)
-        if (failed_all && launching(task) && task->state == state) { /* else it would count as done, and good */
+        if (failed_all && task->state == state) { /* else it would count as done, and good */
             if (!task->comm && !order_stream(task)) /* its stream lives on, and may rely on a `wait_for` */
                 PyErr_Clear();
             clear_tasks(&task->waits); /* its stream may not have been told to wait for them */
@@ -252,7 +252,7 @@ bool carry_out(PyObject *tasks, PyObject *job)
         ok = ok && (!is_new || is_undisputed(task));
     int later = ok && is_new && should_defer(tasks) ? defer(tasks) : 0;
     if (!ok || later < 0) /* if Ctrl-C came after a launcher had taken them up, that one seals them */
-        ok = give_up(tasks, is_new && TASK_OF(tasks, 0)->resumed ? NEW : NOTED);
+        ok = give_up(tasks, is_new && TASK_OF(tasks, 0)->resumed ? SEAL_NONE : NOTED);
     else if (!later)
         ok = proceed(tasks, job);
 

@@ -56,7 +56,7 @@ static PyObject *launch(PyObject *comm, PyObject *queue, PyObject *calls)
     Task *task = new_task(comm, queue, calls);
     PyObject *tasks = task ? PyTuple_Pack(1, task) : NULL;
     int launched = tasks ? commit(tasks, true) : -1;
-    bool is_over = launched > 0 && (!task->blocks || is_settled(task));
+    bool is_over = launched > 0 && !needs_wait(task);
     PyObject *left = launched < 0 ? NULL : Py_NewRef(is_over ? Py_None : (PyObject *)task);
     Py_XDECREF(tasks);
     Py_XDECREF((PyObject *)task);

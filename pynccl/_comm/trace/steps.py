@@ -12,7 +12,6 @@ from ..._plans.dtypes import Type
 from ..._plans.ops import Op
 from ..._plans.steps import Copy, Fill, Fold, Local, Native, Strided
 from .. import history
-from ..sites import site_text
 
 _MOST_STEPS = 12  # shown of one call
 _NCCL_TYPES = {
@@ -98,10 +97,6 @@ def steps_of(task: Task) -> list[tuple[Call | None, str]]:
         *planned,
         *((call, text) for call in task.calls for text in _deliveries(call)),
     ]
-
-
-def where_from(call: Call) -> str:
-    return f" at {site}" if (site := site_text(call.site)) else ""
 
 
 def titled(task: Task) -> list[tuple[str, Call]]:

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..._glue import Task
 from ..._streams.task import wait
+from ..sites import where_from
 from ..state import CommState
-from .steps import steps_of, titled, where_from
+from .steps import steps_of, titled
 
 
 class Tracer:
@@ -45,7 +46,7 @@ class Printer(Tracer):
         where = "this thread" if task.here else f"stream {queue.number} of {queue.runtime.name}"
         of = f" of {self.names.title}" if self.names.title else ""
         lines = [
-            f"{title}{of}: {call.plan.signature}{where_from(call)} on {where}: "
+            f"{title}{of}: {call.plan.signature}{where_from(call.site)} on {where}: "
             + call.plan.steps.route
             for title, call in titled(task)
         ]

@@ -192,8 +192,8 @@ static bool start_server(struct segment *segment, int listener)
 }
 
 /* One attempt. Only one process can bind the name, and that one makes the segment. */
-static struct header *knock(struct comm *comm, struct segment *segment, size_t bytes,
-                            struct stopwatch *stopwatch)
+static struct header *bind_or_connect(struct comm *comm, struct segment *segment, size_t bytes,
+                                      struct stopwatch *stopwatch)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     uint64_t name[2] = {1, 2};
@@ -258,15 +258,15 @@ enum failure segment_attach(struct comm *comm, size_t bytes)
         /* One thread of this process at a time binds or connects. */
         pthread_mutex_lock(&registry_lock);
         struct header *header = segment->header;
-        bool my_turn = !header && !segment->knocking;
-        segment->knocking |= my_turn;
+        bool my_turn = !header && !segment->joining;
+        segment->joining |= my_turn;
         pthread_mutex_unlock(&registry_lock);
         if (my_turn) {
-            header = knock(comm, segment, bytes, &stopwatch);
+            header = bind_or_connect(comm, segment, bytes, &stopwatch);
             pthread_mutex_lock(&registry_lock);
             segment->header = header;
             segment->local = header ? calloc((size_t)header->size, sizeof *segment->local) : NULL;
-            segment->knocking = false;
+            segment->joining = false;
             pthread_mutex_unlock(&registry_lock);
         }
         if (header)

@@ -109,7 +109,7 @@ struct segment {
     struct segment *next;
     ncclUniqueId id;
     int users;
-    bool knocking; /* a thread is fetching the descriptor */
+    bool joining; /* a thread is making the segment, or fetching its descriptor */
     int fd;
     struct header *header; /* NULL until it is mapped */
     size_t bytes;

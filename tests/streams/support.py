@@ -65,14 +65,16 @@ def held(stream):
 def spoil_when_freed(x):
     """Overwrite the memory of `x` when pynccl lets go of it, as malloc's next customer might.
 
-    Returns a function that says whether it has. A GPU's pool is sure to hand its memory out again.
+    Returns a function that says whether it has. That function keeps the bytes from malloc, so work
+    that comes too late reads wrong values, but no freed memory.
+    A GPU's pool is sure to hand its memory out again.
     """
     memory = x._buffer.allocation.memory
     if memory is None:
         return lambda: True
     x._buffer.allocation.memory = lease = memory[:]
     finalizer = weakref.finalize(lease, memory.fill, 255)
-    return lambda: not finalizer.alive
+    return lambda kept=memory: not finalizer.alive
 
 
 def unordered(x):

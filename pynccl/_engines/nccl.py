@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -63,7 +64,7 @@ class NcclEngine(LibraryEngine):
         self.capabilities = capabilities(self.library.version, 0)  # until the ranks have compared
         self._config: Mapping[str, object] = {}
         self._family = _Family()
-        self._starting = False
+        self._starter: int | None = None  # the thread that is inside `_alone`
         self._worker = Worker()
         self._slot = nccl.ncclComm_t()  # a non-blocking split writes the handle here later
         gpu = cuda_driver.describe(runtime.index)["compute_capability"]
@@ -230,12 +231,12 @@ class NcclEngine(LibraryEngine):
         operation, without a lock, and would do so to one that is just being set up.
         """
         with self.handle_lock:
-            self._starting = not self.blocking
+            self._starter = None if self.blocking else threading.get_ident()
         try:
             with self.runtime:
                 yield
         finally:
-            self._starting = False
+            self._starter = None
 
     def _settle(self, worker: Worker) -> None:
         """Wait until a non-blocking communicator has finished what it was asked to do."""
@@ -368,7 +369,9 @@ class NcclEngine(LibraryEngine):
         if self._family.halted:
             return Report(Error(SHARED_FAILURE), None)
         with self.handle_lock:
-            code = nccl.ncclInProgress if self._starting else self.async_error()
+            # The starter itself asks between NCCL's calls, while a long launch waits for its peers.
+            may_ask = self._starter in (None, threading.get_ident())
+            code = self.async_error() if may_ask else nccl.ncclInProgress
         if code in (nccl.ncclSuccess, nccl.ncclInProgress):
             return None
         return Report(self.error_for("NCCL's work in the background", code), None)

@@ -226,6 +226,15 @@ def test_an_error_from_the_network_surfaces_at_once(job, kind, path, watch):
     assert job.gpu.usage().communicators == 0
 
 
+@on(gpus(remote_errors=True), non_blocking(remote_errors=True))
+def test_an_error_from_the_network_also_ends_the_wait_for_a_check(job):
+    comm, x = job.init(watch=False, check=True), ones("array")
+    warm_up(comm, x)
+    job.lose_last_rank()
+    with raises_within(2, pynccl.PeerLostError, "NCCL does not say which"):
+        all_reduce(comm, x)
+
+
 @on(host(2), gpus(), non_blocking())
 def test_close_returns_after_a_peer_died(job):
     comm = job.init()

@@ -5,12 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import sys
-import threading
-import time
 import traceback
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from . import _ending, _glue
 
@@ -24,10 +21,6 @@ class OpenComm(Protocol):
     def disown(self) -> None:
         """This is a forked child, and the communicator is the parent's."""
 
-
-_MPI_PROBES, _MPI_SECONDS = 500, 0.002  # at most, for each look that a long wait takes
-_RARE_TAG = 32767  # a probe that finds a message moves nothing
-_is_mpi_inherited = False  # from the process that this one was forked from
 
 open_comms: dict[OpenComm, None] = {}  # an ordered set
 
@@ -65,26 +58,6 @@ def is_own_thread(name: str) -> bool:
     return name.startswith("pynccl-w")
 
 
-def let_mpi_move() -> None:
-    """MPI moves the program's own requests only while it is called, and a peer may need those to
-    end before it makes the call that this rank is waiting in."""
-    mpi: Any = sys.modules.get("mpi4py.MPI")
-    if _is_mpi_inherited or not hasattr(mpi, "Is_finalized"):  # it may be half imported
-        return
-    if is_own_thread(threading.current_thread().name):  # the program may be finalizing MPI
-        return
-    if not mpi.Is_initialized() or mpi.Is_finalized():
-        return
-    level = mpi.Query_thread()
-    is_free = level < mpi.THREAD_SERIALIZED or threading.active_count() == 1
-    if level == mpi.THREAD_MULTIPLE or (is_free and mpi.Is_thread_main()):
-        until = time.monotonic() + _MPI_SECONDS
-        for _ in range(_MPI_PROBES):
-            mpi.COMM_WORLD.Iprobe(tag=_RARE_TAG)
-            if time.monotonic() > until:
-                return
-
-
 def leave_all(status: int) -> int:
     """Close the communicators, or abort them after a failure. Returns the exit status then."""
     for comm in reversed(list(open_comms)):
@@ -109,8 +82,6 @@ def _at_exit() -> None:
 
 
 def _disown_all() -> None:
-    global _is_mpi_inherited
-    _is_mpi_inherited = "mpi4py.MPI" in sys.modules
     for comm in list(open_comms):
         comm.disown()
     leaked.append(list(open_comms))

@@ -12,8 +12,8 @@ from .._engines.base import Engine, Operation, Stalled
 from .._engines.gpus import Launcher
 from .._errors import Error
 from .._glue import Task
-from .._process import let_mpi_move
 from .._streams import signatures
+from .._streams.mpi_progress import let_mpi_move
 from .._streams.queue import Queue
 from .._streams.scope import running_task as running_task
 from .._streams.task import (

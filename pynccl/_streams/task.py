@@ -17,10 +17,11 @@ from typing import Any
 from .. import _glue
 from .._errors import CommTimeoutError, Error
 from .._glue import Task
-from .._process import is_own_thread, let_mpi_move
+from .._process import is_own_thread
 from .._stopwatch import Stall
 from .._timeout import DEFAULT_TIMEOUT, read_timeout
 from .._watch import circles
+from .mpi_progress import let_mpi_move
 
 TICK = 0.05  # how often a waiting thread asks the communicators how they are
 _QUICK_SECONDS = 1e-3

@@ -7,8 +7,11 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
+import time
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -251,6 +254,31 @@ def test_a_wait_lets_the_programs_own_requests_move(comm, backend):
         if comm.rank:
             request.Wait()
     assert (message == 1).all()
+
+
+@on(mpi_job())
+def test_one_thread_can_finalize_mpi_while_another_waits_on_host(job):
+    """The waiting thread is held just before a probe, which after Finalize would abort the job."""
+    from mpi4py import MPI
+
+    comm, world, probing = pynccl.init(backend="host"), MPI.COMM_WORLD, threading.Event()
+
+    def late_probe(tag):
+        probing.set()
+        time.sleep(0.3)
+        world.Iprobe(tag=tag)
+
+    with ThreadPoolExecutor() as pool:
+        if job.rank == 0:
+            MPI.COMM_WORLD = mock.Mock(Iprobe=late_probe)
+            total = pool.submit(comm.all_reduce, 1)
+            assert probing.wait(10)
+        MPI.Finalize()
+        if job.rank == 1:
+            time.sleep(0.4)
+            total = pool.submit(comm.all_reduce, 1)
+        assert total.result() == 2
+    comm.close()
 
 
 @on(mpi_job())

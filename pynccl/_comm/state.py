@@ -20,6 +20,7 @@ from .._plans.collectives import Plans
 from .._plans.dtypes import NDArray
 from .._plans.plan import Plan
 from .._stopwatch import Stall, poll_until
+from .._streams.mpi_progress import guarded_mpi
 from .._streams.pool import pool_of
 from .._streams.queue import Queue
 from .._streams.stream import Stream, queue_of
@@ -82,6 +83,7 @@ class CommState(_glue.CommState):
         self.children: Counter[object] = Counter()
         self.family: dict[CommState, None] = {self: None}  # an ordered set, shared by its relatives
         _process.open_comms[self] = None
+        guarded_mpi()  # now, since MPI_Finalize may have begun by the time of the first long wait
 
     def configure(self, *, check: bool, deterministic: bool) -> None:
         can = self.engine.capabilities

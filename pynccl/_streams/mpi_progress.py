@@ -14,38 +14,46 @@ import time
 from typing import Any
 
 from .._process import is_own_thread
+from .._stopwatch import poll_until
 
 _PROBES, _SECONDS = 500, 0.002  # at most, for each look that a long wait takes
 _RARE_TAG = 32767  # a probe that finds a message moves nothing
+_FINALIZE_WAIT = 5.0  # for a thread that is probing. A signal handler may have interrupted it.
 
-_probing = threading.RLock()  # re-entrant, since a signal handler may finalize MPI
+# The threads that are probing. A lock would not do: a wait that it blocked would miss its deadline.
+_probing: list[int] = []
 _is_stopped = False  # MPI is being finalized, or belongs to the parent of this forked process
 
 
 def let_mpi_move() -> None:
-    mpi: Any = sys.modules.get("mpi4py.MPI")
-    with _probing:
-        if _is_stopped or not _may_call(mpi):
-            return
-        _stop_at_finalize(mpi)
-    until = time.monotonic() + _SECONDS
-    for _ in range(_PROBES):
-        with _probing:
-            if _is_stopped or time.monotonic() > until:
+    _probing.append(thread := threading.get_ident())
+    try:
+        mpi, until = guarded_mpi(), time.monotonic() + _SECONDS
+        for _ in range(_PROBES if mpi else 0):
+            if _is_stopped:  # Python runs no signal handler between this test and the probe
                 return
             mpi.COMM_WORLD.Iprobe(tag=_RARE_TAG)
+            if time.monotonic() > until:
+                return
+    finally:
+        _probing.remove(thread)
 
 
-def _may_call(mpi: Any) -> bool:
+def guarded_mpi() -> Any:
+    """mpi4py's module, if this thread may call MPI. MPI_Finalize then ends the probing."""
+    mpi: Any = sys.modules.get("mpi4py.MPI")
+    if _is_stopped or not hasattr(mpi, "Is_finalized"):  # it may be half imported
+        return None
     if is_own_thread(threading.current_thread().name):  # those run on while the process exits
-        return False
-    if not hasattr(mpi, "Is_finalized"):  # it is not imported, or only half
-        return False
+        return None
     if not mpi.Is_initialized() or mpi.Is_finalized():
-        return False
+        return None
     level = mpi.Query_thread()
     is_free = level < mpi.THREAD_SERIALIZED or threading.active_count() == 1
-    return bool(level == mpi.THREAD_MULTIPLE or (is_free and mpi.Is_thread_main()))
+    if level != mpi.THREAD_MULTIPLE and not (is_free and mpi.Is_thread_main()):
+        return None
+    _stop_at_finalize(mpi)
+    return mpi
 
 
 @functools.cache
@@ -58,15 +66,15 @@ def _stop_at_finalize(mpi: Any) -> None:
     def stop(*_: object) -> None:
         global _is_stopped
         _is_stopped = True
-        with _probing:  # wait for the probe in progress
-            pass
+        own = _probing.count(threading.get_ident())  # in a signal handler
+        poll_until(lambda: len(_probing) == own, _FINALIZE_WAIT)
 
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=stop), None)
 
 
 def _stop_in_child() -> None:
-    global _is_stopped, _probing
-    _is_stopped, _probing = "mpi4py.MPI" in sys.modules, threading.RLock()
+    global _is_stopped
+    _is_stopped = "mpi4py.MPI" in sys.modules
 
 
 os.register_at_fork(after_in_child=_stop_in_child)

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import threading
 import time
+import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ import pynccl
 from pynccl import _process
 from pynccl._engines import mpi, mpi_library
 from pynccl._plans.collectives import Plans
+from pynccl._streams import mpi_progress
 
 pair = pytest.mark.worlds("mpi", sizes=(2,))
 
@@ -256,9 +258,18 @@ def test_a_wait_lets_the_programs_own_requests_move(comm, backend):
     assert (message == 1).all()
 
 
+def probe_with(function):
+    """Waits now call `function` in place of Iprobe, for as long as they probe at all."""
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD = types.SimpleNamespace(Iprobe=function)
+    mpi_progress._SECONDS = 60
+
+
 @on(mpi_job())
-def test_one_thread_can_finalize_mpi_while_another_waits_on_host(job):
-    """The waiting thread is held just before a probe, which after Finalize would abort the job."""
+@pytest.mark.parametrize("finalizer", ["another thread", "a signal handler"])
+def test_mpi_can_be_finalized_during_a_wait_on_host(job, finalizer):
+    """A probe during or after Finalize would abort the job."""
     from mpi4py import MPI
 
     comm, world, probing = pynccl.init(backend="host"), MPI.COMM_WORLD, threading.Event()
@@ -268,16 +279,25 @@ def test_one_thread_can_finalize_mpi_while_another_waits_on_host(job):
         time.sleep(0.3)
         world.Iprobe(tag=tag)
 
-    with ThreadPoolExecutor() as pool:
-        if job.rank == 0:
-            MPI.COMM_WORLD = mock.Mock(Iprobe=late_probe)
-            total = pool.submit(comm.all_reduce, 1)
-            assert probing.wait(10)
+    def probe_and_signal(tag):
+        world.Iprobe(tag=tag)
+        signal.raise_signal(signal.SIGUSR1)
+
+    if job.rank == 1:
         MPI.Finalize()
-        if job.rank == 1:
-            time.sleep(0.4)
+        time.sleep(0.4)
+        assert comm.all_reduce(1) == 2
+    elif finalizer == "a signal handler":
+        signal.signal(signal.SIGUSR1, lambda *_: MPI.Finalize())
+        probe_with(probe_and_signal)
+        assert comm.all_reduce(1) == 2
+    else:
+        probe_with(late_probe)
+        with ThreadPoolExecutor() as pool:
             total = pool.submit(comm.all_reduce, 1)
-        assert total.result() == 2
+            probing.wait()
+            MPI.Finalize()
+            assert total.result() == 2
     comm.close()
 
 

@@ -5,6 +5,7 @@
 "address" is AddressSanitizer with UndefinedBehaviorSanitizer, on the host backend's part of the
 suite. "thread" is ThreadSanitizer, which sees one process only, on ranks that are threads.
 Reports go to files, so that one from a rank that was meant to die fails the run too.
+NumPy caches a few freed blocks of each size below 1 KiB, so a late use of one may go unreported.
 """
 
 import os
@@ -129,6 +130,8 @@ def run_python(
         "PYNCCL_TEST_BACKENDS": "host",
         "PYNCCL_TEST_PATIENCE": os.environ.get("PYNCCL_TEST_PATIENCE", "2"),
     }
+    if sanitizer.runtime == "libasan.so":
+        environment["PYTHONMALLOC"] = "malloc"  # Python's own allocator hides an object's end
     command = [sys.executable, *arguments]
     if sanitizer.runtime == "libtsan.so":
         # GCC's older runtimes cannot start with the widely scattered addresses of newer kernels.

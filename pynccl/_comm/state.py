@@ -448,6 +448,7 @@ class CommState(_glue.CommState):
             self.failure.acknowledge()
         if halted and self._others_have_left():
             self.engine.close(clean=clean)
+            self.notes, self.note_calls = None, {}  # only here, where no launch is using them
         else:
             self.engine.cancelled = True
             _process.leaked.append(self.engine)

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from faults.support import SHORT, gpus, mpi, on
+from faults.support import SHORT, eventually, gpus, mpi, on
 
 import pynccl
 
@@ -73,3 +73,12 @@ def test_ranks_on_two_machines_may_group_their_calls_unequally(job):
                 theirs = comm.send_recv(x, dest=peer, source=peer)
             assert tree["x"].tolist() == [2 * step + 1] * 3 and theirs.tolist() == [step + peer] * 3
             assert gathered.tolist() == [[step] * 3, [step + 1] * 3]
+
+
+@on(gpus(options={"check": True}))
+def test_closing_frees_the_pinned_memory_of_the_checks(job):
+    with job.init() as comm:
+        comm.all_reduce(pynccl.ones(4)).wait()
+    eventually(lambda: job.gpu.usage().communicators == 0)
+    pynccl.empty_cache()
+    assert job.gpu.usage().pinned_bytes == 0

@@ -135,7 +135,8 @@ def run_checked(tasks: tuple[Task, ...]) -> None:
     unchecked_transfers: _Batches = {}  # and those to this rank
     for task in tasks:
         checks = task.comm.exchanges_checks
-        if checks and task.comm.last is not None:  # or a mismatch could be laid on its calls too
+        # Let the earlier calls end first, or a mismatch here would fail them too.
+        if checks and task.comm.last is not None:
             wait(task.comm.last, within=task)
         for call in task.calls:
             plan, shown = call.plan, call.plan.signature

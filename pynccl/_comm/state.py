@@ -83,7 +83,7 @@ class CommState(_glue.CommState):
         self.children: Counter[object] = Counter()
         self.family: dict[CommState, None] = {self: None}  # an ordered set, shared by its relatives
         _process.open_comms[self] = None
-        guarded_mpi()  # now, since MPI_Finalize may have begun by the time of the first long wait
+        guarded_mpi()  # set up its guard now: at the first long wait, MPI_Finalize may have begun
 
     def configure(self, *, check: bool, deterministic: bool) -> None:
         can = self.engine.capabilities

@@ -18,7 +18,7 @@ from .._stopwatch import poll_until
 
 _PROBES, _SECONDS = 500, 0.002  # at most, for each look that a long wait takes
 _RARE_TAG = 32767  # a probe that finds a message moves nothing
-_FINALIZE_WAIT = 5.0  # for a thread that is probing. A signal handler may have interrupted it.
+_FINALIZE_WAIT = 5.0  # at most, since a slow signal handler may hold up a thread that is probing
 
 # The threads that are probing. A lock would not do: a wait that it blocked would miss its deadline.
 _probing: list[int] = []
@@ -28,8 +28,10 @@ _is_stopped = False  # MPI is being finalized, or belongs to the parent of this 
 def let_mpi_move() -> None:
     _probing.append(thread := threading.get_ident())
     try:
-        mpi, until = guarded_mpi(), time.monotonic() + _SECONDS
-        for _ in range(_PROBES if mpi else 0):
+        if (mpi := guarded_mpi()) is None:
+            return
+        until = time.monotonic() + _SECONDS
+        for _ in range(_PROBES):
             if _is_stopped:  # Python runs no signal handler between this test and the probe
                 return
             mpi.COMM_WORLD.Iprobe(tag=_RARE_TAG)
@@ -40,7 +42,7 @@ def let_mpi_move() -> None:
 
 
 def guarded_mpi() -> Any:
-    """mpi4py's module, if this thread may call MPI. MPI_Finalize then ends the probing."""
+    """mpi4py's module if this thread may call MPI, or None. Also sets up `_stop_at_finalize`."""
     mpi: Any = sys.modules.get("mpi4py.MPI")
     if _is_stopped or not hasattr(mpi, "Is_finalized"):  # it may be half imported
         return None
@@ -66,7 +68,7 @@ def _stop_at_finalize(mpi: Any) -> None:
     def stop(*_: object) -> None:
         global _is_stopped
         _is_stopped = True
-        own = _probing.count(threading.get_ident())  # in a signal handler
+        own = _probing.count(threading.get_ident())  # a signal handler may finalize in mid-probe
         poll_until(lambda: len(_probing) == own, _FINALIZE_WAIT)
 
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=stop), None)

@@ -106,10 +106,10 @@ class Pool:
 
     def _catch_up(self, kind: MemoryKind, seconds: float) -> None:
         """Wait until no more than the backlog is held for work in flight."""
-        # The snapshot of a deferred upload is not on a free list yet, and only its task has it.
-        sources = (call.source for task in deferred_tasks() for call in task.calls or ())
-        uploads = [each.allocation for each in sources if type(each) is Buffer and kind == "pinned"]
-        known = filter(None, {*self.dropped(), *uploads})
+        known = set(self.dropped())
+        if kind == "pinned":  # the snapshot of a deferred upload is on no free list yet
+            sources = (call.source for task in deferred_tasks() for call in task.calls or ())
+            known.update(filter(None, (s.allocation for s in sources if type(s) is Buffer)))
         busy = [each for each in known if each.kind == kind and not each.free_for(None)]
         busy.sort(key=lambda each: max((task.serial for task in each.uses), default=0))
         held, deadline = sum(each.size for each in busy), time.monotonic() + seconds

@@ -324,10 +324,12 @@ class Watcher:
 
         Such a rank may have a thread stuck inside NCCL, which only this rank's calls can let go.
         """
+        if not self.is_on_one_machine:
+            return set()
         notices = self.comm_log.halt_notices()
         return {
             rank
-            for rank, status in (statuses.items() if self.is_on_one_machine else ())
+            for rank, status in statuses.items()
             if status.presence in (ABORTED, FAILED)
             and not (rank in late or rank in notices)
             and self.comm_log.is_alive(rank)

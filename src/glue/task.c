@@ -355,8 +355,7 @@ static PyObject *task_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     (void)type, (void)keywords;
     if (!expect(LENGTH(args), 3))
         return NULL;
-    return (PyObject *)new_task(item_of(args, 0), item_of(args, 1),
-                                item_of(args, 2));
+    return (PyObject *)new_task(item_of(args, 0), item_of(args, 1), item_of(args, 2));
 }
 
 /* A task in flight is held by its queue, so this frees only new ones and those that are done. */

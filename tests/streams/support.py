@@ -65,7 +65,7 @@ def held(stream):
 def spoil_when_freed(x):
     """Overwrite the memory of `x` when pynccl lets go of it, as malloc's next customer might.
 
-    Returns a function that says whether it has. That function keeps the bytes from malloc, so work
+    Returns a function that says whether it has. That function keeps the block allocated, so work
     that comes too late reads wrong values, but no freed memory.
     A GPU's pool is sure to hand its memory out again.
     """

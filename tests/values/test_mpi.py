@@ -259,7 +259,7 @@ def test_a_wait_lets_the_programs_own_requests_move(comm, backend):
 
 
 def probe_with(function):
-    """Waits now call `function` in place of Iprobe, for as long as they probe at all."""
+    """Waits now call `function` in place of Iprobe, with no practical time limit on probing."""
     from mpi4py import MPI
 
     MPI.COMM_WORLD = types.SimpleNamespace(Iprobe=function)
